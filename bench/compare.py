@@ -1,0 +1,64 @@
+"""Time seqkern beside its peers in one run, and print Markdown tables.
+
+Run it from the repository's root: python -m bench.compare [section ...] [--threads 1 2]
+"""
+
+import argparse
+import importlib
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+# section: the function in bench/peers that measures it
+SECTIONS = {
+    "gru": "gru.batches",
+    "widths": "gru.widths",
+    "step": "gru.steps",
+    "gru_unit": "paddle_ops.gru_unit",
+    "layout": "layout.copies",
+    "reverse": "layout.scalar_reverse",
+    "g2p": "examples.g2p",
+}
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor()
+
+
+def run_section(section: str, threads: int) -> None:
+    module, function = SECTIONS[section].split(".")
+    table = getattr(importlib.import_module(f"bench.peers.{module}"), function)(threads)
+    table.title += ", one thread" if threads == 1 else f", {threads} threads"
+    print(f"\n{table.markdown()}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
+    if args.here:
+        return run_section(args.sections[0], args.threads[0])
+
+    import seqkern as sk
+
+    print(f"{cpu_name()}; {sk.info()}", flush=True)
+    # Each table gets a process, since some peers read their thread count only at start-up.
+    for section in args.sections or SECTIONS:
+        for threads in map(str, args.threads):
+            command = [sys.executable, "-m", "bench.compare", section, "--here"]
+            environment = os.environ | dict.fromkeys(THREAD_VARIABLES, threads)
+            subprocess.run([*command, "--threads", threads], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Each module yields tables that time seqkern beside other libraries."""

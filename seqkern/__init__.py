@@ -1,0 +1,37 @@
+"""Fast GRUs and hierarchical softmax on ragged batches, for NumPy on a CPU."""
+
+from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
+from seqkern.ragged import (
+    concat,
+    from_time_major,
+    offsets_from_lengths,
+    pad,
+    sequence_reverse,
+    split,
+    to_time_major,
+    unpad,
+)
+from seqkern.recurrent import GRU, EmbeddedGRU, GRUStack
+from seqkern.runtime import get_num_threads, info, set_num_threads
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GRU",
+    "EmbeddedGRU",
+    "GRUStack",
+    "concat",
+    "dynamic_gru",
+    "from_time_major",
+    "get_num_threads",
+    "gru_unit",
+    "info",
+    "offsets_from_lengths",
+    "pad",
+    "search_grnn",
+    "sequence_reverse",
+    "set_num_threads",
+    "split",
+    "to_time_major",
+    "unpad",
+]

@@ -1,0 +1,263 @@
+# Turns what users pass into arrays that the loops can trust.
+
+import sys
+
+import numpy as np
+
+cimport numpy as cnp
+from libc.stdint cimport INT64_MAX, int64_t
+from numpy cimport NPY_FLOAT32, NPY_FLOAT64, NPY_INT64, PyArray_BYTES, ndarray, npy_intp
+
+from seqkern._loops.indices cimport Indices, first_outside
+from seqkern._loops.memory cimport INTERRUPTED, OUT_OF_MEMORY, Status
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    enum:
+        NPY_MAXDIMS
+
+
+cdef int raise_for(Status status) except -1:
+    if status == OUT_OF_MEMORY:
+        raise MemoryError("no memory for scratch space")
+    # After an interruption, the signal handler's exception is already set.
+    return -1 if status == INTERRUPTED else 0
+
+
+cdef inline tuple shape_of(ndarray array):
+    return (<object>array).shape
+
+
+cdef inline char* data_of(ndarray array) noexcept:
+    if array is None:
+        return NULL
+    return PyArray_BYTES(array)
+
+
+cdef inline bint is_blank(ndarray array) noexcept:
+    """Whether this is what an empty list becomes, which says nothing of type or row shape."""
+    return array.ndim == 1 and array.shape[0] == 0
+
+
+cdef int refuse_masked(value, str name) except -1:
+    masked = sys.modules.get("numpy.ma")  # without that import, no masked array exists
+    if masked is not None:
+        kinds = set(map(type, value)) if isinstance(value, (list, tuple)) else (type(value),)
+        for kind in kinds:
+            if issubclass(kind, masked.MaskedArray):
+                raise TypeError(f"{name} is or holds a masked array, whose mask would be lost; "
+                                "pass its filled() values")
+    return 0
+
+
+cdef ndarray as_array(value, str name):
+    cdef ndarray array
+    if cnp.PyArray_CheckExact(value):
+        array = <ndarray>value
+    else:
+        refuse_masked(value, name)
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not one rectangular array: {error}") from None
+    if not cnp.PyArray_ISNUMBER(array) and (<object>array).dtype.hasobject:
+        raise TypeError(f"{name} has dtype {array.dtype}, which holds Python objects")
+    return array
+
+
+cdef inline bint is_plain(ndarray array) noexcept:
+    return cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISNOTSWAPPED(array)
+
+
+cdef ndarray as_plain(ndarray array):
+    """C order and native byte order, for loops that only copy."""
+    if is_plain(array):
+        return array
+    return np.asarray(array, (<object>array).dtype.newbyteorder("="), order="C")
+
+
+cdef inline ndarray as_type(ndarray array, int kind):
+    if cnp.PyArray_TYPE(array) == kind and is_plain(array) and cnp.PyArray_ISALIGNED(array):
+        return array
+    return cnp.PyArray_FROM_OTF(array, kind, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+
+
+cdef int arithmetic_type(ndarray array, str name) except -1:
+    """The float type that `array` computes in."""
+    cdef int kind = cnp.PyArray_TYPE(array)
+    if kind == NPY_FLOAT32 or kind == cnp.NPY_FLOAT16:
+        return NPY_FLOAT32
+    if cnp.PyArray_ISNUMBER(array) and not cnp.PyArray_ISCOMPLEX(array):
+        return NPY_FLOAT64
+    if cnp.PyArray_ISUSERDEF(array) and np.can_cast(array.dtype, np.float32):  # bfloat16
+        return NPY_FLOAT32
+    raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+
+
+cdef int common_type(ndarray first, str first_name, ndarray second, str second_name) except -1:
+    # NPY_FLOAT64 is the larger number.
+    return max(arithmetic_type(first, first_name), arithmetic_type(second, second_name))
+
+
+cdef ndarray as_real(ndarray array, str name, int kind):
+    arithmetic_type(array, name)
+    return as_type(array, kind)
+
+
+cdef str entry(ndarray array, str name, Py_ssize_t position):
+    """Such as 'index[3, 1] = 7', for messages."""
+    where = np.unravel_index(position, shape_of(array))
+    brackets = f"[{', '.join(map(str, where))}]" if where else ""
+    return f"{name}{brackets} = {array[where]}"
+
+
+cdef ndarray as_integers(ndarray array, str name, too_large):
+    """int32 or int64. `too_large` is the error for a value that fits neither."""
+    cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
+    if not cnp.PyArray_ISINTEGER(array):
+        # An empty list arrives as float64.
+        if cnp.PyArray_SIZE(array) or cnp.PyArray_TYPE(array) != NPY_FLOAT64:
+            raise TypeError(f"{name} must hold integers, not {array.dtype}")
+    elif cnp.PyArray_ISUNSIGNED(array) and size == 8 and cnp.PyArray_SIZE(array):
+        if int(array.max()) > INT64_MAX:
+            raise too_large(f"{entry(array, name, array.argmax())} is too large")
+    elif size < 4 or size == 4 and cnp.PyArray_ISSIGNED(array):
+        return as_type(array, cnp.NPY_INT32)
+    return as_type(array, NPY_INT64)
+
+
+cdef inline Indices indices_of(ndarray integers) noexcept:
+    return Indices(PyArray_BYTES(integers), cnp.PyArray_ITEMSIZE(integers) == 8)
+
+
+cdef int check_range(ndarray integers, str name, int64_t low, int64_t stop, str unit) except -1:
+    cdef Indices indices = indices_of(integers)
+    cdef Py_ssize_t count = cnp.PyArray_SIZE(integers), position
+    if count < 4096:  # quicker than releasing the GIL and waiting for it
+        position = first_outside(indices, count, low, stop)
+    else:
+        with nogil:
+            position = first_outside(indices, count, low, stop)
+    if position >= 0:
+        raise IndexError(f"{entry(integers, name, position)} is out of range for {stop} {unit}")
+    return 0
+
+
+# A shape that is built without touching Python objects.
+cdef struct Shape:
+    int ndim
+    npy_intp dims[NPY_MAXDIMS]
+
+
+cdef inline int extend(Shape* shape, const npy_intp* dims, int count) except -1:
+    cdef int i
+    if shape.ndim + count > NPY_MAXDIMS:
+        raise ValueError(f"the result would have {shape.ndim + count} axes, more than NumPy allows")
+    for i in range(count):
+        shape.dims[shape.ndim + i] = dims[i]
+    shape.ndim += count
+    return 0
+
+
+cdef inline int append(Shape* shape, npy_intp size) except -1:
+    return extend(shape, &size, 1)
+
+
+cdef tuple as_tuple(const Shape* shape):
+    return tuple([shape.dims[i] for i in range(shape.ndim)])
+
+
+cdef bint has_shape(ndarray array, const Shape* shape) noexcept:
+    cdef int i
+    if array.ndim != shape.ndim:
+        return False
+    for i in range(shape.ndim):
+        if array.shape[i] != shape.dims[i]:
+            return False
+    return True
+
+
+cdef Py_ssize_t bytes_from(ndarray array, int axis) noexcept:
+    """The size of one block of the axes from `axis` on."""
+    cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
+    cdef int i
+    for i in range(axis, array.ndim):
+        size *= array.shape[i]
+    return size
+
+
+cdef extern from "numpy/arrayobject.h":
+    # Unlike NumPy's own declaration, this one does not give away the reference to `dtype`.
+    """
+    #define new_empty(ndim, dims, dtype) (Py_INCREF(dtype), PyArray_Empty(ndim, dims, dtype, 0))
+    """
+    object new_empty(int ndim, const npy_intp* dims, cnp.dtype dtype)
+
+
+cdef ndarray new_array(const Shape* shape, cnp.dtype dtype):
+    try:
+        return new_empty(shape.ndim, shape.dims, dtype)
+    except ValueError:  # NumPy's word for a size past the address space
+        raise MemoryError(f"cannot allocate shape {as_tuple(shape)} of {dtype}") from None
+
+
+cdef ndarray new_matrix(Py_ssize_t rows, Py_ssize_t columns, cnp.dtype dtype):
+    cdef Shape shape
+    shape.ndim, shape.dims[0], shape.dims[1] = 2, rows, columns
+    return new_array(&shape, dtype)
+
+
+cdef ndarray new_vector(Py_ssize_t size, cnp.dtype dtype):
+    cdef Shape shape
+    shape.ndim, shape.dims[0] = 1, size
+    return new_array(&shape, dtype)
+
+
+cdef ndarray as_target(value, str name):
+    """An array that a loop may write, never a copy."""
+    if not cnp.PyArray_Check(value):
+        raise TypeError(f"{name} must be a NumPy array, not {type(value).__name__}")
+    cdef ndarray array = as_array(value, name)
+    if not cnp.PyArray_ISWRITEABLE(array):
+        raise ValueError(f"{name} is read-only")
+    if not cnp.PyArray_IS_C_CONTIGUOUS(array):
+        raise ValueError(f"{name} must be C-contiguous, but has strides {value.strides}")
+    return array
+
+
+cdef ndarray output(out, const Shape* shape, cnp.dtype dtype):
+    """The array that receives a result: a new one, or the caller's `out` once checked."""
+    if out is None:
+        return new_array(shape, dtype)
+    cdef ndarray array = as_target(out, "out")
+    if array.descr is not dtype and array.descr != dtype:
+        raise TypeError(f"out must have dtype {dtype}, not {array.dtype}")
+    if not has_shape(array, shape):
+        raise ValueError(f"out must have shape {as_tuple(shape)}, not {shape_of(array)}")
+    return array
+
+
+cdef int check_apart(ndarray target, str name, ndarray source, str source_name) except -1:
+    """Refuse a contiguous `target` that shares memory with an input as the caller gave it."""
+    cdef char* start = PyArray_BYTES(target)
+    cdef bint overlap
+    if source is None or cnp.PyArray_SIZE(source) == 0 or cnp.PyArray_SIZE(target) == 0:
+        return 0
+    if cnp.PyArray_IS_C_CONTIGUOUS(source):
+        overlap = (start < PyArray_BYTES(source) + cnp.PyArray_NBYTES(source)
+                   and PyArray_BYTES(source) < start + cnp.PyArray_NBYTES(target))
+    else:
+        overlap = np.shares_memory(target, source)
+    if overlap:
+        raise ValueError(f"{name} overlaps {source_name}")
+    return 0
+
+
+cdef cnp.dtype INT64 = np.dtype(np.int64)
+cdef cnp.dtype FLOAT32 = np.dtype(np.float32)
+cdef cnp.dtype FLOAT64 = np.dtype(np.float64)
+
+
+cdef inline cnp.dtype dtype_for(int kind):
+    return FLOAT32 if kind == NPY_FLOAT32 else FLOAT64

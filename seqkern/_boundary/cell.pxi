@@ -1,0 +1,172 @@
+# One GRU's options and weights, checked and prepared.
+
+import numbers
+
+cimport cython
+from libc.math cimport INFINITY
+from libc.stdlib cimport free
+
+from seqkern._loops.gru_layer cimport FEATURES, TOKENS, Layer, Weights, prepare_layer, project_table
+from seqkern._loops.memory cimport CACHE_LINE
+from seqkern._simd.table cimport Activation, GateRule, Strided
+
+ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
+cdef dict ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
+
+
+cdef int read_activation(value, str name, bint numbered) except -1:
+    if isinstance(value, str):
+        if value in ACTIVATION_NUMBERS:
+            return ACTIVATION_NUMBERS[value]
+    elif numbered and isinstance(value, numbers.Integral) and type(value) is not bool:
+        if 0 <= value < len(ACTIVATIONS):
+            return value
+    numbers_too = ", or its number from 0 to 3" if numbered else ""
+    raise ValueError(f"{name} must be one of {ACTIVATIONS}{numbers_too}, not {value!r}")
+
+
+cdef bint read_flag(value, str name) except -1:
+    if value is True or value is False:
+        return value
+    # Any other object has a truth value too, but "False" must not mean True.
+    if isinstance(value, (numbers.Integral, np.bool_, np.ndarray)) and np.ndim(value) == 0:
+        if value == 0 or value == 1:
+            return value
+    raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+cdef double read_clip(value) except -1:
+    if value is None:
+        return INFINITY
+    if not isinstance(value, numbers.Real) or type(value) is bool or not value > 0:
+        raise ValueError(f"preactivation_clip must be a positive number or None, not {value!r}")
+    return value
+
+
+cdef ndarray frozen_copy(ndarray array, str name, int kind):
+    """A copy that cannot be made writable again, since its memory belongs to a bytes object."""
+    array = as_real(array, name, kind)
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(shape_of(array))
+
+
+cdef void by_gate(Strided* blocks, ndarray weight, Py_ssize_t hidden, int shift) noexcept:
+    """Describe (3 * hidden, depth) weights whose reset gate is block number `shift`."""
+    cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(weight), row = size * weight.shape[weight.ndim - 1]
+    cdef int gate
+    for gate in range(3):
+        blocks[gate] = Strided(PyArray_BYTES(weight) + (gate + shift) % 3 * hidden * row, size, row)
+
+
+cdef void bias_by_gate(const char** gates, ndarray bias) noexcept:
+    cdef int gate
+    for gate in range(3):
+        gates[gate] = NULL
+        if bias is not None:
+            gates[gate] = PyArray_BYTES(bias) + gate * (cnp.PyArray_NBYTES(bias) // 3)
+
+
+@cython.final
+cdef class Cell:
+    """Owns a prepared layer. Built only by the functions below, so it is never half made."""
+
+    cdef Layer layer
+    cdef int kind
+    cdef object borrowed  # whatever else the layer points into
+    cdef Py_ssize_t vocabulary
+    cdef readonly tuple weights
+
+    def __dealloc__(self):
+        free(self.layer.allocation)
+
+    def options(self):
+        """The keyword arguments of make_cell(), as plain Python values."""
+        cdef GateRule rule = self.layer.rule
+        return {
+            "reset_after": rule.reset_after,
+            "update_keeps_state": rule.update_keeps_state,
+            "gate_activation": ACTIVATIONS[rule.gate_activation],
+            "activation": ACTIVATIONS[rule.activation],
+            "preactivation_clip": None if rule.clip == INFINITY else rule.clip,
+            "reverse": self.layer.reverse,
+            "precision": "full",
+        }
+
+    cdef int prepare(self, const Weights* weights, bint few_rows) except -1:
+        cdef bint prepared
+        self.layer.kernels = kernels_for(self.kind)
+        with nogil:
+            prepared = prepare_layer(&self.layer, weights, few_rows)
+        if not prepared:
+            raise MemoryError("no memory for the prepared weights")
+        return 0
+
+
+def make_cell(
+    weight_ih, weight_hh, bias_ih, bias_hh, *, reset_after, update_keeps_state, gate_activation,
+    activation, preactivation_clip, reverse, precision,
+):
+    """A cell with its own copy of weights in PyTorch's layout."""
+    cdef Cell cell = Cell.__new__(Cell)
+    cell.layer.rule.reset_after = read_flag(reset_after, "reset_after")
+    cell.layer.rule.update_keeps_state = read_flag(update_keeps_state, "update_keeps_state")
+    cell.layer.rule.gate_activation = <Activation>read_activation(
+        gate_activation, "gate_activation", False
+    )
+    cell.layer.rule.activation = <Activation>read_activation(activation, "activation", False)
+    cell.layer.rule.clip = read_clip(preactivation_clip)
+    cell.layer.reverse = read_flag(reverse, "reverse")
+    cell.layer.feed = FEATURES
+    if not isinstance(precision, str) or precision != "full":
+        raise ValueError(f"precision must be 'full', not {precision!r}")
+
+    cdef ndarray w = as_array(weight_ih, "weight_ih"), u = as_array(weight_hh, "weight_hh")
+    cell.kind = common_type(w, "weight_ih", u, "weight_hh")
+    if u.ndim != 2 or u.shape[0] != 3 * u.shape[1] or u.shape[1] == 0:
+        raise ValueError(f"weight_hh must have shape (3H, H) with H >= 1, not {shape_of(u)}")
+    cdef Py_ssize_t hidden = u.shape[1]
+    if w.ndim != 2 or w.shape[0] != 3 * hidden:
+        raise ValueError(f"weight_ih must have shape ({3 * hidden}, E), not {shape_of(w)}")
+    kept = [frozen_copy(w, "weight_ih", cell.kind), frozen_copy(u, "weight_hh", cell.kind)]
+    for name, bias in (("bias_ih", bias_ih), ("bias_hh", bias_hh)):
+        if bias is not None:
+            bias = as_array(bias, name)
+            if bias.shape != (3 * hidden,):
+                raise ValueError(f"{name} must have shape ({3 * hidden},), not {bias.shape}")
+            bias = frozen_copy(bias, name, cell.kind)
+        kept.append(bias)
+    cell.weights = tuple(kept)
+
+    cdef Weights weights
+    cell.layer.rule.hidden, weights.inputs = hidden, w.shape[1]
+    by_gate(weights.input, kept[0], hidden, 0)
+    by_gate(weights.recurrent, kept[1], hidden, 0)
+    bias_by_gate(weights.input_bias, kept[2])
+    bias_by_gate(weights.recurrent_bias, kept[3])
+    cell.prepare(&weights, False)
+    return cell
+
+
+def embedding_table(Cell cell not None, table):
+    """A checked, private copy of the embeddings that feed `cell`."""
+    cdef ndarray given = as_array(table, "table")
+    cdef Py_ssize_t inputs = cell.layer.input.panels.depth
+    if given.ndim != 2 or given.shape[1] != inputs:
+        raise ValueError(f"table must have shape (tokens, {inputs}), not {shape_of(given)}")
+    return frozen_copy(given, "table", cell.kind)
+
+
+def embed_cell(Cell cell not None, ndarray table not None):
+    """The same cell, fed by ids into a table from embedding_table()."""
+    cdef Py_ssize_t tokens = table.shape[0]
+    cdef ndarray projected = np.empty(
+        tokens * 3 * cell.layer.rule.padded + CACHE_LINE, dtype_for(cell.kind)
+    )
+    cdef char* start = PyArray_BYTES(projected) + -<size_t>PyArray_BYTES(projected) % CACHE_LINE
+    cdef const char* embeddings = PyArray_BYTES(table)
+    with nogil:
+        project_table(&cell.layer, embeddings, tokens, start)
+    cdef Cell result = Cell.__new__(Cell)
+    result.layer, result.kind, result.vocabulary = cell.layer, cell.kind, tokens
+    result.layer.allocation, result.layer.feed, result.layer.table = NULL, TOKENS, start
+    result.borrowed = cell, projected
+    return result

@@ -1,0 +1,224 @@
+# Runs cells, alone or stacked, on the caller's arrays.
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+
+from seqkern._loops.gru_forward cimport Forward, States, run_forward
+
+
+cdef int forward(const Forward* run) except -1:
+    cdef Status status
+    with nogil:
+        status = run_forward(run)
+    return raise_for(status)
+
+
+cdef States read_states(
+    ndarray states, str name, Py_ssize_t layers, Py_ssize_t sequences, Py_ssize_t hidden
+) except *:
+    """One state per sequence, or one for all. `layers` is 0 if there is no axis for them."""
+    cdef int lead = layers > 0
+    cdef bint each = states.ndim == lead + 2
+    cdef Py_ssize_t size = hidden * cnp.PyArray_ITEMSIZE(states)
+    if sequences == 0 and is_blank(states):
+        return States(NULL, 0, 0)
+    if not (
+        (each and states.shape[lead] == sequences or states.ndim == lead + 1)
+        and states.shape[states.ndim - 1] == hidden
+        and (not lead or states.shape[0] == layers)
+    ):
+        front = (layers,) if lead else ()
+        raise ValueError(f"{name} must have shape {(*front, sequences, hidden)} "
+                         f"or {(*front, hidden)}, not {shape_of(states)}")
+    return States(PyArray_BYTES(states), size * sequences if each else size, size if each else 0)
+
+
+cdef inline States from_layer(States states, Py_ssize_t layer) noexcept:
+    if states.data:
+        states.data += layer * states.layer_stride
+    return states
+
+
+@cython.final
+@cython.freelist(4)
+@cython.no_gc
+cdef class Call:
+    """The checked arguments of one call."""
+
+    cdef ndarray given_x, x, given_h0, h0
+    cdef Offsets offsets
+    cdef Batch batch
+    cdef int row_axes  # how many of x's axes count rows
+    cdef bint batched  # whether the states have an axis of sequences
+    cdef States initial
+
+
+@cython.final
+cdef class Network:
+    """Levels of one cell or two side by side, each level feeding the next."""
+
+    cdef tuple cells
+    cdef tuple widths
+    cdef Layer* layers
+    cdef Py_ssize_t count, state_layers, inputs, hidden, outputs, vocabulary
+    cdef bint tokens, one_chain, reversed
+    cdef int kind
+    cdef cnp.dtype dtype
+
+    def __cinit__(self, levels, bint stacked):
+        self.cells = tuple([cell for level in levels for cell in level])
+        self.widths = tuple([len(level) for level in levels])
+        self.count = len(self.cells)
+        self.state_layers = self.count if stacked else 0
+        self.layers = <Layer*>PyMem_Calloc(self.count, sizeof(Layer))
+        if self.layers == NULL:
+            raise MemoryError()
+        cdef Cell first = self.cells[0]
+        self.one_chain = self.count == len(levels)
+        for i in range(self.count):
+            self.layers[i] = (<Cell?>self.cells[i]).layer
+            self.one_chain &= self.layers[i].reverse == first.layer.reverse
+            self.reversed |= self.layers[i].reverse
+        self.kind, self.dtype = first.kind, dtype_for(first.kind)
+        self.tokens, self.vocabulary = first.layer.feed == TOKENS, first.vocabulary
+        self.inputs, self.hidden = first.layer.input.panels.depth, first.layer.rule.hidden
+        self.outputs = self.hidden * self.widths[len(levels) - 1]
+
+    def __dealloc__(self):
+        PyMem_Free(self.layers)
+
+    cdef Call read_x(self, x, int least_axes, int most_axes, str forms):
+        cdef Call call = Call.__new__(Call)
+        call.given_x = call.x = as_array(x, "x")
+        if self.tokens:
+            call.x = as_integers(call.x, "x", IndexError)
+            call.row_axes = call.x.ndim
+        else:
+            if is_blank(call.x) and self.inputs:
+                call.x = call.x.reshape(0, self.inputs)
+            call.row_axes = call.x.ndim - 1
+        if not least_axes <= call.row_axes <= most_axes or (
+            not self.tokens and call.x.shape[call.row_axes] != self.inputs
+        ):
+            wanted = forms.format("" if self.tokens else f" {self.inputs}")
+            raise ValueError(f"x must have shape {wanted}, not {shape_of(call.x)}")
+        if self.tokens:
+            check_range(call.x, "x", 0, self.vocabulary, "tokens")
+        else:
+            call.x = as_real(call.x, "x", self.kind)
+        return call
+
+    cdef int read_h0(self, Call call, h0, str name) except -1:
+        call.given_h0 = as_array(h0, name)
+        call.h0 = as_real(call.given_h0, name, self.kind)
+        call.initial = read_states(
+            call.h0, name, self.state_layers, call.batch.sequences, self.hidden
+        )
+        return 0
+
+    cdef Call read_sequences(self, x, offsets, h0):
+        cdef Call call
+        cdef npy_intp* dims
+        if offsets is not None:
+            call = self.read_x(x, 1, 1, "(rows,{}) when offsets are given")
+            call.offsets = read_offsets(offsets, call.x.shape[0], "x")
+            call.batch, call.batched = call.offsets.batch, True
+        else:
+            call = self.read_x(x, 1, 2, "(steps,{0}) or (sequences, steps,{0})")
+            dims, call.batched = call.x.shape, call.row_axes == 2
+            call.batch = Batch(NULL, dims[0] if call.batched else 1, 0, dims[call.batched])
+            call.batch.rows = call.batch.sequences * call.batch.longest
+        if h0 is not None:
+            self.read_h0(call, h0, "h0")
+        return call
+
+    cdef ndarray new_y(self, Call call, out):
+        cdef Shape shape
+        shape.ndim = 0
+        extend(&shape, call.x.shape, call.row_axes)
+        append(&shape, self.outputs)
+        return output(out, &shape, self.dtype)
+
+    cdef ndarray new_h(self, Call call, out):
+        cdef Shape shape
+        shape.ndim = 0
+        if self.state_layers:
+            append(&shape, self.state_layers)
+        if call.batched:
+            append(&shape, call.batch.sequences)
+        append(&shape, self.hidden)
+        return output(out, &shape, self.dtype)
+
+    cdef int execute(self, Call call, ndarray y, ndarray h) except -1:
+        cdef Py_ssize_t size = self.hidden * self.layers.kernels.itemsize, index = 0, width, side
+        cdef States final = States(PyArray_BYTES(h), call.batch.sequences * size, size)
+        cdef Forward run = Forward(
+            self.layers, self.count, call.batch, PyArray_BYTES(call.x),
+            bytes_from(call.x, call.row_axes), call.initial, final,
+            data_of(y), size, NULL,
+        )
+        if self.one_chain:
+            return forward(&run)
+        # Opposite directions cannot share a walk, so each level's rows are stored for the next.
+        cdef ndarray below = None, above
+        run.layer_count = 1
+        for width in self.widths:
+            above = y
+            if index + width < self.count:
+                above = new_matrix(call.batch.rows, width * self.hidden, self.dtype)
+            for side in range(width):
+                run.layers = &self.layers[index]
+                run.initial, run.final = from_layer(call.initial, index), from_layer(final, index)
+                run.y, run.y_stride = data_of(above), width * size
+                if run.y:
+                    run.y += side * size
+                forward(&run)
+                index += 1
+            below = above
+            if below is not None:
+                run.x, run.x_stride = PyArray_BYTES(below), width * size
+        return 0
+
+    def run(self, x, offsets, h0, out):
+        cdef Call call = self.read_sequences(x, offsets, h0)
+        cdef ndarray y = self.new_y(call, out), h = self.new_h(call, None)
+        if out is not None:
+            check_apart(y, "out", call.given_x, "x")
+            check_apart(y, "out", call.given_h0, "h0")
+            if call.offsets is not None:
+                check_apart(y, "out", call.offsets.given, "offsets")
+        self.execute(call, y, h)
+        return y if out is None else out, h
+
+    def final_state(self, x, offsets, h0):
+        cdef Call call = self.read_sequences(x, offsets, h0)
+        cdef ndarray h = self.new_h(call, None)
+        self.execute(call, None, h)
+        return h
+
+    def step(self, x, h, out):
+        if self.reversed and self.state_layers:
+            raise ValueError("step needs a stack with no reversed layer, "
+                             "since those begin at a sequence's end")
+        if h is None:
+            raise TypeError("h must be an array of states, not None; begin with zeros")
+        cdef Call call = self.read_x(x, 0, 1, "({0}) or (sequences,{0})")
+        call.batched = call.row_axes
+        call.batch = Batch(NULL, call.x.shape[0] if call.batched else 1, 0, 1)
+        call.batch.rows = call.batch.sequences
+        self.read_h0(call, h, "h")
+        if not call.batched and call.initial.stride:
+            call.batched = True  # one row, with a (1, H) state
+        cdef ndarray result = self.new_h(call, out)
+        if out is not None:
+            check_apart(result, "out", call.given_x, "x")
+            if not is_same_view(result, call.given_h0):
+                check_apart(result, "out", call.given_h0, "h")
+        self.execute(call, None, result)
+        return result if out is None else out
+
+
+cdef bint is_same_view(ndarray target, ndarray source) noexcept:
+    return (PyArray_BYTES(target) == PyArray_BYTES(source) and cnp.PyArray_IS_C_CONTIGUOUS(source)
+            and cnp.PyArray_SAMESHAPE(target, source)
+            and cnp.PyArray_ITEMSIZE(target) == cnp.PyArray_ITEMSIZE(source))

@@ -1,0 +1,215 @@
+# Offsets, and the calls that rearrange a ragged batch.
+
+cimport cython
+
+from seqkern._loops cimport layout
+from seqkern._loops.batch cimport Batch, measure_offsets, sort_longest_first, sum_lengths
+from seqkern._loops.layout cimport Rearrangement
+
+# Bytes of a repeated fill value to copy at a time: a page, which stays in the first cache.
+cdef Py_ssize_t FILL_BYTES = 4096
+
+
+cdef inline int64_t* int64_data(ndarray array) noexcept:
+    return <int64_t*>PyArray_BYTES(array)
+
+
+@cython.final
+cdef class Offsets:
+    """Checked offsets. They are a private copy, so no later change can mislead a loop."""
+
+    cdef ndarray given
+    cdef readonly ndarray array
+    cdef Batch batch
+
+
+cdef Offsets read_offsets(offsets, Py_ssize_t rows, str values_name):
+    cdef Offsets result = Offsets.__new__(Offsets)
+    result.given = as_array(offsets, "offsets")
+    cdef ndarray given = as_integers(result.given, "offsets", ValueError)
+    if given.ndim != 1 or given.shape[0] == 0:
+        raise ValueError(f"offsets must have shape (sequences + 1,), not {shape_of(given)}")
+    result.array = new_vector(given.shape[0], INT64)
+    cdef int64_t* copy = int64_data(result.array)
+    cdef Py_ssize_t fall = measure_offsets(indices_of(given), given.shape[0], copy, &result.batch)
+    if copy[0] != 0:
+        raise ValueError(f"offsets must start at 0, but offsets[0] = {copy[0]}; "
+                         "for lengths, use offsets_from_lengths")
+    if fall >= 0:
+        raise ValueError(f"offsets must not fall, but offsets[{fall}] = {copy[fall]} "
+                         f"follows {copy[fall - 1]}")
+    if result.batch.rows != rows:
+        raise ValueError(f"offsets must end at len({values_name}) = {rows}, "
+                         f"but offsets[{result.batch.sequences}] = {result.batch.rows}")
+    return result
+
+
+cdef ndarray as_rows(values, str name):
+    cdef ndarray array = as_array(values, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have an axis of rows, but is the scalar {array}")
+    return array
+
+
+cdef int shape_with_rows(Shape* shape, Py_ssize_t rows, ndarray like, int row_axis) except -1:
+    shape.ndim = 0
+    append(shape, rows)
+    return extend(shape, like.shape + row_axis, like.ndim - row_axis)
+
+
+cdef inline Rearrangement rearrangement(
+    Offsets offsets, ndarray source, int row_axis, ndarray target
+) noexcept:
+    return Rearrangement(
+        offsets.batch, bytes_from(source, row_axis), PyArray_BYTES(source), PyArray_BYTES(target)
+    )
+
+
+def offsets_from_lengths(lengths):
+    cdef ndarray given = as_integers(as_array(lengths, "lengths"), "lengths", ValueError)
+    if given.ndim != 1:
+        raise ValueError(f"lengths must have shape (sequences,), not {shape_of(given)}")
+    cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
+    cdef Py_ssize_t bad = sum_lengths(indices_of(given), given.shape[0], int64_data(offsets))
+    if bad >= 0:
+        reason = "is negative" if given[bad] < 0 else "takes the total past 64 bits"
+        raise ValueError(f"{entry(given, 'lengths', bad)} {reason}")
+    return offsets
+
+
+def concat(sequences):
+    cdef list parts = [], lengths = []
+    cdef ndarray part, first = None
+    cdef bint text = False
+    for sequence in sequences:
+        if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence) and sequence.ndim:
+            part = sequence
+        else:
+            part = as_rows(sequence, f"sequences[{len(lengths)}]")
+        lengths.append(part.shape[0])
+        if is_blank(part) and not hasattr(sequence, "dtype"):
+            continue
+        if first is None or is_blank(first):
+            first, text = part, cnp.PyArray_ISSTRING(part)
+        elif is_blank(part):
+            continue
+        elif part.ndim != first.ndim or part.ndim > 1 and shape_of(part)[1:] != shape_of(first)[1:]:
+            raise ValueError(f"sequences[{len(lengths) - 1}] has rows of shape "
+                             f"{shape_of(part)[1:]}, but earlier ones {shape_of(first)[1:]}")
+        elif cnp.PyArray_ISSTRING(part) != text:
+            raise TypeError(f"sequences[{len(lengths) - 1}] has dtype {part.dtype}, "
+                            f"but earlier ones {first.dtype}")
+        if not is_blank(part):
+            parts.append(part)
+    if not parts:
+        parts.append(np.empty(0) if first is None else first)
+    values = np.concatenate(parts)
+    if values.dtype.kind == "f" and all([cnp.PyArray_ISINTEGER(each) for each in parts]):
+        raise TypeError("sequences mix uint64 with signed integers, and no integer type holds both")
+    return as_plain(values), offsets_from_lengths(lengths)
+
+
+def split(values, offsets):
+    cdef ndarray rows = as_rows(values, "values")
+    cdef Offsets bounds = read_offsets(offsets, rows.shape[0], "values")
+    cdef const int64_t* at = bounds.batch.offsets
+    return [rows[at[i]:at[i + 1]] for i in range(bounds.batch.sequences)]
+
+
+def sequence_reverse(x, offsets, out):
+    cdef ndarray given = as_rows(x, "x")
+    cdef Offsets bounds = read_offsets(offsets, given.shape[0], "x")
+    cdef ndarray source = as_plain(given)
+    cdef Shape shape
+    shape_with_rows(&shape, source.shape[0], source, 1)
+    cdef ndarray target = output(out, &shape, source.descr)
+    check_apart(target, "out", given, "x")
+    check_apart(target, "out", bounds.given, "offsets")
+    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
+    with nogil:
+        layout.reverse(&job)
+    return target if out is None else out
+
+
+cdef ndarray repeated_fill(fill, ndarray values):
+    """A run of `fill` in the type of `values`, or None if it is all zero bytes."""
+    if type(fill) is int and fill == 0:
+        return None
+    dtype = values.dtype
+    cdef ndarray wanted = as_array(fill, "fill")
+    if wanted.ndim:
+        raise ValueError(f"fill must be a scalar, not of shape {shape_of(wanted)}")
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            item = wanted.astype(dtype, casting="same_kind" if dtype.kind in "fc" else "unsafe")
+        held = dtype.kind in "fc" or item == wanted or (item != item and wanted != wanted)
+    except (TypeError, ValueError, FloatingPointError):
+        held = False
+    if not held:
+        raise ValueError(f"fill = {fill!r} does not fit the values' dtype, {dtype}")
+    return np.full(1 + FILL_BYTES // max(1, dtype.itemsize), item)
+
+
+def pad(values, offsets, fill):
+    cdef ndarray source = as_rows(values, "values")
+    cdef Offsets bounds = read_offsets(offsets, source.shape[0], "values")
+    source = as_plain(source)
+    cdef ndarray filler = repeated_fill(fill, source)
+    cdef const char* fill_data = data_of(filler)
+    cdef Py_ssize_t fill_bytes = 0 if filler is None else cnp.PyArray_NBYTES(filler)
+    cdef Shape shape
+    shape.ndim, shape.dims[0], shape.dims[1] = 2, bounds.batch.sequences, bounds.batch.longest
+    extend(&shape, source.shape + 1, source.ndim - 1)
+    cdef ndarray target = new_array(&shape, source.descr)
+    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
+    with nogil:
+        layout.pad(&job, fill_data, fill_bytes)
+    return target
+
+
+def unpad(padded, lengths):
+    cdef ndarray source = as_array(padded, "padded")
+    if is_blank(source):
+        source = source.reshape(0, 0)
+    if source.ndim < 2:
+        raise ValueError(f"padded must have shape (sequences, steps, ...), not {shape_of(source)}")
+    offsets = offsets_from_lengths(lengths)
+    cdef Offsets bounds = read_offsets(offsets, offsets[len(offsets) - 1], "values")
+    cdef Py_ssize_t width = source.shape[1]
+    if bounds.batch.sequences != source.shape[0]:
+        raise ValueError(f"lengths has {bounds.batch.sequences} entries, "
+                         f"but padded has {source.shape[0]} sequences")
+    if bounds.batch.longest > width:
+        found = np.diff(offsets)
+        raise ValueError(f"{entry(found, 'lengths', np.argmax(found > width))} "
+                         f"exceeds the {width} steps of padded")
+    source = as_plain(source)
+    cdef Shape shape
+    shape_with_rows(&shape, bounds.batch.rows, source, 2)
+    cdef ndarray target = new_array(&shape, source.descr)
+    cdef Rearrangement job = rearrangement(bounds, source, 2, target)
+    with nogil:
+        layout.unpad(&job, width)
+    return target, offsets
+
+
+def transpose_batch(values, str name, offsets, bint to_time_major):
+    """Into or out of the time-major layout. Returns (values, step_offsets, order)."""
+    cdef ndarray source = as_rows(values, name)
+    cdef Offsets bounds = read_offsets(offsets, source.shape[0], name)
+    source = as_plain(source)
+    cdef Shape shape
+    shape_with_rows(&shape, source.shape[0], source, 1)
+    cdef ndarray target = new_array(&shape, source.descr)
+    cdef ndarray steps = new_vector(bounds.batch.longest + 1, INT64)
+    cdef ndarray order = new_vector(bounds.batch.sequences, INT64)
+    cdef ndarray spare = new_vector(bounds.batch.sequences, INT64)
+    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
+    cdef int64_t* order_data = int64_data(order)
+    cdef int64_t* spare_data = int64_data(spare)
+    cdef int64_t* step_data = int64_data(steps)
+    with nogil:
+        sort_longest_first(&job.batch, order_data, spare_data)
+        layout.find_steps(&job.batch, order_data, step_data)
+        layout.transpose(&job, order_data, step_data, to_time_major)
+    return target, steps, order

@@ -1,0 +1,1 @@
+"""Loops over raw pointers. They hold no GIL and trust their arguments."""

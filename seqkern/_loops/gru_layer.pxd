@@ -1,0 +1,36 @@
+from seqkern._loops.matmul cimport Matrix
+from seqkern._simd.table cimport GateRule, Kernels, Strided
+
+# What the rows given to a layer are.
+cdef enum Feed:
+    FEATURES  # to be multiplied by the input weights
+    TOKENS  # ids of rows in `table`
+    PADDLE_GATES  # already multiplied, in the order update, reset, candidate
+
+# The caller's weights, by gate: reset, update, candidate. A missing bias is NULL.
+cdef struct Weights:
+    Py_ssize_t inputs
+    Strided input[3]
+    Strided recurrent[3]
+    const char* input_bias[3]
+    const char* recurrent_bias[3]
+
+# One GRU in one direction, ready to run.
+cdef struct Layer:
+    const Kernels* kernels
+    GateRule rule
+    bint reverse
+    Feed feed
+    Matrix input
+    Matrix recurrent  # all three gates if reset_after, else without the candidate
+    Matrix candidate  # only if not reset_after
+    char* input_bias
+    char* recurrent_bias
+    const char* table  # each token's projected row
+    void* allocation
+
+cdef bint prepare_layer(Layer* layer, const Weights* weights, bint few_rows) noexcept nogil
+cdef void project_table(
+    const Layer* layer, const char* embeddings, Py_ssize_t tokens, char* table
+) noexcept nogil
+cdef double nanoseconds_per_row(const Layer* layer) noexcept nogil

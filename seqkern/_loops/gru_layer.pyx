@@ -1,0 +1,99 @@
+"""Prepares a GRU's weights for the loops that run it."""
+
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy, memset
+
+from seqkern._loops.matmul cimport fill_matrix, lay_out_matrix, multiply
+from seqkern._loops.memory cimport Arena, allocate, reserve, round_up
+from seqkern._loops.platform cimport FLUSH_SUBNORMALS, get_float_mode, set_float_mode
+from seqkern._loops.threads cimport run_chunks, team_size
+from seqkern._simd.table cimport Product
+
+# Rows of a table to project at once: they stay in the cache while the panels pass over them.
+cdef Py_ssize_t TABLE_BLOCK = 96
+
+
+cdef void lay_out_layer(
+    Layer* layer, Arena* arena, Py_ssize_t inputs, bint few_rows
+) noexcept nogil:
+    cdef const Kernels* kernels = layer.kernels
+    cdef Py_ssize_t hidden = layer.rule.hidden
+    layer.input_bias = reserve(arena, 3 * layer.rule.padded * kernels.itemsize)
+    layer.recurrent_bias = reserve(arena, 3 * layer.rule.padded * kernels.itemsize)
+    lay_out_matrix(&layer.input, arena, kernels, inputs, hidden, 3, few_rows)
+    lay_out_matrix(
+        &layer.recurrent, arena, kernels, hidden, hidden, 2 + layer.rule.reset_after, few_rows
+    )
+    if not layer.rule.reset_after:
+        lay_out_matrix(&layer.candidate, arena, kernels, hidden, hidden, 1, few_rows)
+
+
+cdef void fill_bias(const Layer* layer, char* bias, const char* const* gates) noexcept nogil:
+    cdef Py_ssize_t size = layer.kernels.itemsize, gate
+    memset(bias, 0, 3 * layer.rule.padded * size)
+    for gate in range(3):
+        if gates[gate]:
+            memcpy(bias + gate * layer.rule.padded * size, gates[gate], layer.rule.hidden * size)
+
+
+cdef bint prepare_layer(Layer* layer, const Weights* weights, bint few_rows) noexcept nogil:
+    """Complete a layer whose kernels, rule, direction and feed are set. False if out of memory.
+
+    With `few_rows` it may borrow the weights. The caller frees layer.allocation.
+    """
+    cdef Arena arena = Arena(NULL, 0)
+    layer.rule.padded = round_up(layer.rule.hidden, layer.kernels.lanes)
+    lay_out_layer(layer, &arena, weights.inputs, few_rows)
+    if not allocate(&arena):
+        return False
+    layer.allocation = arena.allocation
+    lay_out_layer(layer, &arena, weights.inputs, few_rows)
+    fill_bias(layer, layer.input_bias, weights.input_bias)
+    fill_bias(layer, layer.recurrent_bias, weights.recurrent_bias)
+    if layer.feed == FEATURES:
+        fill_matrix(&layer.input, weights.input)
+    fill_matrix(&layer.recurrent, weights.recurrent)
+    if not layer.rule.reset_after:
+        fill_matrix(&layer.candidate, &weights.recurrent[2])
+    return True
+
+
+cdef double nanoseconds_per_row(const Layer* layer) noexcept nogil:
+    """A rough cost, for choosing a team: 200 bytes of weights a nanosecond, plus the gates."""
+    cdef Py_ssize_t depth = layer.rule.hidden + 16
+    if layer.feed == FEATURES:
+        depth += layer.input.panels.depth
+    return 10 + 3.0 * layer.rule.padded * depth * layer.kernels.itemsize / 200
+
+
+cdef struct TableJob:
+    const Layer* layer
+    const char* embeddings
+    char* table
+
+
+cdef void project_tokens(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef TableJob* job = <TableJob*>task
+    cdef const Matrix* matrix = &job.layer.input
+    cdef Py_ssize_t left_stride = matrix.panels.depth * matrix.kernels.itemsize
+    cdef Py_ssize_t out_stride = matrix.panels.columns * matrix.kernels.itemsize
+    cdef Product product
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | FLUSH_SUBNORMALS)  # as the engine does, for the same bits
+    while first < stop:
+        product = Product(
+            job.embeddings + first * left_stride, left_stride, min(TABLE_BLOCK, stop - first),
+            job.layer.input_bias, 0, job.table + first * out_stride, out_stride,
+            0, matrix.panels.columns, False,
+        )
+        multiply(matrix, &product)
+        first += TABLE_BLOCK
+    set_float_mode(mode)
+
+
+cdef void project_table(
+    const Layer* layer, const char* embeddings, Py_ssize_t tokens, char* table
+) noexcept nogil:
+    cdef TableJob job = TableJob(layer, embeddings, table)
+    cdef int threads = team_size(tokens * nanoseconds_per_row(layer) / 2, tokens // TABLE_BLOCK)
+    run_chunks(project_tokens, &job, tokens, TABLE_BLOCK, threads)

@@ -1,0 +1,24 @@
+from seqkern._loops.memory cimport Arena
+from seqkern._simd.table cimport Kernels, Panels, Product, Strided
+
+cdef enum Backend:
+    TILE  # panels, and our register tile
+    GEMM  # panels, and BLAS
+    GEMV  # the caller's memory, and BLAS: for so few rows that panels would not repay their copy
+
+# Up to three (depth, width) blocks side by side, one per gate, each padded to whole vectors.
+cdef struct Matrix:
+    const Kernels* kernels
+    Backend backend
+    Panels panels
+    Py_ssize_t width
+    int count
+    Strided blocks[3]
+    bint finite
+
+cdef void lay_out_matrix(
+    Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,
+    int count, bint few_rows,
+) noexcept nogil
+cdef void fill_matrix(Matrix* matrix, const Strided* blocks) noexcept nogil
+cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil

@@ -1,0 +1,59 @@
+/* What differs between compilers, CPUs and operating systems. */
+#pragma once
+#include <stdint.h>
+
+#ifdef _WIN32
+#include <windows.h>
+#define yield_cpu() SwitchToThread()
+#define sleep_briefly() Sleep(1)
+#define seconds_now() (GetTickCount64() * 1e-3)
+#else
+#include <sched.h>
+#include <time.h>
+#define yield_cpu() sched_yield()
+#define sleep_briefly() nanosleep(&(struct timespec){0, 100000}, NULL)
+static inline double seconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+#endif
+
+#ifdef __GNUC__
+#define prefetch(p) __builtin_prefetch(p, 0, 3)
+#define prefetch_far(p) __builtin_prefetch(p, 0, 2)
+#define shared_add(p, n) __atomic_fetch_add(p, n, __ATOMIC_ACQ_REL)
+#define shared_read(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+#else
+#define prefetch(p) PreFetchCacheLine(PF_TEMPORAL_LEVEL_1, p)
+#define prefetch_far(p) PreFetchCacheLine(PF_TEMPORAL_LEVEL_1, p)
+#define shared_add(p, n) InterlockedExchangeAdd64(p, n)
+#define shared_read(p) ReadAcquire64(p)
+#endif
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define cpu_has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#define cpu_has_avx512() \
+    (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+#else
+#define cpu_has_avx2() 0
+#define cpu_has_avx512() 0
+#endif
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <xmmintrin.h>
+#define spin_pause() _mm_pause()
+#define get_float_mode() _mm_getcsr()
+#define set_float_mode(mode) _mm_setcsr((unsigned)(mode))
+#define FLUSH_SUBNORMALS 0x8040
+#elif defined(__aarch64__)
+#define spin_pause() __asm__ volatile("yield")
+#define get_float_mode() ({ uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); mode; })
+#define set_float_mode(mode) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)) : "memory")
+#define FLUSH_SUBNORMALS (1 << 24)
+#else
+#define spin_pause() ((void)0)
+#define get_float_mode() 0
+#define set_float_mode(mode) ((void)(mode))
+#define FLUSH_SUBNORMALS 0
+#endif

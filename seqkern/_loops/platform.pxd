@@ -1,0 +1,21 @@
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "seqkern/_loops/platform.h" nogil:
+    void yield_cpu()
+    void sleep_briefly()
+    void spin_pause()
+    double seconds_now()
+
+    void prefetch(const void* address)
+    void prefetch_far(const void* address)  # as far as the second-level cache
+
+    int64_t shared_add(int64_t* counter, int64_t amount)  # atomic; returns the old value
+    int64_t shared_read(const int64_t* counter)
+
+    bint cpu_has_avx2()
+    bint cpu_has_avx512()
+
+    const uint64_t FLUSH_SUBNORMALS
+    uint64_t get_float_mode()
+    void set_float_mode(uint64_t mode)

@@ -1,0 +1,72 @@
+"""The one row copy: strided, from listed rows, or to listed rows."""
+
+from seqkern._loops.threads cimport run_chunks, team_size
+
+# One core's pace at copying data that is not in its own caches.
+cdef double BYTES_PER_NANOSECOND = 16
+# Long enough that handing out a chunk is free, short enough to balance the threads.
+cdef Py_ssize_t CHUNK_BYTES = 256 * 1024
+
+cdef struct Side:
+    char* data
+    Py_ssize_t stride
+    const int64_t* rows
+
+
+cdef inline char* row_at(Side side, bint listed, Py_ssize_t i) noexcept nogil:
+    return side.data + (side.rows[i] if listed else i) * side.stride
+
+
+cdef inline void move(
+    Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        copy_row(row_at(target, put, i), row_at(source, take, i), size)
+
+
+cdef inline void move_any_size(
+    Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size
+) noexcept nogil:
+    # A constant size turns a scalar row into a single move.
+    if size == 4:
+        move(target, put, source, take, count, 4)
+    elif size == 8:
+        move(target, put, source, take, count, 8)
+    elif size == 2:
+        move(target, put, source, take, count, 2)
+    elif size == 1:
+        move(target, put, source, take, count, 1)
+    else:
+        move(target, put, source, take, count, size)
+
+
+cdef void copy_rows(
+    char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
+    Py_ssize_t count, Py_ssize_t size,
+) noexcept nogil:
+    move_any_size(Side(target, target_stride, NULL), False,
+                  Side(<char*>source, source_stride, NULL), False, count, size)
+
+
+cdef void take_rows(
+    char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
+    const int64_t* source_rows, Py_ssize_t count, Py_ssize_t size,
+) noexcept nogil:
+    move_any_size(Side(target, target_stride, NULL), False,
+                  Side(<char*>source, source_stride, source_rows), True, count, size)
+
+
+cdef void put_rows(
+    char* target, Py_ssize_t target_stride, const int64_t* target_rows, const char* source,
+    Py_ssize_t source_stride, Py_ssize_t count, Py_ssize_t size,
+) noexcept nogil:
+    move_any_size(Side(target, target_stride, target_rows), True,
+                  Side(<char*>source, source_stride, NULL), False, count, size)
+
+
+cdef void run_copy(ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size) noexcept nogil:
+    """Run a task that copies `count` items of about `size` bytes, on as many threads as pay."""
+    if size > 0:
+        run_chunks(task, job, count, 1 + CHUNK_BYTES // size,
+                   team_size(count * (size / BYTES_PER_NANOSECOND), count))

@@ -1,0 +1,123 @@
+"""Which rows a thread works on at each step.
+
+A thread runs several sequences side by side, each in a lane, and refills a lane when its sequence
+ends. So the batch is never reordered or padded, and threads never wait for each other.
+"""
+
+from seqkern._loops.batch cimport first_row, length_of, sort_longest_first
+from seqkern._loops.memory cimport reserve, round_up
+from seqkern._loops.platform cimport shared_add
+
+# Enough rows to hide streaming the weights from the last cache; more only grow the scratch.
+cdef Py_ssize_t MOST_LANES = 64
+
+
+cdef void lay_out_queue(Queue* queue, Arena* arena, const Batch* batch) noexcept nogil:
+    queue.batch = batch
+    queue.order = NULL
+    if batch.offsets:
+        queue.order = <int64_t*>reserve(arena, 2 * batch.sequences * sizeof(int64_t))
+
+
+cdef void fill_queue(Queue* queue, bint reverse, bint first_come) noexcept nogil:
+    cdef const Batch* batch = queue.batch
+    cdef int64_t* order = <int64_t*>queue.order
+    queue.reverse, queue.first_come, queue.taken = reverse, first_come, 0
+    queue.count = batch.sequences if batch.rows else 0
+    if order:
+        sort_longest_first(batch, order, order + batch.sequences)
+        while queue.count and length_of(batch, order[queue.count - 1]) == 0:
+            queue.count -= 1
+
+
+cdef Py_ssize_t lanes_per_thread(
+    const Batch* batch, int threads, Py_ssize_t tile_rows
+) noexcept nogil:
+    """As many lanes as stay full until the longest sequence ends; more would leave a thin tail."""
+    cdef Py_ssize_t steps = max(1, batch.longest) * threads
+    cdef Py_ssize_t full = max(1, (batch.rows + steps - 1) // steps)
+    cdef Py_ssize_t waves = (full + MOST_LANES - 1) // MOST_LANES
+    cdef Py_ssize_t lanes = (full + waves - 1) // waves
+    return lanes if lanes < tile_rows else round_up(lanes, tile_rows)
+
+
+cdef void lay_out_plan(
+    Plan* plan, Arena* arena, Py_ssize_t lanes, Py_ssize_t capacity
+) noexcept nogil:
+    plan.lanes, plan.capacity = lanes, capacity
+    plan.next_row = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
+    plan.end_row = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
+    plan.owner = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
+    plan.steps = <Step*>reserve(arena, capacity * sizeof(Step))
+    plan.rows = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
+    plan.sequences = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
+    plan.ended_lanes = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
+
+
+cdef void begin_plan(Plan* plan, Queue* queue, int member, int members) noexcept nogil:
+    plan.queue, plan.member, plan.members = queue, member, members
+    plan.dealt = plan.live = 0
+
+
+cdef inline void refill_lanes(Plan* plan) noexcept nogil:
+    cdef Queue* queue = plan.queue
+    cdef Py_ssize_t wanted = plan.lanes - plan.live, i, place, claimed = -1
+    cdef int64_t sequence, first, stop
+    if wanted == 0 or plan.dealt < 0:
+        return
+    # The first sequences are always dealt, so that no thread takes all the longest.
+    if queue.first_come and plan.members > 1 and plan.dealt:
+        claimed = plan.lanes * plan.members + shared_add(&queue.taken, wanted)
+    for i in range(wanted):
+        if claimed >= 0:
+            place = claimed + i
+        else:
+            # Dealing to and fro evens out the threads' totals.
+            place = plan.dealt * plan.members + (
+                plan.members - 1 - plan.member if plan.dealt % 2 else plan.member
+            )
+        if place >= queue.count:
+            plan.dealt = -1
+            return
+        sequence = queue.order[place] if queue.order else place
+        first, stop = first_row(queue.batch, sequence), first_row(queue.batch, sequence + 1)
+        plan.owner[plan.live] = sequence
+        plan.next_row[plan.live] = stop - 1 if queue.reverse else first
+        plan.end_row[plan.live] = first - 1 if queue.reverse else stop
+        plan.live += 1
+        plan.dealt += 1
+
+
+cdef bint plan_block(Plan* plan) noexcept nogil:
+    """Plan as many steps as fit in a block. False when no work is left."""
+    cdef int64_t direction = -1 if plan.queue.reverse else 1, row
+    cdef int64_t* ended = plan.ended_lanes
+    cdef Py_ssize_t carried, live, lane, endings, i, visits = 0
+    plan.step_count = 0
+    while visits + (plan.live if plan.dealt < 0 else plan.lanes) <= plan.capacity:
+        carried = plan.live
+        refill_lanes(plan)
+        live, endings = plan.live, 0
+        if live == 0:
+            break
+        # From the last lane down, so that a lane which fills a gap has not itself ended.
+        for lane in range(live - 1, -1, -1):
+            row = plan.next_row[lane]
+            plan.rows[visits + lane] = row
+            plan.sequences[visits + lane] = plan.owner[lane]
+            plan.next_row[lane] = row + direction
+            ended[endings] = lane
+            endings += row + direction == plan.end_row[lane]
+        plan.steps[plan.step_count] = Step(live, carried, endings)
+        plan.step_count += 1
+        visits += live
+        for i in range(endings):
+            lane = ended[i]
+            live -= 1
+            plan.next_row[lane] = plan.next_row[live]
+            plan.end_row[lane] = plan.end_row[live]
+            plan.owner[lane] = plan.owner[live]
+        plan.live = live
+        ended += endings
+    plan.visits = visits
+    return visits > 0

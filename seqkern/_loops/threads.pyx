@@ -1,0 +1,166 @@
+"""The only user of OpenMP: team sizes, parallel regions, and Ctrl-C inside them."""
+
+from cython.parallel cimport parallel, prange
+
+from seqkern._loops.memory cimport DONE, INTERRUPTED
+from seqkern._loops.platform cimport (
+    seconds_now,
+    shared_add,
+    shared_read,
+    sleep_briefly,
+    spin_pause,
+    yield_cpu,
+)
+
+
+cdef extern from "seqkern/_loops/openmp.h" nogil:
+    const bint HAS_OPENMP
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int omp_get_num_threads()
+    int omp_get_thread_num()
+    bint release_openmp_pool()
+
+cdef extern from "Python.h":
+    unsigned long PyThread_get_thread_ident() nogil
+    int PyErr_CheckSignals()  # no except clause: the error stays pending for the boundary
+
+# Waking a sleeping thread takes tens of microseconds, so each must get at least this much work.
+cdef double NANOSECONDS_PER_THREAD = 25e3
+# Ctrl-C feels prompt at this interval, and waiting for the GIL (up to 5 ms) costs little.
+cdef double POLL_SECONDS = 0.1
+# Work between two looks at the clock, which then cost under 0.1%.
+cdef double NANOSECONDS_PER_LOOK = 1e5
+# Tens of microseconds. A member later than that has probably lost its core.
+cdef int SPINS_BEFORE_YIELD = 2000
+
+cdef int chosen_threads = 0
+cdef int default_cap = 0
+cdef bint teams_work = HAS_OPENMP
+cdef unsigned long main_thread = 0
+
+
+def has_openmp() -> bool:
+    return HAS_OPENMP
+
+
+def get_threads() -> int:
+    return thread_limit()
+
+
+def set_threads(int count) -> None:
+    """Fix the most threads a call may use; 0 follows OpenMP's setting."""
+    global chosen_threads
+    chosen_threads = count
+
+
+def cap_default(int count) -> None:
+    """Keep the default within `count` and the CPU affinity; 0 lifts both limits."""
+    global default_cap
+    default_cap = count
+
+
+def set_main_thread(unsigned long ident) -> None:
+    global main_thread
+    main_thread = ident
+
+
+def release_pool() -> bool:
+    """End this thread's idle OpenMP workers. False if the runtime cannot."""
+    return release_openmp_pool()
+
+
+def forbid_teams() -> None:
+    global teams_work
+    teams_work = False
+
+
+cdef int thread_limit() noexcept nogil:
+    if not teams_work:
+        return 1
+    if chosen_threads:
+        return chosen_threads
+    if default_cap:
+        return min(omp_get_max_threads(), omp_get_num_procs(), default_cap)
+    return omp_get_max_threads()
+
+
+cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
+    """Threads worth starting for about that much serial work, in at most `parts` pieces."""
+    cdef double worthwhile = min(nanoseconds / NANOSECONDS_PER_THREAD, <double>parts)
+    return 1 if worthwhile < 2 else <int>min(worthwhile, <double>thread_limit())
+
+
+cdef void poll_signals(Team* team) noexcept nogil:
+    cdef double now = seconds_now()
+    if team.next_poll == 0:
+        team.next_poll = now + POLL_SECONDS
+    elif now > team.next_poll and not team.stopped:
+        team.next_poll = now + POLL_SECONDS
+        if PyThread_get_thread_ident() == main_thread:
+            with gil:
+                if PyErr_CheckSignals() != 0:
+                    shared_add(&team.stopped, 1)
+
+
+cdef bint keep_going(Member* me, double nanoseconds) noexcept nogil:
+    """Report about that much work done. False once the job is to be abandoned."""
+    if me.index == 0:
+        me.team.unpolled_work += nanoseconds
+        if me.team.unpolled_work > NANOSECONDS_PER_LOOK:
+            me.team.unpolled_work = 0
+            poll_signals(me.team)
+    return not shared_read(&me.team.stopped)
+
+
+cdef void meet(Member* me) noexcept nogil:
+    """Wait for the whole team. OpenMP's own barrier makes a system call each time."""
+    cdef int spins = 0
+    me.meetings += 1
+    shared_add(&me.team.arrivals, 1)
+    while shared_read(&me.team.arrivals) < me.meetings * me.count:
+        if spins < SPINS_BEFORE_YIELD:
+            spins += 1
+            spin_pause()
+        else:
+            yield_cpu()
+
+
+cdef void serve(MemberTask task, void* job, Team* team) noexcept nogil:
+    cdef Member me = Member(team, omp_get_thread_num(), omp_get_num_threads(), 0)
+    cdef double patience
+    task(job, &me)
+    shared_add(&team.finished, 1)
+    if me.index == 0:
+        # Only the caller can see Ctrl-C, so it watches until the others are done. It sleeps only
+        # once a nap is short beside the wait so far.
+        patience = seconds_now() + 0.005
+        while shared_read(&team.finished) < me.count:
+            poll_signals(team)
+            if seconds_now() < patience:
+                yield_cpu()
+            else:
+                sleep_briefly()
+
+
+cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil:
+    cdef Team team = Team(0, 0, 0, 0, 0)
+    cdef Member alone = Member(&team, 0, 1, 0)
+    if size == 1:
+        task(job, &alone)
+    else:
+        with parallel(num_threads=size):
+            serve(task, job, &team)
+    return INTERRUPTED if team.stopped else DONE
+
+
+cdef void run_chunks(
+    ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
+) noexcept nogil:
+    """Cover [0, count) in ranges of `chunk`, in any order, or in one range on one thread."""
+    cdef Py_ssize_t part
+    if size > 1:
+        for part in prange((count + chunk - 1) // chunk, num_threads=size, schedule="dynamic"):
+            task(job, part * chunk, min(count, (part + 1) * chunk), omp_get_thread_num())
+    elif count > 0:
+        task(job, 0, count, 0)

@@ -1,0 +1,1 @@
+"""Leaf arithmetic, written once and compiled per instruction set and float type."""

@@ -1,0 +1,20 @@
+# The body of every kernel module. setup.py compiles it once per target and float type.
+
+from cpython.pycapsule cimport PyCapsule_New
+
+from seqkern._simd cimport gates, packing, tile
+from seqkern._simd.table cimport Kernels
+from seqkern._simd.vector cimport LANES, TILE_ROWS, real
+
+cdef Kernels kernels
+kernels.itemsize = sizeof(real)
+kernels.lanes = LANES
+kernels.tile_rows = TILE_ROWS
+kernels.panel_columns = tile.PANEL_COLUMNS
+kernels.pack = packing.pack
+kernels.multiply = tile.multiply
+kernels.spin_fma = tile.spin_fma
+kernels.open_gates = gates.open_gates
+kernels.update_state = gates.update_state
+
+table = PyCapsule_New(&kernels, "seqkern.Kernels", NULL)

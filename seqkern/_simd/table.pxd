@@ -1,0 +1,67 @@
+# What a target offers the loops. There is one table per float type, so pointers are untyped.
+# Strides count bytes; all other sizes count numbers.
+
+cdef enum Activation:  # Paddle's numbering
+    IDENTITY
+    SIGMOID
+    TANH
+    RELU
+
+cdef struct GateRule:
+    Py_ssize_t hidden
+    Py_ssize_t padded  # hidden, rounded up to whole vectors
+    bint reset_after
+    bint update_keeps_state
+    Activation gate_activation
+    Activation activation
+    double clip  # infinity for none
+
+# A lane is the working row of one running sequence: these slots, each `padded` wide.
+cdef enum Slot:
+    RESET
+    UPDATE
+    MIXED  # what the reset gate acts on: Un h + cn if reset_after, else its result r * h
+    CANDIDATE
+    STATE
+    LANE_SLOTS
+
+# A matrix as it lies in the caller's memory.
+cdef struct Strided:
+    const char* data
+    Py_ssize_t depth_stride
+    Py_ssize_t column_stride
+
+# A (depth, columns) matrix cut into panels of `panel_columns`, each stored whole and row by row.
+# The last may be narrower. `columns` is a whole number of vectors.
+cdef struct Panels:
+    char* data
+    Py_ssize_t depth
+    Py_ssize_t columns
+
+# out = start + left @ panels, in columns [first, stop). `first` begins a panel.
+cdef struct Product:
+    const char* left
+    Py_ssize_t left_stride
+    Py_ssize_t rows
+    const char* start
+    Py_ssize_t start_stride  # 0 for a bias
+    char* out
+    Py_ssize_t out_stride
+    Py_ssize_t first
+    Py_ssize_t stop
+    bint last_panel_first  # changes no result, only what is left in the cache
+
+ctypedef void (*GateKernel)(
+    const GateRule* rule, const char* projected, char* lanes, Py_ssize_t count
+) noexcept nogil
+
+cdef struct Kernels:
+    Py_ssize_t itemsize
+    Py_ssize_t lanes
+    Py_ssize_t tile_rows
+    Py_ssize_t panel_columns
+    bint (*pack)(const Panels*, Py_ssize_t, Py_ssize_t, const Strided*) noexcept nogil
+    void (*multiply)(const Panels*, const Product*) noexcept nogil
+    double (*spin_fma)(Py_ssize_t) noexcept nogil
+    GateKernel open_gates
+    GateKernel update_state

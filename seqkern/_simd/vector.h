@@ -1,0 +1,82 @@
+/* The vector type and its primitives. setup.py defines VECTOR_BYTES and REAL_BITS. */
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#if REAL_BITS == 32
+typedef float real;
+typedef uint32_t real_bits;
+#define MANTISSA_BITS 23
+#define BY_TYPE(single, double_) single
+#else
+typedef double real;
+typedef uint64_t real_bits;
+#define MANTISSA_BITS 52
+#define BY_TYPE(single, double_) double_
+#endif
+
+#ifdef __GNUC__
+typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real_bits vec_bits __attribute__((vector_size(VECTOR_BYTES)));
+#define splat(x) ((real)(x) - (vec){0})
+#define if_less(a, b, yes, no) \
+    ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
+#else /* MSVC has no vector types: one lane. */
+typedef real vec;
+typedef real_bits vec_bits;
+#define splat(x) ((real)(x))
+#define if_less(a, b, yes, no) ((a) < (b) ? (yes) : (no))
+#endif
+#define LANES ((int)(sizeof(vec) / sizeof(real)))
+
+#if VECTOR_BYTES == 64 && defined(__AVX512F__)
+#define X86(op) BY_TYPE(_mm512_##op##_ps, _mm512_##op##_pd)
+#elif VECTOR_BYTES == 32 && defined(__AVX2__)
+#define X86(op) BY_TYPE(_mm256_##op##_ps, _mm256_##op##_pd)
+#elif VECTOR_BYTES == 16 && defined(__SSE2__) && defined(__GNUC__)
+#define X86(op) BY_TYPE(_mm_##op##_ps, _mm_##op##_pd)
+#elif VECTOR_BYTES == 16 && defined(__aarch64__)
+#define NEON(op) BY_TYPE(v##op##q_f32, v##op##q_f64)
+#endif
+
+/* at_least and at_most keep a NaN in x; x86 returns its second operand then. */
+#if defined(X86)
+#include <immintrin.h>
+#define at_least(x, low) X86(max)(low, x)
+#define at_most(x, high) X86(min)(high, x)
+#elif defined(NEON)
+#include <arm_neon.h>
+#define at_least(x, low) NEON(max)(x, low)
+#define at_most(x, high) NEON(min)(x, high)
+#else
+#define at_least(x, low) if_less(x, low, low, x)
+#define at_most(x, high) if_less(high, x, high, x)
+#endif
+
+#if defined(X86) && defined(__FMA__)
+#define vec_fma(a, b, c) X86(fmadd)(a, b, c)
+#elif defined(NEON)
+#define vec_fma(a, b, c) NEON(fma)(c, a, b)
+#else
+#define vec_fma(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* The register tile. Its sums, one row of weights and one input must fit the register file. */
+#if VECTOR_BYTES == 64 || defined(NEON) /* 32 registers */
+enum { TILE_ROWS = 6, PANEL_VECTORS = 4 };
+#elif VECTOR_BYTES == 32 /* 16 registers */
+enum { TILE_ROWS = 4, PANEL_VECTORS = 3 };
+#else /* 16 registers, and one more is taken by the unfused product */
+enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
+#endif
+
+static inline vec vec_load(const real *p) { vec v; memcpy(&v, p, sizeof v); return v; }
+static inline void vec_store(real *p, vec v) { memcpy(p, &v, sizeof v); }
+
+static inline vec low_bits_as_exponent(vec v) {
+    vec_bits bits;
+    memcpy(&bits, &v, sizeof v);
+    bits <<= MANTISSA_BITS;
+    memcpy(&v, &bits, sizeof v);
+    return v;
+}

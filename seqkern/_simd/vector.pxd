@@ -1,0 +1,21 @@
+# Cython takes `vec` for a number, so + - * / work on it. Constants must go through splat().
+
+cdef extern from "seqkern/_simd/vector.h" nogil:
+    ctypedef double real
+    ctypedef double vec
+
+    enum:
+        REAL_BITS
+        LANES
+        TILE_ROWS
+        PANEL_VECTORS
+
+    double by_type "BY_TYPE"(double for_float32, double for_float64)
+    vec splat(real x)
+    vec load "vec_load"(const real* source)
+    void store "vec_store"(real* target, vec v)
+    vec fma "vec_fma"(vec a, vec b, vec c)
+    vec at_least(vec x, vec low)
+    vec at_most(vec x, vec high)
+    vec if_less(vec a, vec b, vec yes, vec no)
+    vec low_bits_as_exponent(vec v)

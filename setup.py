@@ -1,0 +1,116 @@
+"""Compile seqkern's Cython modules. Everything else is in pyproject.toml."""
+
+import os
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+PACKAGE = Path("seqkern")
+GENERATED = Path("build", "cython")
+MSVC = sysconfig.get_platform().startswith("win")
+
+# target: (bytes in a vector, compiler flags). Only the target in use is ever imported.
+TARGETS = {"baseline": (16, [])}
+if sysconfig.get_platform().endswith("x86_64") and "arm64" not in os.environ.get("ARCHFLAGS", ""):
+    TARGETS["avx2"] = (32, ["-mavx2", "-mfma"])
+    TARGETS["avx512"] = (64, ["-mavx2", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512vl"])
+
+# Without contraction, only an explicit fma() fuses, so every inlined copy of a loop rounds alike.
+FLAGS = ["-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+
+# Loops are specialised by inlining them with constant sizes, which must not be left to chance.
+FORCE_INLINE = "__forceinline" if MSVC else "inline __attribute__((always_inline))"
+
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "auto_pickle": False,
+}
+
+OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
+
+
+def extension(name: str, source: Path, flags: list[str], macros: dict[str, str]) -> Extension:
+    return Extension(
+        name,
+        [str(source)],
+        include_dirs=[".", numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), *macros.items()],
+        extra_compile_args=[] if MSVC else FLAGS + flags,
+        depends=[str(header) for header in PACKAGE.rglob("*.h")],
+    )
+
+
+def kernel_extension(target: str, bits: int) -> Extension:
+    """The one kernel source, compiled for one instruction set and one float type."""
+    name = f"{target}_float{bits}"
+    source = GENERATED / f"{name}.pyx"
+    if not source.exists():
+        source.parent.mkdir(parents=True, exist_ok=True)
+        source.write_text('include "seqkern/_simd/kernels.pxi"\n')
+    vector_bytes, flags = TARGETS[target]
+    macros = {
+        "VECTOR_BYTES": str(vector_bytes),
+        "REAL_BITS": str(bits),
+        "CYTHON_INLINE": FORCE_INLINE,
+    }
+    return extension(f"seqkern._simd.{name}", source, ["-O3", *flags], macros)
+
+
+def extensions() -> list[Extension]:
+    loops = [
+        extension(f"seqkern._loops.{source.stem}", source, ["-O3"], {"CYTHON_INLINE": FORCE_INLINE})
+        for source in sorted(PACKAGE.glob("_loops/*.pyx"))
+    ]
+    kernels = [kernel_extension(target, bits) for target in TARGETS for bits in (32, 64)]
+    return [extension("seqkern._core", PACKAGE / "_core.pyx", ["-O2"], {}), *kernels, *loops]
+
+
+class BuildWithOpenMP(build_ext):
+    """Gives the threads module OpenMP if the compiler has it, unless SEQKERN_OPENMP=0."""
+
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
+        if MSVC:
+            compile_flags, link_flags = ["/openmp"], []
+        elif sys.platform == "darwin":
+            compile_flags, link_flags = ["-Xpreprocessor", "-fopenmp"], ["-lomp"]
+        else:
+            compile_flags, link_flags = ["-fopenmp"], ["-fopenmp"]
+        if os.environ.get("SEQKERN_OPENMP") != "0" and self.links(compile_flags, link_flags):
+            threads = next(e for e in self.extensions if e.name == "seqkern._loops.threads")
+            threads.extra_compile_args += compile_flags
+            threads.extra_link_args += link_flags
+        else:
+            self.warn("building without OpenMP: seqkern will run on one thread")
+        super().build_extensions()
+
+    def links(self, compile_flags: list[str], link_flags: list[str]) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text(OPENMP_PROBE)
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
+                self.compiler.link_shared_object(
+                    objects, str(Path(folder, "probe.so")), extra_postargs=link_flags
+                )
+            except (CompileError, LinkError):
+                return False
+        return True
+
+
+setup(
+    ext_modules=cythonize(
+        extensions(), build_dir=str(GENERATED), include_path=["."], compiler_directives=DIRECTIVES
+    ),
+    cmdclass={"build_ext": BuildWithOpenMP},
+)
