@@ -48,7 +48,7 @@ cdef void fill_matrix(Matrix* matrix, const Strided* blocks) noexcept nogil:
 cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
     if product.rows == 0 or product.first >= product.stop:
         return
-    if matrix.backend == TILE:
+    if matrix.backend == TILE and matrix.panels.depth:
         matrix.kernels.multiply(&matrix.panels, product)
         return
     cdef Py_ssize_t size = matrix.kernels.itemsize, skipped = product.first * size
@@ -57,7 +57,7 @@ cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
                   product.start_stride, product.rows, product.stop * size - skipped)
     if matrix.backend == GEMM:
         add_by_panel(matrix, product)
-    else:
+    elif matrix.backend == GEMV:
         add_by_row(matrix, product)
 
 

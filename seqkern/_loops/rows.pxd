@@ -1,11 +1,15 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
+from seqkern._loops.memory cimport CACHE_LINE
+from seqkern._loops.platform cimport prefetch
 from seqkern._loops.threads cimport ChunkTask
 
 cdef enum:
     # From here on the C library's wider moves repay the call.
     LONG_ROW = 256
+    # By the end of this many bytes, the hardware has seen the pattern and takes over.
+    LONGEST_PREFETCH = 1024
 
 
 cdef inline void copy_ends(
@@ -36,6 +40,14 @@ cdef inline void copy_row(char* target, const char* source, Py_ssize_t size) noe
         copy_ends(target, source, size, 2)
     elif size == 1:
         target[0] = source[0]
+
+
+cdef inline void prefetch_row(const char* row, Py_ssize_t size) noexcept nogil:
+    cdef const char* last = row + min(size, <Py_ssize_t>LONGEST_PREFETCH) - 1
+    while row < last:
+        prefetch(row)
+        row += CACHE_LINE
+    prefetch(last)
 
 
 # Each copies `count` rows of `size` bytes. Strides count bytes and may be zero or negative.

@@ -7,6 +7,9 @@ cdef double BYTES_PER_NANOSECOND = 16
 # Long enough that handing out a chunk is free, short enough to balance the threads.
 cdef Py_ssize_t CHUNK_BYTES = 256 * 1024
 
+# About as many cache lines as one core can have in flight.
+cdef Py_ssize_t PREFETCH_BYTES = 1024
+
 cdef struct Side:
     char* data
     Py_ssize_t stride
@@ -20,8 +23,16 @@ cdef inline char* row_at(Side side, bint listed, Py_ssize_t i) noexcept nogil:
 cdef inline void move(
     Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size
 ) noexcept nogil:
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, ahead = 0
+    cdef Side listed = target if put else source
+    # Short rows need no help: the CPU already has many of their moves in flight.
+    if (put or take) and size > 16:
+        ahead = min(count, 2 + PREFETCH_BYTES // max(size, 64))
+    for i in range(ahead):
+        prefetch_row(row_at(listed, True, i), size)
     for i in range(count):
+        if ahead and i + ahead < count:
+            prefetch_row(row_at(listed, True, i + ahead), size)
         copy_row(row_at(target, put, i), row_at(source, take, i), size)
 
 

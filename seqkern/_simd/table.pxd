@@ -32,7 +32,7 @@ cdef struct Strided:
     Py_ssize_t column_stride
 
 # A (depth, columns) matrix cut into panels of `panel_columns`, each stored whole and row by row.
-# The last may be narrower. `columns` is a whole number of vectors.
+# The last may be narrower. `columns` is a whole number of vectors. To multiply, depth >= 1.
 cdef struct Panels:
     char* data
     Py_ssize_t depth

@@ -37,12 +37,12 @@ cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) 
     cdef vec weight[TILE_SUMS]
     cdef vec x
     cdef int width = panels * vectors, i, j
-    cdef Py_ssize_t k, panel_size = at.depth * PANEL_COLUMNS
+    cdef Py_ssize_t k = 0, panel_size = at.depth * PANEL_COLUMNS
     cdef const real* weights = at.weights
     for i in range(rows):
         for j in range(width):
             sums[i * width + j] = load(<const real*>(at.start + i * p.start_stride) + j * LANES)
-    for k in range(at.depth):
+    while True:  # a loop that might not run would make GCC spill the sums
         for j in range(width):
             weight[j] = load(weights + j // vectors * panel_size + j % vectors * LANES)
         for i in range(rows):
@@ -53,6 +53,9 @@ cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) 
         if rows > 2:
             prefetch_far(at.upcoming)
             at.upcoming += at.upcoming_step
+        k += 1
+        if k == at.depth:
+            break
     for i in range(rows):
         for j in range(width):
             store(<real*>(at.out + i * p.out_stride) + j * LANES, sums[i * width + j])

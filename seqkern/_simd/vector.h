@@ -17,12 +17,13 @@ typedef uint64_t real_bits;
 
 #ifdef __GNUC__
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
+typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef real_bits vec_bits __attribute__((vector_size(VECTOR_BYTES)));
 #define splat(x) ((real)(x) - (vec){0})
 #define if_less(a, b, yes, no) \
     ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
 #else /* MSVC has no vector types: one lane. */
-typedef real vec;
+typedef real vec, unaligned_vec;
 typedef real_bits vec_bits;
 #define splat(x) ((real)(x))
 #define if_less(a, b, yes, no) ((a) < (b) ? (yes) : (no))
@@ -70,8 +71,8 @@ enum { TILE_ROWS = 4, PANEL_VECTORS = 3 };
 enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
 #endif
 
-static inline vec vec_load(const real *p) { vec v; memcpy(&v, p, sizeof v); return v; }
-static inline void vec_store(real *p, vec v) { memcpy(p, &v, sizeof v); }
+#define vec_load(p) ((vec)*(const unaligned_vec *)(p))
+#define vec_store(p, v) (*(unaligned_vec *)(p) = (v))
 
 static inline vec low_bits_as_exponent(vec v) {
     vec_bits bits;
