@@ -1,5 +1,17 @@
 """Fast GRUs and hierarchical softmax on ragged batches, for NumPy on a CPU."""
 
+import importlib
+
+try:
+    importlib.import_module("seqkern._core")
+except ModuleNotFoundError as error:
+    if error.name == "seqkern._core":
+        error.add_note(
+            "This is seqkern's source folder, not an installed build. "
+            'Run Python from another folder, or build in place with "pip install -e .".'
+        )
+    raise
+
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
 from seqkern.ragged import (
     concat,

@@ -301,9 +301,13 @@ def _directions(layer: object, name: str) -> tuple[GRU, ...]:
     if isinstance(layer, GRU):
         return (layer,)
     if not (
-        isinstance(layer, tuple | list) and len(layer) == 2 and all(isinstance(g, GRU) for g in layer)
+        isinstance(layer, tuple | list)
+        and len(layer) == 2
+        and all(isinstance(g, GRU) for g in layer)
     ):
-        raise TypeError(f"{name} must be a GRU or a (forward, backward) pair of them, not {layer!r}")
+        raise TypeError(
+            f"{name} must be a GRU or a (forward, backward) pair of them, not {layer!r}"
+        )
     if layer[0].reverse or not layer[1].reverse:
         raise ValueError(
             f"{name} must be (forward, backward), but its GRUs have "

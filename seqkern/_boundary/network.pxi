@@ -151,10 +151,10 @@ cdef class Network:
 
     cdef int execute(self, Call call, ndarray y, ndarray h) except -1:
         cdef Py_ssize_t size = self.hidden * self.layers.kernels.itemsize, index = 0, width, side
-        cdef States final = States(PyArray_BYTES(h), call.batch.sequences * size, size)
+        cdef States last = States(PyArray_BYTES(h), call.batch.sequences * size, size)
         cdef Forward run = Forward(
             self.layers, self.count, call.batch, PyArray_BYTES(call.x),
-            bytes_from(call.x, call.row_axes), call.initial, final,
+            bytes_from(call.x, call.row_axes), call.initial, last,
             data_of(y), size, NULL,
         )
         if self.one_chain:
@@ -168,7 +168,8 @@ cdef class Network:
                 above = new_matrix(call.batch.rows, width * self.hidden, self.dtype)
             for side in range(width):
                 run.layers = &self.layers[index]
-                run.initial, run.final = from_layer(call.initial, index), from_layer(final, index)
+                run.initial = from_layer(call.initial, index)
+                run.final = from_layer(last, index)
                 run.y, run.y_stride = data_of(above), width * size
                 if run.y:
                     run.y += side * size

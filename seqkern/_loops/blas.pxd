@@ -7,7 +7,7 @@ cdef void add_product(
     char* out, Py_ssize_t out_stride,
 ) noexcept nogil
 
-cdef void add_row_product(
-    Py_ssize_t itemsize, Py_ssize_t depth, Py_ssize_t columns, const char* row, Strided right,
-    char* out,
+cdef void add_product_by_row(
+    Py_ssize_t itemsize, Py_ssize_t rows, Py_ssize_t depth, Py_ssize_t columns,
+    const char* left, Py_ssize_t left_stride, Strided right, char* out, Py_ssize_t out_stride,
 ) noexcept nogil

@@ -40,15 +40,17 @@ cdef void add_product(
         pieces -= 1
 
 
-cdef void add_row_product(
-    Py_ssize_t itemsize, Py_ssize_t depth, Py_ssize_t columns, const char* row, Strided right,
-    char* out,
+cdef void add_product_by_row(
+    Py_ssize_t itemsize, Py_ssize_t rows, Py_ssize_t depth, Py_ssize_t columns,
+    const char* left, Py_ssize_t left_stride, Strided right, char* out, Py_ssize_t out_stride,
 ) noexcept nogil:
-    """out += row @ right, where one of right's strides is the item size."""
+    """out += left @ right with no repacking. One of right's strides is the item size."""
     cdef bint by_rows = right.column_stride == itemsize
     cdef char* form = "N" if by_rows else "T"
     cdef Py_ssize_t stride = right.depth_stride if by_rows else right.column_stride
-    cdef Py_ssize_t lines = depth if by_rows else columns
+    cdef Py_ssize_t lines = depth if by_rows else columns, i
+    cdef char* x
+    cdef char* y
     cdef int m = columns if by_rows else depth, n, unit = 1
     cdef int lda = max(stride // itemsize, m)
     # OpenBLAS's kernels take four or eight lines at a time.
@@ -57,15 +59,17 @@ cdef void add_row_product(
     cdef double one64 = 1
     while lines:
         n = min(lines, most)
-        if itemsize == 4:
-            sgemv(form, &m, &n, &one32, <float*>right.data, &lda, <float*>row, &unit,
-                  &one32, <float*>out, &unit)
-        else:
-            dgemv(form, &m, &n, &one64, <double*>right.data, &lda, <double*>row, &unit,
-                  &one64, <double*>out, &unit)
+        for i in range(rows):
+            x, y = <char*>left + i * left_stride, out + i * out_stride
+            if itemsize == 4:
+                sgemv(form, &m, &n, &one32, <float*>right.data, &lda, <float*>x, &unit,
+                      &one32, <float*>y, &unit)
+            else:
+                dgemv(form, &m, &n, &one64, <double*>right.data, &lda, <double*>x, &unit,
+                      &one64, <double*>y, &unit)
         right.data += n * stride
         lines -= n
         if by_rows:
-            row += n * itemsize
+            left += n * itemsize
         else:
             out += n * itemsize

@@ -107,18 +107,18 @@ cdef void project_inputs(Worker* w, const Layer* layer) noexcept nogil:
     if layer.feed == FEATURES:
         if layer == run.layers:
             take_rows(w.inputs, w.input_stride, run.x, run.x_stride, w.plan.rows, visits,
-                      layer.input.panels.depth * layer.kernels.itemsize)
+                      layer.input.panels.depth * layer.kernels.itemsize, True)
         affine(w, &layer.input, layer.input_bias, w.inputs, w.input_stride, visits,
                w.projected, stride)
     elif layer.feed == TOKENS:
         for i in range(visits):
             tokens[i] = index_at(Indices(run.x, run.x_stride == 8), w.plan.rows[i])
-        take_rows(w.projected, stride, layer.table, stride, tokens, visits, stride)
+        take_rows(w.projected, stride, layer.table, stride, tokens, visits, stride, True)
     else:
         for gate in range(3):
             take_rows(w.projected + gate * w.slot, stride,
                       run.x + (1 - gate if gate < 2 else 2) * w.state_bytes, run.x_stride,
-                      w.plan.rows, visits, w.state_bytes)
+                      w.plan.rows, visits, w.state_bytes, True)
 
 
 cdef inline void advance(
@@ -190,11 +190,12 @@ cdef inline void write_rows(
     cdef const Forward* run = w.job.forward
     cdef Py_ssize_t stride = LANE_SLOTS * w.slot, slot
     if run.y:
-        put_rows(run.y, run.y_stride, rows, lanes + STATE * w.slot, stride, live, w.state_bytes)
+        put_rows(run.y, run.y_stride, rows, lanes + STATE * w.slot, stride, live, w.state_bytes,
+                 True)
     if run.saved:
         for slot in range(LANE_SLOTS):
             put_rows(run.saved + slot * w.state_bytes, LANE_SLOTS * w.state_bytes, rows,
-                     lanes + slot * w.slot, stride, live, w.state_bytes)
+                     lanes + slot * w.slot, stride, live, w.state_bytes, True)
 
 
 cdef bint all_keep_going(Worker* w) noexcept nogil:

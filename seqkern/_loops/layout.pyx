@@ -1,26 +1,23 @@
 """Reversal, padding and the time-major layout."""
 
-from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from seqkern._loops.batch cimport length_of, sequence_at
 from seqkern._loops.memory cimport CACHE_LINE
-from seqkern._loops.platform cimport prefetch
-from seqkern._loops.rows cimport copy_row, copy_rows, put_rows, run_copy, take_rows
-
-ctypedef fused scalar:
-    uint8_t
-    uint16_t
-    uint32_t
-    uint64_t
+from seqkern._loops.rows cimport copy_row, copy_rows, prefetch_row, put_rows, run_copy, take_rows
 
 cdef enum:
     # Scalars reversed at once. Most sequences fit, so the loop's end is seldom mispredicted.
     BURST = 32
-    # Bytes to fetch ahead of a copy whose order the hardware cannot guess.
-    LOOKAHEAD = 2048
-    # Steps of one sequence to move before the next: their lines must stay in the cache meanwhile.
-    STEP_BLOCK = 128
+    # The hardware cannot guess a zigzag, so fetch this far ahead, a piece at a time.
+    LOOKAHEAD = 4096
+    PIECE_BYTES = 1024
+    # Sequences to transpose together: a line of each must stay in the first cache between steps.
+    GROUP = 256
+    GROUP_BYTES = 16384
+    # With fewer sequences than this at a step, it is quicker to follow each along its rows.
+    THIN_STEP = 8
 
 cdef struct Job:
     Rearrangement copy
@@ -32,73 +29,70 @@ cdef struct Job:
     bint to_time_major
 
 
-cdef inline void prefetch_span(const char* start, Py_ssize_t size) noexcept nogil:
-    cdef Py_ssize_t line
-    for line in range((min(size, <Py_ssize_t>LOOKAHEAD) + CACHE_LINE - 1) // CACHE_LINE):
-        prefetch(start + line * CACHE_LINE)
+cdef inline uint64_t mirror_word(uint64_t word, Py_ssize_t size) noexcept nogil:
+    """Reverse the items of 1 or 2 bytes in a word. Baseline vectors cannot shuffle those."""
+    word = word << 32 | word >> 32
+    word = (word & 0x0000FFFF0000FFFFULL) << 16 | word >> 16 & 0x0000FFFF0000FFFFULL
+    if size == 1:
+        word = (word & 0x00FF00FF00FF00FFULL) << 8 | word >> 8 & 0x00FF00FF00FF00FFULL
+    return word
 
 
-cdef inline void reverse_burst(scalar* target, const scalar* last) noexcept nogil:
-    cdef scalar held[16]
-    cdef int count = 16 // sizeof(scalar), part, i
-    for part in range(BURST // count):
-        for i in range(count):
-            held[i] = last[-part * count - i]
-        memcpy(target + part * count, held, 16)
-
-
-cdef inline Py_ssize_t reverse_bursts(
-    scalar* target, const scalar* last, Py_ssize_t count
-) noexcept nogil:
-    cdef Py_ssize_t done = 0
-    while True:
-        reverse_burst(target + done, last - done)
-        done += BURST
-        if done >= count:
-            return done
+cdef inline void reverse_burst(char* target, const char* end, Py_ssize_t size) noexcept nogil:
+    """Copy the BURST scalars before `end`, last first."""
+    cdef uint64_t words[2]
+    cdef uint32_t items[4]
+    cdef int part
+    for part in range(BURST * size // 16):
+        end -= 16
+        if size == 4:
+            memcpy(items, end, 16)
+            items[0], items[1], items[2], items[3] = items[3], items[2], items[1], items[0]
+            memcpy(target + 16 * part, items, 16)
+        else:
+            memcpy(words, end, 16)
+            words[0], words[1] = words[1], words[0]
+            if size < 4:
+                words[0], words[1] = mirror_word(words[0], size), mirror_word(words[1], size)
+            memcpy(target + 16 * part, words, 16)
 
 
 cdef inline void reverse_sequences(
     Rearrangement job, Py_ssize_t row, Py_ssize_t stop, Py_ssize_t size, bint scalars
 ) noexcept nogil:
     cdef const int64_t* bounds = job.batch.offsets + sequence_at(&job.batch, row)
-    cdef Py_ssize_t end, mirror
-    cdef char* target
-    cdef const char* last
+    cdef Py_ssize_t end, mirror, count, piece = 1 + PIECE_BYTES // size
     while row < stop:
-        end, mirror = min(bounds[1], stop), bounds[0] + bounds[1] - 1
-        target, last = job.target + row * size, job.source + (mirror - row) * size
+        # Row i and row mirror - 1 - i change places.
+        end, mirror = min(bounds[1], stop), bounds[0] + bounds[1]
         # A burst runs past the sequence; those that follow overwrite the excess.
         if scalars and end + BURST <= stop and mirror - end >= BURST:
-            if size == 1:
-                reverse_bursts(<uint8_t*>target, <const uint8_t*>last, end - row)
-            elif size == 2:
-                reverse_bursts(<uint16_t*>target, <const uint16_t*>last, end - row)
-            elif size == 4:
-                reverse_bursts(<uint32_t*>target, <const uint32_t*>last, end - row)
-            else:
-                reverse_bursts(<uint64_t*>target, <const uint64_t*>last, end - row)
-        else:
-            # Reading forwards and writing backwards is the faster way round.
-            if end - row == bounds[1] - bounds[0]:
-                copy_rows(job.target + (end - 1) * size, -size, job.source + row * size, size,
-                          end - row, size)
-            else:
-                copy_rows(target, size, last, -size, end - row, size)
+            while row < end:
+                reverse_burst(job.target + row * size, job.source + (mirror - row) * size, size)
+                row += BURST
+        while row < end:
+            count = min(piece, end - row)
+            prefetch_row(job.source + row * size + LOOKAHEAD, count * size)
+            prefetch_row(job.target + row * size + LOOKAHEAD, count * size)
+            copy_rows(job.target + row * size, size, job.source + (mirror - 1 - row) * size, -size,
+                      count, size)
+            row += count
         row = end
         bounds += 1
 
 
 cdef void reverse_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
     cdef Rearrangement job = (<Rearrangement*>task)[0]
-    cdef Py_ssize_t size = job.row_bytes
-    cdef bint aligned = (<size_t>job.source | <size_t>job.target) % size == 0
-    if size == 4 and aligned:
+    if job.row_bytes == 1:
+        reverse_sequences(job, first, stop, 1, True)
+    elif job.row_bytes == 2:
+        reverse_sequences(job, first, stop, 2, True)
+    elif job.row_bytes == 4:
         reverse_sequences(job, first, stop, 4, True)
-    elif size == 8 and aligned:
+    elif job.row_bytes == 8:
         reverse_sequences(job, first, stop, 8, True)
     else:
-        reverse_sequences(job, first, stop, size, size <= 2 and aligned)
+        reverse_sequences(job, first, stop, job.row_bytes, False)
 
 
 cdef void reverse(const Rearrangement* job) noexcept nogil:
@@ -142,7 +136,7 @@ cdef void unpad_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) n
         end = min(batch.offsets[sequence + 1], stop)
         padded = job.copy.source + sequence * job.width * size
         if end < stop:
-            prefetch_span(padded + job.width * size, length_of(batch, sequence + 1) * size)
+            prefetch_row(padded + job.width * size, length_of(batch, sequence + 1) * size)
         copy_row(job.copy.target + row * size, padded + (row - batch.offsets[sequence]) * size,
                  (end - row) * size)
         row, sequence = end, sequence + 1
@@ -166,28 +160,44 @@ cdef void find_steps(
         step_offsets[step + 1] = step_offsets[step] + live
 
 
+cdef inline void exchange(
+    const Job* job, Py_ssize_t dense_row, Py_ssize_t listed_row, const int64_t* rows,
+    Py_ssize_t count, bint take,
+) noexcept nogil:
+    """Copy between consecutive rows on one side and listed rows on the other."""
+    cdef Py_ssize_t size = job.copy.row_bytes
+    if take:
+        take_rows(job.copy.target + dense_row * size, size, job.copy.source + listed_row * size,
+                  size, rows, count, size, size > CACHE_LINE)
+    else:
+        put_rows(job.copy.target + listed_row * size, size, rows,
+                 job.copy.source + dense_row * size, size, count, size, size > CACHE_LINE)
+
+
 cdef void transpose_ranks(
     void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 ) noexcept nogil:
     cdef Job* job = <Job*>task
     cdef const Batch* batch = &job.copy.batch
-    cdef Py_ssize_t size = job.copy.row_bytes, step = 0, rank, count, start, following
-    while step < length_of(batch, job.order[first]):
-        for rank in range(first, stop):
-            count = min(length_of(batch, job.order[rank]) - step, <Py_ssize_t>STEP_BLOCK)
-            if count <= 0:
+    cdef const int64_t* steps = job.step_offsets
+    cdef int64_t starts[GROUP]
+    cdef Py_ssize_t group = max(THIN_STEP, min(GROUP, GROUP_BYTES // job.copy.row_bytes))
+    cdef Py_ssize_t count, live, step, i
+    while first < stop:
+        live = count = min(group, stop - first)
+        for i in range(count):
+            starts[i] = batch.offsets[job.order[first + i]]
+        step = 0
+        while step < batch.longest:
+            live = min(count, steps[step + 1] - steps[step] - first)
+            if live < THIN_STEP:
                 break
-            start = (batch.offsets[job.order[rank]] + step) * size
-            following = (batch.offsets[job.order[min(rank + 1, stop - 1)]] + step) * size
-            if job.to_time_major:
-                prefetch_span(job.copy.source + following, count * size)
-                put_rows(job.copy.target + rank * size, size, job.step_offsets + step,
-                         job.copy.source + start, size, count, size)
-            else:
-                prefetch_span(job.copy.target + following, count * size)
-                take_rows(job.copy.target + start, size, job.copy.source + rank * size, size,
-                          job.step_offsets + step, count, size)
-        step += STEP_BLOCK
+            exchange(job, steps[step] + first, step, starts, live, job.to_time_major)
+            step += 1
+        for i in range(live):
+            exchange(job, starts[i] + step, first + i, steps + step,
+                     length_of(batch, job.order[first + i]) - step, not job.to_time_major)
+        first += count
 
 
 cdef void transpose(

@@ -74,7 +74,7 @@ cdef void add_by_panel(const Matrix* matrix, const Product* p) noexcept nogil:
 
 
 cdef void add_by_row(const Matrix* matrix, const Product* p) noexcept nogil:
-    cdef Py_ssize_t size = matrix.kernels.itemsize, row
+    cdef Py_ssize_t size = matrix.kernels.itemsize
     cdef Py_ssize_t padded = matrix.panels.columns // matrix.count, low, high
     cdef Strided block
     cdef int i
@@ -83,7 +83,5 @@ cdef void add_by_row(const Matrix* matrix, const Product* p) noexcept nogil:
         if low < high:
             block = matrix.blocks[i]
             block.data += (low - i * padded) * block.column_stride
-            for row in range(p.rows):
-                blas.add_row_product(size, matrix.panels.depth, high - low,
-                                     p.left + row * p.left_stride, block,
-                                     p.out + row * p.out_stride + low * size)
+            blas.add_product_by_row(size, p.rows, matrix.panels.depth, high - low, p.left,
+                                    p.left_stride, block, p.out + low * size, p.out_stride)

@@ -9,7 +9,7 @@ cdef enum:
     # From here on the C library's wider moves repay the call.
     LONG_ROW = 256
     # By the end of this many bytes, the hardware has seen the pattern and takes over.
-    LONGEST_PREFETCH = 1024
+    LONGEST_PREFETCH = 2048
 
 
 cdef inline void copy_ends(
@@ -20,16 +20,15 @@ cdef inline void copy_ends(
 
 
 cdef inline void copy_row(char* target, const char* source, Py_ssize_t size) noexcept nogil:
-    """memcpy, inlined for short rows as two moves that may overlap."""
-    if size > 32:
-        if size > LONG_ROW:
-            memcpy(target, source, size)
-        elif size > 128:
-            copy_ends(target, source, size, 128)
-        elif size > 64:
-            copy_ends(target, source, size, 64)
-        else:
-            copy_ends(target, source, size, 32)
+    """memcpy, inlined for short rows as fixed moves, of which the last may overlap."""
+    cdef Py_ssize_t done = 32
+    if size > LONG_ROW:
+        memcpy(target, source, size)
+    elif size > 32:
+        copy_ends(target, source, size, 32)
+        while done < size - 32:
+            memcpy(target + done, source + done, 32)
+            done += 32
     elif size > 16:
         copy_ends(target, source, size, 16)
     elif size >= 8:
@@ -43,14 +42,16 @@ cdef inline void copy_row(char* target, const char* source, Py_ssize_t size) noe
 
 
 cdef inline void prefetch_row(const char* row, Py_ssize_t size) noexcept nogil:
-    cdef const char* last = row + min(size, <Py_ssize_t>LONGEST_PREFETCH) - 1
-    while row < last:
-        prefetch(row)
-        row += CACHE_LINE
-    prefetch(last)
+    cdef Py_ssize_t done = 0
+    size = min(size, <Py_ssize_t>LONGEST_PREFETCH)
+    while done < size:
+        prefetch(row + done)
+        done += CACHE_LINE
+    prefetch(row + size - 1)
 
 
 # Each copies `count` rows of `size` bytes. Strides count bytes and may be zero or negative.
+# Listed rows are fetched ahead if they are `cold`, that is, unlikely to be in a near cache.
 
 cdef void copy_rows(
     char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
@@ -59,12 +60,12 @@ cdef void copy_rows(
 
 cdef void take_rows(
     char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
-    const int64_t* source_rows, Py_ssize_t count, Py_ssize_t size,
+    const int64_t* source_rows, Py_ssize_t count, Py_ssize_t size, bint cold,
 ) noexcept nogil
 
 cdef void put_rows(
     char* target, Py_ssize_t target_stride, const int64_t* target_rows, const char* source,
-    Py_ssize_t source_stride, Py_ssize_t count, Py_ssize_t size,
+    Py_ssize_t source_stride, Py_ssize_t count, Py_ssize_t size, bint cold,
 ) noexcept nogil
 
 cdef void run_copy(ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size) noexcept nogil

@@ -21,35 +21,42 @@ cdef inline char* row_at(Side side, bint listed, Py_ssize_t i) noexcept nogil:
 
 
 cdef inline void move(
-    Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size
+    Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size, bint cold
 ) noexcept nogil:
-    cdef Py_ssize_t i, ahead = 0
+    cdef Py_ssize_t i, ahead, done = 0
     cdef Side listed = target if put else source
-    # Short rows need no help: the CPU already has many of their moves in flight.
-    if (put or take) and size > 16:
+    if cold:
         ahead = min(count, 2 + PREFETCH_BYTES // max(size, 64))
-    for i in range(ahead):
-        prefetch_row(row_at(listed, True, i), size)
-    for i in range(count):
-        if ahead and i + ahead < count:
+        done = count - ahead
+        for i in range(ahead):
+            prefetch_row(row_at(listed, True, i), size)
+        for i in range(done):
             prefetch_row(row_at(listed, True, i + ahead), size)
+            copy_row(row_at(target, put, i), row_at(source, take, i), size)
+    for i in range(done, count):
         copy_row(row_at(target, put, i), row_at(source, take, i), size)
 
 
 cdef inline void move_any_size(
-    Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size
+    Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size, bint cold
 ) noexcept nogil:
-    # A constant size turns a scalar row into a single move.
+    # A constant size leaves only the moves. Scalars are so cheap that many are in flight anyway.
     if size == 4:
-        move(target, put, source, take, count, 4)
+        move(target, put, source, take, count, 4, False)
     elif size == 8:
-        move(target, put, source, take, count, 8)
+        move(target, put, source, take, count, 8, False)
     elif size == 2:
-        move(target, put, source, take, count, 2)
+        move(target, put, source, take, count, 2, False)
     elif size == 1:
-        move(target, put, source, take, count, 1)
+        move(target, put, source, take, count, 1, False)
+    elif size == 16:
+        move(target, put, source, take, count, 16, cold)
+    elif size == 32:
+        move(target, put, source, take, count, 32, cold)
+    elif size == 64:
+        move(target, put, source, take, count, 64, cold)
     else:
-        move(target, put, source, take, count, size)
+        move(target, put, source, take, count, size, cold)
 
 
 cdef void copy_rows(
@@ -57,23 +64,23 @@ cdef void copy_rows(
     Py_ssize_t count, Py_ssize_t size,
 ) noexcept nogil:
     move_any_size(Side(target, target_stride, NULL), False,
-                  Side(<char*>source, source_stride, NULL), False, count, size)
+                  Side(<char*>source, source_stride, NULL), False, count, size, False)
 
 
 cdef void take_rows(
     char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
-    const int64_t* source_rows, Py_ssize_t count, Py_ssize_t size,
+    const int64_t* source_rows, Py_ssize_t count, Py_ssize_t size, bint cold,
 ) noexcept nogil:
     move_any_size(Side(target, target_stride, NULL), False,
-                  Side(<char*>source, source_stride, source_rows), True, count, size)
+                  Side(<char*>source, source_stride, source_rows), True, count, size, cold)
 
 
 cdef void put_rows(
     char* target, Py_ssize_t target_stride, const int64_t* target_rows, const char* source,
-    Py_ssize_t source_stride, Py_ssize_t count, Py_ssize_t size,
+    Py_ssize_t source_stride, Py_ssize_t count, Py_ssize_t size, bint cold,
 ) noexcept nogil:
     move_any_size(Side(target, target_stride, target_rows), True,
-                  Side(<char*>source, source_stride, NULL), False, count, size)
+                  Side(<char*>source, source_stride, NULL), False, count, size, cold)
 
 
 cdef void run_copy(ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size) noexcept nogil:

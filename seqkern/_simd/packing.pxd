@@ -2,40 +2,81 @@
 
 from seqkern._simd.table cimport Panels, Strided
 from seqkern._simd.tile cimport PANEL_COLUMNS
-from seqkern._simd.vector cimport LANES, load, real, splat, store, vec
+from seqkern._simd.vector cimport LANES, interleave, load, real, splat, store, vec
+
+cdef enum:
+    # Rows of a row-major source to read side by side: few enough for the hardware to follow.
+    ROW_BAND = 8
+
+
+cdef inline void transpose(vec* square) noexcept nogil:
+    cdef vec mixed[LANES]
+    cdef int i, done = 1
+    while done < LANES:
+        for i in range(LANES // 2):
+            mixed[2 * i] = interleave(square[i], square[i + LANES // 2], 0)
+            mixed[2 * i + 1] = interleave(square[i], square[i + LANES // 2], 1)
+        for i in range(LANES):
+            square[i] = mixed[i]
+        done *= 2
+
+
+cdef inline vec pack_strip(
+    real* target, Py_ssize_t width, Strided source, Py_ssize_t depth, Py_ssize_t columns
+) noexcept nogil:
+    """Copy up to one vector of columns. Returns zeros, or NaN for a column that is not finite."""
+    cdef Py_ssize_t step = source.depth_stride, gap = source.column_stride, k = 0, j
+    cdef vec square[LANES]
+    cdef vec poison = splat(0)
+    if columns == LANES and gap == sizeof(real):
+        while k < depth:
+            square[0] = load(<const real*>(source.data + k * step))
+            store(target + k * width, square[0])
+            poison = poison + (square[0] - square[0])
+            k += 1
+    elif step == sizeof(real):
+        while k + LANES <= depth:
+            for j in range(LANES):
+                square[j] = splat(0)
+                if j < columns:
+                    square[j] = load(<const real*>(source.data + j * gap) + k)
+            transpose(square)
+            for j in range(LANES):
+                store(target + (k + j) * width, square[j])
+                poison = poison + (square[j] - square[j])
+            k += LANES
+    while k < depth:
+        store(target + k * width, splat(0))
+        for j in range(columns):
+            target[k * width + j] = (<const real*>(source.data + k * step + j * gap))[0]
+            poison = poison + splat(target[k * width + j] * 0)
+        k += 1
+    return poison
 
 
 cdef inline bint pack(
     const Panels* panels, Py_ssize_t first, Py_ssize_t columns, const Strided* source
 ) noexcept nogil:
     """Fill `columns` columns from `first` on, then zeros to a whole vector. True if all finite."""
-    cdef Py_ssize_t depth = panels.depth, step = source.depth_stride, gap = source.column_stride
-    cdef Py_ssize_t block, column, panel, width, valid, k, j
-    cdef const char* origin
-    cdef real* target
+    cdef Py_ssize_t depth = panels.depth, top = 0, done, column, panel, width
+    cdef Py_ssize_t band = ROW_BAND if source.column_stride == sizeof(real) else depth
+    cdef Strided strip = source[0]
     cdef real lanes[LANES]
     cdef vec poison = splat(0)
-    for block in range((columns + LANES - 1) // LANES):
-        column = first + block * LANES
-        panel = column - column % PANEL_COLUMNS
-        width = min(<Py_ssize_t>PANEL_COLUMNS, panels.columns - panel)
-        valid = min(<Py_ssize_t>LANES, columns - block * LANES)
-        origin = source.data + block * LANES * gap
-        target = <real*>panels.data + panel * depth + column - panel
-        if valid == LANES and gap == sizeof(real):
-            for k in range(depth):
-                store(target + k * width, load(<const real*>(origin + k * step)))
-        elif valid == LANES:
-            for k in range(depth):
-                for j in range(LANES):
-                    target[k * width + j] = (<const real*>(origin + k * step + j * gap))[0]
-        else:
-            for k in range(depth):
-                store(target + k * width, splat(0))
-                for j in range(valid):
-                    target[k * width + j] = (<const real*>(origin + k * step + j * gap))[0]
-        for k in range(depth):
-            poison = poison + load(target + k * width) * splat(0)
+    cdef int j
+    while top < depth:
+        done = 0
+        while done < columns:
+            column = first + done
+            panel = column - column % PANEL_COLUMNS
+            width = min(<Py_ssize_t>PANEL_COLUMNS, panels.columns - panel)
+            strip.data = source.data + top * source.depth_stride + done * source.column_stride
+            poison = poison + pack_strip(
+                <real*>panels.data + panel * depth + top * width + column - panel, width, strip,
+                min(band, depth - top), min(<Py_ssize_t>LANES, columns - done),
+            )
+            done += LANES
+        top += band
     store(lanes, poison)
     for j in range(LANES):
         if lanes[j] != 0:

@@ -74,6 +74,22 @@ enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
 #define vec_load(p) ((vec)*(const unaligned_vec *)(p))
 #define vec_store(p, v) (*(unaligned_vec *)(p) = (v))
 
+/* The low (half = 0) or high halves of a and b, alternating. Compilers turn this into shuffles. */
+static inline vec interleave(vec a, vec b, int half) {
+#if defined(__GNUC__) && !defined(__clang__)
+    vec_bits order = {0};
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
+        order[i] = (half * LANES + i) / 2 + i % 2 * LANES;
+    return __builtin_shuffle(a, b, order);
+#elif defined(__clang__)
+    vec mixed = a;
+    for (int i = 0; i < LANES; i++) mixed[i] = (i % 2 ? b : a)[(half * LANES + i) / 2];
+    return mixed;
+#else
+    return half ? b : a;
+#endif
+}
+
 static inline vec low_bits_as_exponent(vec v) {
     vec_bits bits;
     memcpy(&bits, &v, sizeof v);

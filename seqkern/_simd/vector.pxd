@@ -18,4 +18,5 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     vec at_least(vec x, vec low)
     vec at_most(vec x, vec high)
     vec if_less(vec a, vec b, vec yes, vec no)
+    vec interleave(vec a, vec b, int half)
     vec low_bits_as_exponent(vec v)

@@ -1,0 +1,53 @@
+"""asv suites for the GRU."""
+
+import numpy as np
+
+import seqkern as sk
+
+from .workloads import WIDTHS, WORKLOADS, gru_weights, normal
+
+
+class Inference:
+    params = (list(WORKLOADS | WIDTHS), ["float32", "float64"], [1, 2])
+    param_names = ("workload", "dtype", "threads")
+
+    def setup(self, name: str, dtype: str, threads: int) -> None:
+        sk.set_num_threads(threads)
+        weights, self.x, self.offsets = (WORKLOADS | WIDTHS)[name].build(dtype)
+        self.gru = sk.GRU(*weights)
+
+    def time_call(self, *_: object) -> None:
+        self.gru(self.x, self.offsets)
+
+    def peakmem_final_state(self, *_: object) -> None:
+        self.gru.final_state(self.x, self.offsets)
+
+
+class Error:
+    params = (list(WORKLOADS),)
+    param_names = ("workload",)
+    unit = "largest difference from float64"
+
+    def track_state(self, name: str) -> float:
+        weights, x, offsets = WORKLOADS[name].build()
+        exact = sk.GRU(*(w.astype(np.float64) for w in weights))
+        return float(abs(sk.GRU(*weights)(x, offsets).y - exact(x, offsets).y).max())
+
+
+class Latency:
+    params = ([16, 48, 256],)
+    param_names = ("hidden",)
+
+    def setup(self, hidden: int) -> None:
+        self.weights = gru_weights(hidden, hidden)
+        self.gru, (self.x, self.h) = sk.GRU(*self.weights), normal((2, hidden))
+        self.unit = normal((8, 3 * hidden)), normal((8, hidden)), self.weights[1].T.copy()
+
+    def time_step(self, _: int) -> None:
+        self.gru.step(self.x, self.h)
+
+    def time_construct(self, _: int) -> None:
+        sk.GRU(*self.weights)
+
+    def time_gru_unit(self, _: int) -> None:
+        sk.gru_unit(*self.unit)

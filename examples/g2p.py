@@ -1,0 +1,132 @@
+"""Pronounce English words, in ARPAbet, with the trained GRUs that the g2p-en package ships.
+
+An encoder reads each word's letters as one ragged batch. A decoder then starts from the encoder's
+last states and emits one phoneme a step.
+"""
+
+import argparse
+import importlib.util
+import re
+import string
+import sys
+import time
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import seqkern as sk
+
+DEFAULT_WORDS = ["ragged", "kernel", "sequence", "hierarchical", "activationist", "flibbertigibbet"]
+
+# The model's letters are padding, unknown, the end mark, then a to z.
+END_OF_WORD = "\x02"
+LETTER_IDS = str.maketrans(string.ascii_lowercase, "".join(map(chr, range(3, 29))))
+
+# Its phonemes are four marks, then ARPAbet in alphabetical order, with three stresses per vowel.
+VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
+UNSTRESSED = "B CH D DH F G HH JH K L M N NG P R S SH T TH UW V W Y Z ZH"
+PHONEMES = [
+    *("<pad>", "<unk>", "<s>", "</s>"),
+    *sorted(UNSTRESSED.split() + [vowel + stress for vowel in VOWELS.split() for stress in "012"]),
+]
+START, STOP = 2, 3
+MOST_PHONEMES = 64  # far past any English word; it ends a decoder that loops
+
+
+def load_weights() -> dict[str, np.ndarray]:
+    # Importing g2p_en would start a download, so only find its folder.
+    package = importlib.util.find_spec("g2p_en")
+    if package is None or package.origin is None:
+        sys.exit('This example needs the g2p-en package: pip install -e ".[g2p]"')
+    with np.load(Path(package.origin).with_name("checkpoint20.npz")) as archive:
+        return dict(archive)
+
+
+def spell(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The words as a ragged batch of letter ids. Case, accents and punctuation are dropped."""
+    text = unicodedata.normalize("NFKD", "\n".join(words).casefold())
+    letters = re.sub("[^a-z\n]", "", text).replace("\n", END_OF_WORD) + END_OF_WORD
+    ids = np.frombuffer(letters.translate(LETTER_IDS).encode(), np.uint8)
+    return ids, np.concatenate([[0], np.flatnonzero(ids == ord(END_OF_WORD)) + 1])
+
+
+class Pronouncer:
+    def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
+        def model(part: str) -> sk.EmbeddedGRU:
+            gru = sk.GRU(*(weights[f"{part}_{name}"] for name in ("w_ih", "w_hh", "b_ih", "b_hh")))
+            return gru.with_embedding(weights[f"{part}_emb"])
+
+        self.encoder, self.decoder = model("enc"), model("dec")
+        self.output_weight, self.output_bias = weights["fc_w"].T.copy(), weights["fc_b"]
+
+    def __call__(self, words: list[str]) -> list[list[str]]:
+        ids, offsets = spell(words)
+        h = self.encoder.final_state(ids, offsets)
+        results: list[list[str]] = [[] for _ in words]
+        unfinished, previous = results, np.full(len(words), START)
+        for _ in range(MOST_PHONEMES):
+            self.decoder.step(previous, h, out=h)
+            previous = (h @ self.output_weight + self.output_bias).argmax(axis=1)
+            phonemes = previous.tolist()
+            if STOP in phonemes:
+                going = [i for i, phoneme in enumerate(phonemes) if phoneme != STOP]
+                if not going:
+                    break
+                unfinished, h, previous = [unfinished[i] for i in going], h[going], previous[going]
+                phonemes = previous.tolist()
+            for result, phoneme in zip(unfinished, phonemes, strict=True):
+                result.append(PHONEMES[phoneme])
+        return results
+
+
+def read_words(arguments: list[str], file: Path | None) -> list[str]:
+    text = " ".join(arguments)
+    if file:
+        try:
+            text += " " + file.read_text(encoding="utf-8-sig")
+        except OSError as error:
+            sys.exit(f"Cannot read {file}: {error.strerror}.")
+        except UnicodeDecodeError as error:
+            sys.exit(f"{file} is not UTF-8 text (byte {error.start}); save it as UTF-8.")
+    # A word may hold apostrophes and accents; anything else separates words.
+    words = re.findall(r"(?:[^\W\d_]|[\u0300-\u036f]|(?<=\w)['\u2019](?=\w))+", text)
+    if skipped := [word for word in words if len(spell([word])[0]) == 1]:
+        print(f"Skipping {len(skipped)} words with no Latin letter: {skipped[0]}", file=sys.stderr)
+        words = [word for word in words if len(spell([word])[0]) > 1]
+    return words or sys.exit("The input has no words to pronounce.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="words to pronounce; a few are built in")
+    parser.add_argument("--file", type=Path, help="a UTF-8 text file of more words")
+    parser.add_argument("--batch", type=int, default=1024, help="words decoded together")
+    args = parser.parse_args()
+    if args.batch < 1:
+        parser.error("--batch must be at least 1")
+    words = read_words(args.words or ([] if args.file else DEFAULT_WORDS), args.file)
+    pronounce = Pronouncer(load_weights())
+
+    seconds = 0.0
+    # NumPy's BLAS threads spin after each product, on the cores that the GRU needs.
+    with threadpool_limits(1, user_api="blas"):
+        for first in range(0, len(words), args.batch):
+            batch = words[first : first + args.batch]
+            start = time.perf_counter()
+            results = pronounce(batch)
+            seconds += time.perf_counter() - start
+            for word, phonemes in zip(batch, results, strict=True):
+                print(f"{word}\t{' '.join(phonemes)}")
+    info = sk.info()
+    print(
+        f"{len(words) / seconds:,.0f} words a second "
+        f"(target {info['target']}, {info['matmul']} products, threads: {info['threads']})",
+        file=sys.stderr,
+    )
+
+
+if __name__ == "__main__":
+    main()

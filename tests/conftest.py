@@ -1,0 +1,30 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import seqkern as sk
+
+# SEQKERN_TEST_EXAMPLES=5000 turns the property tests into a long campaign with fresh seeds.
+campaign = int(os.environ.get("SEQKERN_TEST_EXAMPLES", 0))
+settings.register_profile(
+    "seqkern",
+    max_examples=campaign or 100,
+    derandomize=not campaign,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seqkern")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def default_threads():
+    yield
+    sk.set_num_threads(None)

@@ -1,0 +1,22 @@
+"""Runs the arithmetic tests again under each choice that seqkern makes at import."""
+
+import os
+
+import pytest
+
+import seqkern as sk
+from support import run_python
+
+ARITHMETIC = ["test_activations.py", "test_recurrent.py", "test_paddle_ops.py"]
+
+info = sk.info()
+SETTINGS = [{"SEQKERN_TARGET": name} for name in info["targets"] if name != info["target"]]
+SETTINGS.append({"SEQKERN_MATMUL": "blas" if info["matmul"] == "tile" else "tile"})
+if "avx2" in info["targets"] and "OPENBLAS_CORETYPE" not in os.environ:
+    SETTINGS.append({"OPENBLAS_CORETYPE": "Haswell"})
+
+
+@pytest.mark.parametrize("setting", SETTINGS, ids=lambda s: "=".join(*s.items()))
+def test_arithmetic(setting):
+    result = run_python("-m", "pytest", "-x", "-p", "no:cacheprovider", *ARITHMETIC, **setting)
+    assert " passed" in result.stdout
