@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from seqkern._loops.batch cimport Batch
-from seqkern._loops.memory cimport Arena
+from seqkern._loops.memory cimport CACHE_LINE, Arena
 
 # The sequences that wait for a lane, longest first.
 cdef struct Queue:
@@ -10,7 +10,10 @@ cdef struct Queue:
     Py_ssize_t count  # of sequences that have rows
     bint reverse
     bint first_come  # share them out by demand, not by a fixed rule
+    # Written by every thread, so it gets a cache line of its own.
+    char gap_before[CACHE_LINE]
     int64_t taken
+    char gap_after[CACHE_LINE]
 
 # One time step of a block. Lanes [0, carried) go on; lanes [carried, live) begin a sequence.
 cdef struct Step:
@@ -23,7 +26,8 @@ cdef struct Plan:
     Queue* queue
     int member
     int members
-    Py_ssize_t dealt
+    Py_ssize_t dealt  # -1 once the queue is empty
+    Py_ssize_t claimed, claim_stop  # places in the queue that are ours but not begun
     Py_ssize_t lanes
     Py_ssize_t capacity  # visits in a block
     # per lane

@@ -56,26 +56,32 @@ cdef void lay_out_plan(
 
 cdef void begin_plan(Plan* plan, Queue* queue, int member, int members) noexcept nogil:
     plan.queue, plan.member, plan.members = queue, member, members
-    plan.dealt = plan.live = 0
+    plan.dealt = plan.live = plan.claimed = plan.claim_stop = 0
+
+
+cdef inline Py_ssize_t next_place(Plan* plan) noexcept nogil:
+    """Where in the queue this thread's next sequence is."""
+    # Half a set of lanes: the threads still end together, and seldom touch the shared count.
+    cdef Py_ssize_t claim = (plan.lanes + 1) // 2
+    # The first sequences are always dealt, so that no thread takes all the longest. Dealing to
+    # and fro evens out the totals.
+    if plan.dealt < plan.lanes or plan.members == 1 or not plan.queue.first_come:
+        return plan.dealt * plan.members + (
+            plan.members - 1 - plan.member if plan.dealt % 2 else plan.member
+        )
+    if plan.claimed == plan.claim_stop:
+        plan.claimed = plan.lanes * plan.members + shared_add(&plan.queue.taken, claim)
+        plan.claim_stop = plan.claimed + claim
+    plan.claimed += 1
+    return plan.claimed - 1
 
 
 cdef inline void refill_lanes(Plan* plan) noexcept nogil:
     cdef Queue* queue = plan.queue
-    cdef Py_ssize_t wanted = plan.lanes - plan.live, i, place, claimed = -1
+    cdef Py_ssize_t place
     cdef int64_t sequence, first, stop
-    if wanted == 0 or plan.dealt < 0:
-        return
-    # The first sequences are always dealt, so that no thread takes all the longest.
-    if queue.first_come and plan.members > 1 and plan.dealt:
-        claimed = plan.lanes * plan.members + shared_add(&queue.taken, wanted)
-    for i in range(wanted):
-        if claimed >= 0:
-            place = claimed + i
-        else:
-            # Dealing to and fro evens out the threads' totals.
-            place = plan.dealt * plan.members + (
-                plan.members - 1 - plan.member if plan.dealt % 2 else plan.member
-            )
+    while plan.live < plan.lanes and plan.dealt >= 0:
+        place = next_place(plan)
         if place >= queue.count:
             plan.dealt = -1
             return
