@@ -12,6 +12,8 @@ except ModuleNotFoundError as error:
         )
     raise
 
+from seqkern import bitcode, hsoftmax
+from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
 from seqkern.ragged import (
     concat,
@@ -25,21 +27,32 @@ from seqkern.ragged import (
 )
 from seqkern.recurrent import GRU, EmbeddedGRU, GRUStack
 from seqkern.runtime import get_num_threads, info, set_num_threads
+from seqkern.trees import CodeTree, Paths
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GRU",
+    "CodeTree",
     "EmbeddedGRU",
     "GRUStack",
+    "Paths",
+    "SparseRows",
+    "bitcode",
     "concat",
     "dynamic_gru",
     "from_time_major",
+    "gather",
+    "gather_grad",
+    "gather_nd",
+    "gather_nd_grad",
     "get_num_threads",
     "gru_unit",
+    "hsoftmax",
     "info",
     "offsets_from_lengths",
     "pad",
+    "scatter_add",
     "search_grnn",
     "sequence_reverse",
     "set_num_threads",

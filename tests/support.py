@@ -128,3 +128,9 @@ def run_python(*arguments, check=True, **environment):
 
 def run_code(code, **keywords):
     return run_python("-c", textwrap.dedent(code), **keywords)
+
+
+def golden_paths(case):
+    if "path_table" in case:
+        return sk.Paths(case["path_table"], case["path_code"])
+    return sk.CodeTree.balanced(case["num_classes"]).paths(case["label"])

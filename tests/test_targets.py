@@ -7,7 +7,14 @@ import pytest
 import seqkern as sk
 from support import run_python
 
-ARITHMETIC = ["test_activations.py", "test_recurrent.py", "test_paddle_ops.py"]
+ARITHMETIC = [
+    "test_activations.py",
+    "test_recurrent.py",
+    "test_paddle_ops.py",
+    "test_indexing.py",
+    "test_bitcode.py",
+    "test_hsoftmax.py",
+]
 
 info = sk.info()
 SETTINGS = [{"SEQKERN_TARGET": name} for name in info["targets"] if name != info["target"]]

@@ -1,5 +1,6 @@
 # Turns what users pass into arrays that the loops can trust.
 
+import operator
 import sys
 
 import numpy as np
@@ -105,6 +106,30 @@ cdef ndarray as_real(ndarray array, str name, int kind):
     return as_type(array, kind)
 
 
+cdef ndarray read_real(value, str name, ndarray target, str target_name):
+    """An input of a call that updates `target` in place."""
+    cdef ndarray array = as_array(value, name)
+    check_apart(target, target_name, array, name)
+    return as_real(array, name, cnp.PyArray_TYPE(target))
+
+
+cdef double read_number(value, str name) except? -1:
+    if type(value) is float:
+        return value
+    cdef ndarray array = as_real(as_array(value, name), name, NPY_FLOAT64)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, not of shape {shape_of(array)}")
+    return array.item()
+
+
+cdef object read_integer(value, str name):
+    if type(value) is not int:
+        if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {value!r}")
+        return operator.index(value)
+    return value
+
+
 cdef str entry(ndarray array, str name, Py_ssize_t position):
     """Such as 'index[3, 1] = 7', for messages."""
     where = np.unravel_index(position, shape_of(array))
@@ -127,18 +152,33 @@ cdef ndarray as_integers(ndarray array, str name, too_large):
     return as_type(array, NPY_INT64)
 
 
+cdef ndarray as_column(ndarray array, str name, str rows, str hint=""):
+    """The (n,) view of an (n,) or (n, 1) array."""
+    if array.ndim == 2 and array.shape[1] == 1:
+        return array[:, 0]
+    if array.ndim != 1:
+        raise ValueError(
+            f"{name} must have shape ({rows},) or ({rows}, 1), not {shape_of(array)}{hint}"
+        )
+    return array
+
+
 cdef inline Indices indices_of(ndarray integers) noexcept:
     return Indices(PyArray_BYTES(integers), cnp.PyArray_ITEMSIZE(integers) == 8)
 
 
-cdef int check_range(ndarray integers, str name, int64_t low, int64_t stop, str unit) except -1:
+cdef Py_ssize_t find_outside(ndarray integers, int64_t low, int64_t stop) noexcept:
     cdef Indices indices = indices_of(integers)
     cdef Py_ssize_t count = cnp.PyArray_SIZE(integers), position
     if count < 4096:  # quicker than releasing the GIL and waiting for it
+        return first_outside(indices, count, low, stop)
+    with nogil:
         position = first_outside(indices, count, low, stop)
-    else:
-        with nogil:
-            position = first_outside(indices, count, low, stop)
+    return position
+
+
+cdef int check_range(ndarray integers, str name, int64_t low, int64_t stop, str unit) except -1:
+    cdef Py_ssize_t position = find_outside(integers, low, stop)
     if position >= 0:
         raise IndexError(f"{entry(integers, name, position)} is out of range for {stop} {unit}")
     return 0
@@ -223,6 +263,17 @@ cdef ndarray as_target(value, str name):
         raise ValueError(f"{name} is read-only")
     if not cnp.PyArray_IS_C_CONTIGUOUS(array):
         raise ValueError(f"{name} must be C-contiguous, but has strides {value.strides}")
+    return array
+
+
+cdef ndarray as_real_target(value, str name):
+    """An array to update in place. Its type is the type of the arithmetic."""
+    cdef ndarray array = as_target(value, name)
+    cdef int kind = cnp.PyArray_TYPE(array)
+    if kind != NPY_FLOAT32 and kind != NPY_FLOAT64 or not cnp.PyArray_ISNOTSWAPPED(array):
+        raise TypeError(f"{name} must be float32 or float64, not {array.dtype}")
+    if not cnp.PyArray_ISALIGNED(array):
+        raise ValueError(f"{name} is not aligned to its item size")
     return array
 
 

@@ -3,11 +3,9 @@
 from libc.string cimport memset
 
 from seqkern._loops.gru_layer cimport PADDLE_GATES
+from seqkern._loops.matmul cimport FEW_ROWS
 from seqkern._loops.rows cimport copy_rows
 from seqkern._simd.table cimport CANDIDATE, LANE_SLOTS, MIXED, RESET, SIGMOID, TANH, UPDATE
-
-# Up to this many rows, reading the weights in place for each beats making panels once.
-cdef Py_ssize_t FEW_ROWS = 4
 
 
 cdef ndarray read_matrix(value, str name, Py_ssize_t columns, int kind):

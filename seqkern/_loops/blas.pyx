@@ -4,12 +4,14 @@ Callers keep sizes and strides within a C int. Each call is cut into pieces that
 the calling thread, because its own threads would fight ours.
 """
 
-from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
+from scipy.linalg.cython_blas cimport ddot, dgemm, dgemv, sdot, sgemm, sgemv
 
 # OpenBLAS's AVX-512 kernels neither repack nor start threads up to this m * n * k.
 cdef Py_ssize_t SMALL_GEMM = 1000000
 # The oldest OpenBLAS that SciPy ships starts threads for gemv at this m * n.
 cdef Py_ssize_t SMALL_GEMV = 9216
+# OpenBLAS starts threads for a dot product above 10,000 elements.
+cdef Py_ssize_t SMALL_DOT = 8192
 
 
 cdef void add_product(
@@ -73,3 +75,16 @@ cdef void add_product_by_row(
             left += n * itemsize
         else:
             out += n * itemsize
+
+
+cdef double dot(Py_ssize_t itemsize, Py_ssize_t count, const char* a, const char* b) noexcept nogil:
+    cdef double result = 0
+    cdef int n, unit = 1
+    while count:
+        n = min(count, SMALL_DOT)
+        if itemsize == 4:
+            result += sdot(&n, <float*>a, &unit, <float*>b, &unit)
+        else:
+            result += ddot(&n, <double*>a, &unit, <double*>b, &unit)
+        a, b, count = a + n * itemsize, b + n * itemsize, count - n
+    return result

@@ -1,6 +1,10 @@
 from seqkern._loops.memory cimport Arena
 from seqkern._simd.table cimport Kernels, Panels, Product, Strided
 
+cdef enum:
+    # Up to this many rows, reading the weights in place for each beats making panels once.
+    FEW_ROWS = 4
+
 cdef enum Backend:
     TILE  # panels, and our register tile
     GEMM  # panels, and BLAS

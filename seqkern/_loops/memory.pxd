@@ -4,6 +4,8 @@ from libc.stdlib cimport malloc
 
 cdef enum:
     CACHE_LINE = 64
+    # A table no larger than this stays in a core's own caches, so prefetching only costs.
+    NEAR_CACHE_BYTES = 256 * 1024
 
 # How a loop ended. The boundary turns the failures into exceptions.
 cdef enum Status:

@@ -50,6 +50,11 @@ cdef inline void prefetch_row(const char* row, Py_ssize_t size) noexcept nogil:
     prefetch(row + size - 1)
 
 
+cdef inline Py_ssize_t rows_in_flight(Py_ssize_t size) noexcept nogil:
+    """How many rows to fetch ahead: about as many cache lines as one core can wait for."""
+    return 2 + 24 * CACHE_LINE // max(size, <Py_ssize_t>CACHE_LINE)
+
+
 # Each copies `count` rows of `size` bytes. Strides count bytes and may be zero or negative.
 # Listed rows are fetched ahead if they are `cold`, that is, unlikely to be in a near cache.
 

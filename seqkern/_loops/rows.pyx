@@ -7,9 +7,6 @@ cdef double BYTES_PER_NANOSECOND = 16
 # Long enough that handing out a chunk is free, short enough to balance the threads.
 cdef Py_ssize_t CHUNK_BYTES = 256 * 1024
 
-# About as many cache lines as one core can have in flight.
-cdef Py_ssize_t PREFETCH_BYTES = 1024
-
 cdef struct Side:
     char* data
     Py_ssize_t stride
@@ -26,7 +23,7 @@ cdef inline void move(
     cdef Py_ssize_t i, ahead, done = 0
     cdef Side listed = target if put else source
     if cold:
-        ahead = min(count, 2 + PREFETCH_BYTES // max(size, 64))
+        ahead = min(count, rows_in_flight(size))
         done = count - ahead
         for i in range(ahead):
             prefetch_row(row_at(listed, True, i), size)

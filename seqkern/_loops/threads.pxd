@@ -24,6 +24,9 @@ cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil
 cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil
 cdef bint keep_going(Member* me, double nanoseconds) noexcept nogil
 cdef void meet(Member* me) noexcept nogil
+cdef Status run_watched_chunks(
+    ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size
+) noexcept nogil
 cdef void run_chunks(
     ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
 ) noexcept nogil

@@ -164,3 +164,29 @@ cdef void run_chunks(
             task(job, part * chunk, min(count, (part + 1) * chunk), omp_get_thread_num())
     elif count > 0:
         task(job, 0, count, 0)
+
+
+cdef struct Watched:
+    ChunkTask task
+    void* job
+    Py_ssize_t chunk
+    Team team
+
+
+cdef void run_and_watch(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef Watched* watched = <Watched*>job
+    while first < stop and not shared_read(&watched.team.stopped):
+        watched.task(watched.job, first, min(stop, first + watched.chunk), thread)
+        first += watched.chunk
+        if thread == 0:
+            poll_signals(&watched.team)
+
+
+cdef Status run_watched_chunks(
+    ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size
+) noexcept nogil:
+    """As run_chunks, but Ctrl-C stops it. The chunks are the same at any team size."""
+    cdef Py_ssize_t chunk = 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
+    cdef Watched watched = Watched(task, job, chunk, Team(0, 0, 0, 0, 0))
+    run_chunks(run_and_watch, &watched, count, chunk, size)
+    return INTERRUPTED if watched.team.stopped else DONE

@@ -1,6 +1,9 @@
 # What a target offers the loops. There is one table per float type, so pointers are untyped.
 # Strides count bytes; all other sizes count numbers.
 
+from libc.stdint cimport int64_t
+
+
 cdef enum Activation:  # Paddle's numbering
     IDENTITY
     SIGMOID
@@ -51,6 +54,25 @@ cdef struct Product:
     Py_ssize_t stop
     bint last_panel_first  # changes no result, only what is left in the cache
 
+# Contiguous rows of `width` numbers.
+cdef struct Table:
+    const char* data
+    Py_ssize_t width
+
+# In order of i: target[target_rows[i]] += factors[e] * source[source_rows[e]], e = entries[i].
+# A NULL list counts up from 0, and NULL factors are all `scale`.
+cdef struct Additions:
+    char* target
+    const char* source
+    Py_ssize_t width
+    Py_ssize_t count
+    const int64_t* target_rows
+    const int64_t* entries
+    const int64_t* source_rows
+    const char* factors
+    double scale
+    bint cold  # fetch the target's rows ahead
+
 ctypedef void (*GateKernel)(
     const GateRule* rule, const char* projected, char* lanes, Py_ssize_t count
 ) noexcept nogil
@@ -65,3 +87,11 @@ cdef struct Kernels:
     double (*spin_fma)(Py_ssize_t) noexcept nogil
     GateKernel open_gates
     GateKernel update_state
+    void (*dot_rows)(
+        const Table*, const int64_t*, const int64_t*, Py_ssize_t, const char*, char*
+    ) noexcept nogil
+    void (*combine_rows)(
+        const Table*, const int64_t*, Py_ssize_t, const char*, char*
+    ) noexcept nogil
+    void (*add_rows)(const Additions*) noexcept nogil
+    void (*softplus)(const char*, Py_ssize_t, char*, char*, char*) noexcept nogil

@@ -74,23 +74,41 @@ enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
 #define vec_load(p) ((vec)*(const unaligned_vec *)(p))
 #define vec_store(p, v) (*(unaligned_vec *)(p) = (v))
 
-/* The low (half = 0) or high halves of a and b, alternating. Compilers turn this into shuffles. */
-static inline vec interleave(vec a, vec b, int half) {
-#if defined(__GNUC__) && !defined(__clang__)
-    vec_bits order = {0};
-    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++)
-        order[i] = (half * LANES + i) / 2 + i % 2 * LANES;
-    return __builtin_shuffle(a, b, order);
-#elif defined(__clang__)
-    vec mixed = a;
-    for (int i = 0; i < LANES; i++) mixed[i] = (i % 2 ? b : a)[(half * LANES + i) / 2];
-    return mixed;
+/* Lane i of `result` becomes lane `from` of a then b. A constant pattern compiles to shuffles. */
+#if defined(__clang__)
+#define SHUFFLE(result, a, b, from) \
+    for (int i = 0; i < LANES; i++) result[i] = ((from) < LANES ? a : b)[(from) % LANES]
+#elif defined(__GNUC__)
+#define SHUFFLE(result, a, b, from) \
+    vec_bits order = {0}; \
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) order[i] = (from); \
+    result = __builtin_shuffle(a, b, order)
 #else
-    return half ? b : a;
+#define SHUFFLE(result, a, b, from) result = a
 #endif
+
+/* The low (half = 0) or high halves of a and b, alternating. */
+static CYTHON_INLINE vec interleave(vec a, vec b, int half) {
+    vec result = a;
+    SHUFFLE(result, a, b, (half * LANES + i) / 2 + i % 2 * LANES);
+    return result;
 }
 
-static inline vec low_bits_as_exponent(vec v) {
+static CYTHON_INLINE vec add_lanes_apart(vec v, int distance) {
+    vec other = v;
+    SHUFFLE(other, v, v, i ^ distance);
+    return distance ? v + other : v;
+}
+
+static CYTHON_INLINE real vec_total(vec v) {
+    real first;
+    v = add_lanes_apart(add_lanes_apart(v, LANES / 2), LANES / 4);
+    v = add_lanes_apart(add_lanes_apart(v, LANES / 8), LANES / 16);
+    memcpy(&first, &v, sizeof first);
+    return first;
+}
+
+static CYTHON_INLINE vec low_bits_as_exponent(vec v) {
     vec_bits bits;
     memcpy(&bits, &v, sizeof v);
     bits <<= MANTISSA_BITS;

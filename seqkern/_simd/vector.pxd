@@ -19,4 +19,5 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     vec at_most(vec x, vec high)
     vec if_less(vec a, vec b, vec yes, vec no)
     vec interleave(vec a, vec b, int half)
+    real total "vec_total"(vec v)
     vec low_bits_as_exponent(vec v)

@@ -1,0 +1,153 @@
+# Paddle's MatrixBitCodeFunctor.
+
+from seqkern._loops cimport bitcode
+from seqkern._loops.bitcode cimport Classifier, Operation, Walk, walk_paths
+from seqkern._simd.table cimport Table
+
+
+cdef ndarray check_tmat(ndarray tmat, PathLists paths):
+    if is_blank(tmat):
+        tmat = tmat.reshape(0, paths.width)
+    if tmat.ndim != 2 or tmat.shape[0] != paths.paths.samples or tmat.shape[1] < paths.width:
+        raise ValueError(f"tmat must have shape ({paths.paths.samples}, at least {paths.width}), "
+                         f"not {shape_of(tmat)}")
+    return tmat
+
+
+cdef ndarray check_weight(ndarray weight):
+    if weight.ndim != 2:
+        raise ValueError(f"weight must have shape (nodes, D), not {shape_of(weight)}")
+    return weight
+
+
+cdef ndarray check_x(ndarray x, Py_ssize_t samples, ndarray weight):
+    """`samples` is -1 for any number."""
+    if is_blank(x):
+        x = x.reshape(0, weight.shape[1])
+    if x.ndim != 2 or x.shape[1] != weight.shape[1] or samples >= 0 and x.shape[0] != samples:
+        raise ValueError(f"x must have shape ({'N' if samples < 0 else samples}, "
+                         f"{weight.shape[1]}), not {shape_of(x)}")
+    return x
+
+
+cdef ndarray check_vec(ndarray vec, PathLists paths):
+    vec = as_column(vec, "vec", "nodes")
+    paths.check_rows(vec.shape[0], "vec")
+    return vec
+
+
+cdef Classifier classifier_of(int kind, ndarray weight, ndarray bias, ndarray x) noexcept:
+    cdef Table table = Table(data_of(weight), 0 if weight is None else weight.shape[1])
+    return Classifier(kernels_for(kind), table, data_of(bias), data_of(x))
+
+
+cdef Walk tmat_walk(
+    Operation operation, PathLists paths, ndarray tmat, ndarray weight, ndarray vec, ndarray x
+) noexcept:
+    return Walk(operation, paths.paths, classifier_of(cnp.PyArray_TYPE(tmat), weight, vec, x),
+                PyArray_BYTES(tmat), bytes_from(tmat, 1), 1, NULL, NULL, NULL)
+
+
+cdef void walk(Walk job) noexcept:
+    with nogil:
+        walk_paths(&job)
+
+
+def bitcode_add(tmat, PathLists paths not None, vec):
+    cdef ndarray t = check_tmat(as_real_target(tmat, "tmat"), paths)
+    cdef ndarray v = check_vec(read_real(vec, "vec", t, "tmat"), paths)
+    walk(tmat_walk(bitcode.ADD_BIAS, paths, t, None, v, None))
+
+
+def bitcode_sub(tmat, PathLists paths not None):
+    cdef ndarray t = check_tmat(as_real_target(tmat, "tmat"), paths)
+    walk(tmat_walk(bitcode.SUBTRACT_BITS, paths, t, None, None, None))
+
+
+def bitcode_sum(tmat, PathLists paths not None, scale):
+    cdef ndarray t = as_array(tmat, "tmat")
+    t = check_tmat(as_type(t, arithmetic_type(t, "tmat")), paths)
+    cdef ndarray sums = new_vector(t.shape[0], t.descr)
+    cdef Walk job = tmat_walk(bitcode.SUM_WHERE_SET, paths, t, None, None, None)
+    job.scale, job.per_sample = read_number(scale, "scale"), PyArray_BYTES(sums)
+    walk(job)
+    return sums
+
+
+def bitcode_mul(tmat, PathLists paths not None, weight, x):
+    cdef ndarray t = check_tmat(as_real_target(tmat, "tmat"), paths)
+    cdef ndarray w = check_weight(read_real(weight, "weight", t, "tmat"))
+    cdef ndarray rows = check_x(read_real(x, "x", t, "tmat"), t.shape[0], w)
+    paths.check_rows(w.shape[0], "weight")
+    walk(tmat_walk(bitcode.ADD_PRODUCTS, paths, t, w, None, rows))
+
+
+def bitcode_mul_grad_error(x, PathLists paths not None, tmat, weight):
+    cdef ndarray rows = as_real_target(x, "x")
+    cdef ndarray t = check_tmat(read_real(tmat, "tmat", rows, "x"), paths)
+    cdef ndarray w = check_weight(read_real(weight, "weight", rows, "x"))
+    check_x(rows, t.shape[0], w)
+    paths.check_rows(w.shape[0], "weight")
+    cdef Walk job = tmat_walk(bitcode.ADD_ROWS, paths, t, w, None, None)
+    job.rows = PyArray_BYTES(rows)
+    walk(job)
+
+
+cdef ndarray on_paths(ndarray tmat, PathLists paths):
+    """The entries of tmat that lie on the paths, end to end."""
+    return unpad(tmat, paths.lengths())[0]
+
+
+cdef ndarray sample_of_each_entry(PathLists paths):
+    cdef ndarray samples = new_vector(paths.entries, INT64)
+    cdef int64_t* data = int64_data(samples)
+    cdef Py_ssize_t sample, entry
+    with nogil:
+        for sample in range(paths.paths.samples):
+            for entry in range(paths.paths.offsets[sample], paths.paths.offsets[sample + 1]):
+                data[entry] = sample
+    return samples
+
+
+cdef Scatter weight_scatter(Selection nodes, ndarray x, ndarray samples, ndarray factors) noexcept:
+    """Adds factors[e] * x[samples[e]] to the row of entry e's node."""
+    cdef Scatter job = plain_scatter(nodes, x.shape[1], x)
+    job.source_rows, job.factors = int64_data(samples), PyArray_BYTES(factors)
+    return job
+
+
+def bitcode_add_grad(vec, PathLists paths not None, tmat):
+    cdef ndarray v = check_vec(as_real_target(vec, "vec"), paths)
+    cdef ndarray values = on_paths(check_tmat(read_real(tmat, "tmat", v, "vec"), paths), paths)
+    scatter_into(v, plain_scatter(select_rows(paths.nodes, paths.entries, v.shape[0]), 1, values))
+
+
+cdef ndarray places_in(rows, PathLists paths, ndarray values):
+    """Where each entry's node is listed in the rows of a SparseRows."""
+    cdef ndarray listed = as_integers(as_array(rows, "weight.rows"), "weight.rows", IndexError)
+    if shape_of(listed) != (values.shape[0],):
+        raise ValueError(f"weight.rows must have shape ({values.shape[0]},) to match "
+                         f"weight.values, not {shape_of(listed)}")
+    if (falls := listed[1:] <= listed[:len(listed) - 1]).any():
+        raise ValueError("weight.rows must be sorted and unique, "
+                         f"but {entry(listed, 'weight.rows', falls.argmax() + 1)}")
+    cdef Selection nodes = select_rows(paths.nodes, paths.entries, paths.least_rows)
+    touched, ranks = unique_rows(&nodes)
+    places = np.searchsorted(listed, touched)
+    if (absent := np.append(listed, -1)[places] != touched).any():
+        raise IndexError(f"weight.rows does not list node {touched[absent][0]}, which a path touches")
+    return as_type(places[ranks], NPY_INT64)
+
+
+def bitcode_mul_grad_weight(weight, listed_rows, PathLists paths not None, tmat, x):
+    cdef ndarray w = check_weight(as_real_target(weight, "weight")), nodes = paths.nodes
+    cdef ndarray t = check_tmat(read_real(tmat, "tmat", w, "weight"), paths)
+    cdef ndarray rows = check_x(read_real(x, "x", w, "weight"), t.shape[0], w)
+    if listed_rows is None:
+        paths.check_rows(w.shape[0], "weight")
+    else:
+        nodes = places_in(listed_rows, paths, w)
+    cdef ndarray samples = sample_of_each_entry(paths), factors = on_paths(t, paths)
+    scatter_into(
+        w, weight_scatter(select_rows(nodes, paths.entries, w.shape[0]), rows, samples, factors)
+    )

@@ -1,0 +1,244 @@
+# Gathers, their gradients, and scatter_add.
+
+from libc.string cimport memmove
+
+from seqkern._loops cimport gather as gather_loop
+from seqkern._loops cimport scatter
+from seqkern._loops.gather cimport Gather
+from seqkern._loops.indices cimport Selection, first_unresolvable, resolve
+from seqkern._loops.scatter cimport Marks, Scatter
+
+# A bitmap of the table finds the unique rows fastest, while it is small beside the indices.
+cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
+# With this many bytes of table per update or fewer, most pages will be touched. Clearing them in
+# order is then faster than faulting them in at random.
+cdef Py_ssize_t CLEAR_BYTES_PER_UPDATE = 65536
+
+
+@cython.final
+@cython.freelist(4)
+@cython.no_gc
+cdef class Lookup:
+    """Checked indices into the axes [axis, axis + depth) of a table."""
+
+    cdef ndarray given, index
+    cdef Shape table, result
+    cdef int axis
+    cdef Selection selection
+    cdef Py_ssize_t blocks, width  # the numbers of items before and after those axes
+
+    cdef int finish(self, int axis, int depth, int index_axes) except -1:
+        cdef npy_intp* dims = self.table.dims
+        cdef int after = axis + depth
+        self.axis = axis
+        self.blocks, self.width = product(dims, axis), product(dims + after, self.table.ndim - after)
+        self.selection = Selection(
+            indices_of(self.index), product(self.index.shape, index_axes), depth,
+            <Py_ssize_t*>dims + axis, product(dims + axis, depth), False,
+        )
+        extend(&self.result, dims, axis)
+        extend(&self.result, self.index.shape, index_axes)
+        extend(&self.result, dims + after, self.table.ndim - after)
+        return self.check_indices()
+
+    cdef int check_indices(self) except -1:
+        cdef Py_ssize_t depth = self.selection.depth, k, size, smallest = INT64_MAX, position
+        for k in range(depth):
+            smallest = min(smallest, self.selection.sizes[k])
+        if find_outside(self.index, 0, smallest) < 0:
+            return 0
+        self.selection.negative = True
+        with nogil:
+            position = first_unresolvable(&self.selection)
+        if position >= 0:
+            k, size = self.axis + position % depth, self.selection.sizes[position % depth]
+            raise IndexError(f"{entry(self.index, 'index', position)} is out of range "
+                             f"for axis {k} of size {size}")
+        return 0
+
+
+cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
+    cdef size_t result = 1
+    cdef int i
+    for i in range(count):
+        result *= dims[i]
+    return result
+
+
+cdef Lookup new_lookup(index, const npy_intp* dims, int ndim):
+    cdef Lookup lookup = Lookup.__new__(Lookup)
+    extend(&lookup.table, dims, ndim)
+    lookup.given = as_array(index, "index")
+    lookup.index = as_integers(lookup.given, "index", IndexError)
+    return lookup
+
+
+cdef Lookup along_axis(index, const npy_intp* dims, int ndim, axis):
+    cdef Lookup lookup = new_lookup(index, dims, ndim)
+    axis = read_integer(axis, "axis")
+    if not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(axis, ndim)
+    lookup.index = as_column(
+        lookup.index, "index", "K", "; for other shapes, use gather_nd(x, index[..., None])"
+    )
+    lookup.finish(axis % ndim, 1, 1)
+    return lookup
+
+
+cdef Lookup along_leading_axes(index, const npy_intp* dims, int ndim):
+    cdef Lookup lookup = new_lookup(index, dims, ndim)
+    cdef int last = lookup.index.ndim - 1
+    if last < 0 or lookup.index.shape[last] > ndim:
+        raise ValueError(f"index must have shape (..., K) with K <= {ndim}, "
+                         f"not {shape_of(lookup.index)}")
+    lookup.finish(0, lookup.index.shape[last], last)
+    return lookup
+
+
+cdef object take(ndarray x, Lookup lookup, out):
+    cdef cnp.dtype dtype = x.descr if cnp.PyArray_ISNOTSWAPPED(x) else x.dtype.newbyteorder("=")
+    cdef ndarray target = output(out, &lookup.result, dtype)
+    if out is not None:
+        check_apart(target, "out", x, "x")
+        check_apart(target, "out", lookup.given, "index")
+    if not is_plain(x) and cnp.PyArray_SIZE(target) < cnp.PyArray_SIZE(x):
+        # Repacking the whole table would cost more than the gather, so NumPy follows the strides.
+        columns = lookup.index.reshape(lookup.selection.count, lookup.selection.depth).T
+        picked = x[(*[slice(None)] * lookup.axis, *columns)]
+        if cnp.PyArray_SIZE(target):
+            target[...] = np.reshape(picked, shape_of(target))
+        return target if out is None else out
+    x = as_plain(x)
+    cdef Gather job = Gather(
+        lookup.selection, lookup.blocks, lookup.width * cnp.PyArray_ITEMSIZE(x), PyArray_BYTES(x),
+        PyArray_BYTES(target),
+    )
+    with nogil:
+        gather_loop.gather(&job)
+    return target if out is None else out
+
+
+def gather(x, index, axis, out):
+    cdef ndarray table = as_array(x, "x")
+    return take(table, along_axis(index, table.shape, table.ndim, axis), out)
+
+
+def gather_nd(x, index, out):
+    cdef ndarray table = as_array(x, "x")
+    return take(table, along_leading_axes(index, table.shape, table.ndim), out)
+
+
+cdef Scatter plain_scatter(Selection selection, Py_ssize_t width, ndarray source) noexcept:
+    """A scatter-add of one block and no factors, with its target still to be set."""
+    return Scatter(kernels_for(cnp.PyArray_TYPE(source)), selection, 1, width, NULL,
+                   PyArray_BYTES(source), NULL, NULL, 1)
+
+
+cdef void scatter_into(ndarray target, Scatter job) noexcept:
+    job.target = PyArray_BYTES(target)
+    with nogil:
+        scatter.scatter_add(&job)
+
+
+cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
+    cdef cnp.dtype dtype = FLOAT32 if job.kernels.itemsize == 4 else FLOAT64
+    cdef ndarray target = new_array(shape, dtype)
+    cdef char* data = PyArray_BYTES(target)
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
+    if size // CLEAR_BYTES_PER_UPDATE > job.blocks * job.selection.count:
+        target = np.zeros(shape_of(target), dtype)
+    else:
+        with nogil:
+            scatter.clear(data, size)
+    scatter_into(target, job)
+    return target
+
+
+cdef tuple unique_rows(const Selection* selection):
+    """The sorted rows that a selection names, and each entry's place among them."""
+    cdef ndarray ranks = new_vector(selection.count, INT64)
+    cdef int64_t* rank_data = int64_data(ranks)
+    cdef const int64_t* rows
+    cdef Py_ssize_t count
+    if selection.rows // MOST_ROWS_PER_INDEX > selection.count:
+        rows = resolve(selection, 0, selection.count, rank_data)
+        memmove(rank_data, rows, selection.count * sizeof(int64_t))
+        return np.unique(ranks, return_inverse=True)
+    cdef ndarray bitmap = np.zeros((selection.rows + 63) // 64 * 2, INT64)
+    cdef Marks* marks = <Marks*>PyArray_BYTES(bitmap)
+    with nogil:
+        count = scatter.mark_rows(selection, marks)
+    cdef ndarray unique = new_vector(count, INT64)
+    cdef int64_t* unique_data = int64_data(unique)
+    with nogil:
+        scatter.rank_rows(selection, marks, unique_data, rank_data)
+    return unique, ranks
+
+
+cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept:
+    """A selection of int64 row numbers that are known to be in range."""
+    return Selection(indices_of(rows), count, 1, NULL, table_rows, False)
+
+
+cdef ndarray read_updates(ndarray updates, str name, Lookup lookup):
+    if is_blank(updates) and product(lookup.result.dims, lookup.result.ndim) == 0:
+        return updates
+    if not has_shape(updates, &lookup.result):
+        raise ValueError(f"{name} must have shape {as_tuple(&lookup.result)}, "
+                         f"not {shape_of(updates)}")
+    return updates
+
+
+cdef int read_shape(Shape* shape, value) except -1:
+    cdef ndarray dims = as_integers(as_array(value, "shape"), "shape", ValueError)
+    if dims.ndim > 1 or find_outside(dims, 0, INT64_MAX) >= 0:
+        raise ValueError(f"shape must be a sequence of sizes, none negative, not {value!r}")
+    shape.ndim = 0
+    total = 1
+    for size in dims.reshape(-1).tolist():
+        append(shape, size)
+        total *= size or 1
+    if total > sys.maxsize:
+        raise MemoryError(f"cannot index an array of shape {as_tuple(shape)}")
+    return 0
+
+
+cdef object gradient_of(grad, Lookup lookup, bint sparse):
+    cdef ndarray updates = as_array(grad, "grad")
+    updates = read_updates(as_type(updates, arithmetic_type(updates, "grad")), "grad", lookup)
+    cdef Scatter job = plain_scatter(lookup.selection, lookup.width, updates)
+    job.blocks = lookup.blocks
+    if not sparse:
+        return scatter_into_zeros(&lookup.table, job)
+    rows, ranks = unique_rows(&lookup.selection)
+    cdef Shape shape = lookup.table
+    shape.dims[0] = len(rows)
+    job.selection = select_rows(ranks, lookup.selection.count, len(rows))
+    return rows, scatter_into_zeros(&shape, job)
+
+
+def gather_grad(grad, index, shape, axis, sparse):
+    cdef Shape table
+    read_shape(&table, shape)
+    cdef Lookup lookup = along_axis(index, table.dims, table.ndim, axis)
+    if read_flag(sparse, "sparse") and lookup.axis != 0:
+        raise ValueError(f"sparse=True needs axis 0, not axis {axis}")
+    return gradient_of(grad, lookup, sparse)
+
+
+def gather_nd_grad(grad, index, shape):
+    cdef Shape table
+    read_shape(&table, shape)
+    return gradient_of(grad, along_leading_axes(index, table.dims, table.ndim), False)
+
+
+def scatter_add(target, index, updates, axis, scale):
+    cdef ndarray table = as_real_target(target, "target")
+    cdef Lookup lookup = along_axis(index, table.shape, table.ndim, axis)
+    check_apart(table, "target", lookup.given, "index")
+    cdef ndarray source = read_real(updates, "updates", table, "target")
+    cdef Scatter job = plain_scatter(
+        lookup.selection, lookup.width, read_updates(source, "updates", lookup)
+    )
+    job.blocks, job.scale = lookup.blocks, read_number(scale, "scale")
+    scatter_into(table, job)

@@ -1,0 +1,162 @@
+"""Every class's log-probability: one product for all logits, then one pass down the tree.
+
+The logits go into the result's own rows, which have one column to spare.
+"""
+
+from cython cimport floating
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy, memset
+
+from seqkern._loops.bitcode cimport find_logits
+from seqkern._loops.matmul cimport FEW_ROWS, Matrix, fill_matrix, lay_out_matrix, multiply
+from seqkern._loops.memory cimport CACHE_LINE, DONE, OUT_OF_MEMORY, Arena, allocate, reserve
+from seqkern._loops.threads cimport run_watched_chunks, team_size
+from seqkern._simd.table cimport Product, Strided
+
+cdef enum:
+    # Nodes packed at a time: whole panels on every target, and within the second cache.
+    NODE_BLOCK = 192
+    # Samples that one packing serves. More would make a task too long for Ctrl-C or for sharing.
+    SAMPLE_BLOCK = 1024
+    # Samples in one product: they stay in the cache while the panels pass over them.
+    PRODUCT_ROWS = 96
+
+cdef struct Job:
+    Classifier classifier
+    Py_ssize_t samples
+    const Split* splits
+    Py_ssize_t classes
+    Py_ssize_t node_blocks
+    char* out
+    char* scratch
+    Py_ssize_t scratch_bytes  # per thread
+
+
+cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t samples) noexcept nogil:
+    """A rough cost per sample: the pass, the product, and a share of reading the weights."""
+    cdef double size = classifier.weight.width * classifier.kernels.itemsize
+    return 1.5 + size / 200 + size / 20 / max(1, samples)
+
+
+cdef char* lay_out_block(
+    const Job* job, Matrix* matrix, Arena* arena, Py_ssize_t nodes
+) noexcept nogil:
+    """Returns room for the nodes' biases."""
+    cdef const Classifier* c = &job.classifier
+    lay_out_matrix(matrix, arena, c.kernels, c.weight.width, nodes, 1, False)
+    return reserve(arena, nodes * c.kernels.itemsize)
+
+
+cdef void multiply_block(
+    const Job* job, Py_ssize_t sample, Py_ssize_t stop, Py_ssize_t node, Py_ssize_t nodes,
+    int thread,
+) noexcept nogil:
+    cdef const Classifier* c = &job.classifier
+    cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size
+    cdef Arena arena = Arena(NULL, <size_t>(job.scratch + thread * job.scratch_bytes))
+    cdef Matrix matrix
+    cdef char* bias = lay_out_block(job, &matrix, &arena, nodes)
+    cdef Strided weights = Strided(c.weight.data + node * row, size, row)
+    cdef Product product
+    fill_matrix(&matrix, &weights)
+    if c.bias:
+        memcpy(bias, c.bias + node * size, nodes * size)
+    else:
+        memset(bias, 0, nodes * size)
+    while sample < stop:
+        product = Product(
+            c.x + sample * row, row, min(<Py_ssize_t>PRODUCT_ROWS, stop - sample), bias, 0,
+            job.out + (sample * job.classes + node) * size, job.classes * size, 0, nodes, False,
+        )
+        multiply(&matrix, &product)
+        sample += PRODUCT_ROWS
+
+
+cdef void logit_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t size = job.classifier.kernels.itemsize, block, node, count, packed
+    cdef Py_ssize_t low, high, sample, j
+    cdef int64_t rest[2 * NODE_BLOCK]
+    for block in range(first, stop):
+        node, low = block % job.node_blocks * NODE_BLOCK, block // job.node_blocks * SAMPLE_BLOCK
+        count = min(<Py_ssize_t>NODE_BLOCK, job.classes - 1 - node)
+        high = min(job.samples, low + SAMPLE_BLOCK)
+        # A product writes whole vectors, so the last few nodes are taken one by one.
+        packed = 0 if job.samples <= FEW_ROWS else count - count % job.classifier.kernels.lanes
+        if packed:
+            multiply_block(job, low, high, node, packed, thread)
+        if packed < count:
+            for j in range(count - packed + 8):
+                rest[j] = node + packed + j
+            for sample in range(low, high):
+                find_logits(&job.classifier, sample, rest, rest + 8, count - packed,
+                            job.out + (sample * job.classes + node + packed) * size)
+
+
+cdef inline void descend(const Job* job, floating* row, floating* costs) noexcept nogil:
+    cdef Py_ssize_t nodes = job.classes - 1, lanes = job.classifier.kernels.lanes, i
+    cdef Py_ssize_t whole = nodes - nodes % lanes
+    cdef floating* one_costs = costs + whole + lanes
+    cdef Split split
+    cdef floating above
+    job.classifier.kernels.softplus(<char*>row, whole, <char*>costs, <char*>one_costs, NULL)
+    for i in range(whole, whole + lanes):
+        costs[i] = row[i] if i < nodes else 0
+    job.classifier.kernels.softplus(
+        <char*>(costs + whole), nodes - whole, <char*>(costs + whole), <char*>(one_costs + whole), NULL
+    )
+    row[job.splits[0].kept if nodes else 0] = 0
+    for i in range(nodes):
+        split = job.splits[i]
+        above = row[split.kept]
+        row[split.kept] = above - costs[split.node]
+        row[split.added] = above - one_costs[split.node]
+
+
+cdef void descend_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef char* costs = job.scratch + thread * job.scratch_bytes
+    cdef Py_ssize_t sample
+    for sample in range(first, stop):
+        if job.classifier.kernels.itemsize == 4:
+            descend(job, <float*>job.out + sample * job.classes, <float*>costs)
+        else:
+            descend(job, <double*>job.out + sample * job.classes, <double*>costs)
+
+
+cdef Status run_phase(
+    Job* job, bint multiplying, Py_ssize_t count, double nanoseconds_each, Arena arena
+) noexcept nogil:
+    """`arena` has one thread's scratch reserved."""
+    cdef int threads = team_size(count * nanoseconds_each, count)
+    job.scratch_bytes = arena.position
+    arena.position *= threads
+    if not allocate(&arena):
+        return OUT_OF_MEMORY
+    job.scratch = reserve(&arena, 0)
+    cdef Status status = run_watched_chunks(
+        logit_blocks if multiplying else descend_rows, job, count, nanoseconds_each, threads
+    )
+    free(arena.allocation)
+    return status
+
+
+cdef Status find_log_probs(
+    const Classifier* classifier, Py_ssize_t samples, const Split* splits, Py_ssize_t classes,
+    char* out,
+) noexcept nogil:
+    cdef Py_ssize_t node_blocks = (classes - 1 + NODE_BLOCK - 1) // NODE_BLOCK
+    cdef Py_ssize_t blocks = node_blocks * ((samples + SAMPLE_BLOCK - 1) // SAMPLE_BLOCK)
+    cdef Job job = Job(classifier[0], samples, splits, classes, node_blocks, out, NULL, 0)
+    cdef double total = nanoseconds_per_class(classifier, samples) * samples * classes
+    cdef Arena panels = Arena(NULL, 0), costs = Arena(NULL, 0)
+    cdef Matrix matrix
+    cdef Status status = DONE
+    if blocks:
+        lay_out_block(&job, &matrix, &panels, min(<Py_ssize_t>NODE_BLOCK, classes))
+        status = run_phase(&job, True, blocks, total / blocks, panels)
+    if status == DONE:
+        reserve(&costs, 2 * (classes * classifier.kernels.itemsize + CACHE_LINE))
+        status = run_phase(&job, False, samples, 20 + 1.5 * classes, costs)
+    return status

@@ -1,0 +1,259 @@
+"""Walks from the root: the best k classes, or a random one."""
+
+from libc.math cimport NAN, exp, fabs, isnan, log2
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy, memset
+
+from seqkern._loops.all_classes cimport nanoseconds_per_class
+from seqkern._loops.bitcode cimport find_logits, nanoseconds_per_node
+from seqkern._loops.memory cimport CACHE_LINE, OUT_OF_MEMORY, round_up
+from seqkern._loops.threads cimport ChunkTask, run_watched_chunks, team_size
+from seqkern._loops.trees cimport child_of
+
+# A visit waits for its logit, then for the softplus, then for the heap.
+cdef double VISIT_NANOSECONDS = 50
+# The search may cost this share of computing every class before that is done instead.
+cdef double SEARCH_SHARE = 0.5
+
+cdef struct Candidate:
+    double log_prob
+    int64_t vertex
+
+cdef struct Heap:
+    Candidate* items
+    Py_ssize_t size
+
+cdef struct Job:
+    Search search
+    Py_ssize_t most_visits
+    Candidate* heaps
+    Py_ssize_t heap_capacity  # per thread
+    const int64_t* samples
+    const char* all_log_probs
+    const double* uniforms
+
+
+cdef inline bint precedes(Candidate a, Candidate b) noexcept nogil:
+    # In a tie, inner nodes come first, as they may hide a lower label; then the lower label.
+    return (a.log_prob > b.log_prob) | (a.log_prob == b.log_prob) & (a.vertex > b.vertex)
+
+
+cdef inline void rise(Heap* heap, Py_ssize_t place, Candidate item) noexcept nogil:
+    while place and precedes(item, heap.items[(place - 1) // 2]):
+        heap.items[place] = heap.items[(place - 1) // 2]
+        place = (place - 1) // 2
+    heap.items[place] = item
+
+
+cdef inline void push(Heap* heap, Candidate item) noexcept nogil:
+    heap.size += 1
+    rise(heap, heap.size - 1, item)
+
+
+cdef inline Candidate replace_first(Heap* heap, Candidate item) noexcept nogil:
+    # The gap sinks to the bottom first, which needs no unpredictable branch.
+    cdef Candidate first = heap.items[0]
+    cdef Py_ssize_t place = 0, child = 1
+    while child < heap.size:
+        if child + 1 < heap.size:
+            child += precedes(heap.items[child + 1], heap.items[child])
+        heap.items[place] = heap.items[child]
+        place, child = child, 2 * child + 1
+    rise(heap, place, item)
+    return first
+
+
+cdef inline Candidate pop(Heap* heap) noexcept nogil:
+    heap.size -= 1
+    return replace_first(heap, heap.items[heap.size])
+
+
+cdef inline double number_at(const Search* s, const char* array, Py_ssize_t i) noexcept nogil:
+    cdef float single
+    cdef double wide
+    if s.classifier.kernels.itemsize == 4:
+        memcpy(&single, array + 4 * i, 4)
+        return single
+    memcpy(&wide, array + 8 * i, 8)
+    return wide
+
+
+cdef inline double rounded(const Search* s, double value) noexcept nogil:
+    return <float>value if s.classifier.kernels.itemsize == 4 else value
+
+
+cdef inline void report(
+    const Search* s, Py_ssize_t sample, Py_ssize_t rank, Candidate leaf
+) noexcept nogil:
+    s.labels[sample * s.k + rank] = ~leaf.vertex
+    if s.classifier.kernels.itemsize == 4:
+        (<float*>s.log_probs)[sample * s.k + rank] = leaf.log_prob
+    else:
+        (<double*>s.log_probs)[sample * s.k + rank] = leaf.log_prob
+
+
+cdef void report_nan(const Search* s, Py_ssize_t sample) noexcept nogil:
+    cdef Py_ssize_t rank
+    for rank in range(s.k):
+        report(s, sample, rank, Candidate(NAN, ~NAN_LABEL))
+
+
+cdef bint unseen_nan(const Search* s, Py_ssize_t sample) noexcept nogil:
+    """A tree with no node has no logit to carry a sample's NaN."""
+    cdef Py_ssize_t width = s.classifier.weight.width, i
+    if s.tree.classes == 1:
+        for i in range(width):
+            if isnan(number_at(s, s.classifier.x, sample * width + i)):
+                return True
+    return False
+
+
+cdef void search_sample(const Job* job, Py_ssize_t sample, Heap heap) noexcept nogil:
+    """No class is likelier than a node above it, so leaves leave the heap best first."""
+    cdef const Search* s = &job.search
+    cdef Candidate best = Candidate(0, s.tree.root)
+    cdef Candidate children[2]
+    cdef char costs[3][CACHE_LINE]  # a vector each: the logit, then the two bits' costs
+    cdef Py_ssize_t visits = 0, rank = 0
+    cdef int bit
+    if unseen_nan(s, sample):
+        report_nan(s, sample)
+        return
+    memset(costs[0], 0, CACHE_LINE)
+    while True:
+        if best.vertex < 0:
+            report(s, sample, rank, best)
+            rank += 1
+            if rank == s.k:
+                return
+            best = pop(&heap)
+            continue
+        if visits == job.most_visits:
+            s.labels[sample * s.k] = UNSETTLED
+            return
+        visits += 1
+        find_logits(&s.classifier, sample, &best.vertex, &best.vertex, 1, costs[0])
+        if isnan(number_at(s, costs[0], 0)):
+            report_nan(s, sample)
+            return
+        s.classifier.kernels.softplus(costs[0], 1, costs[1], costs[2], NULL)
+        for bit in range(2):
+            children[bit] = Candidate(rounded(s, best.log_prob - number_at(s, costs[1 + bit], 0)),
+                                      child_of(&s.tree, best.vertex, bit))
+        bit = precedes(children[1], children[0])
+        best = children[bit]
+        push(&heap, children[1 - bit])
+        if precedes(heap.items[0], best):
+            best = replace_first(&heap, best)
+
+
+cdef void search_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t sample
+    for sample in range(first, stop):
+        search_sample(job, sample, Heap(job.heaps + thread * job.heap_capacity, 0))
+
+
+cdef void select_row(const Job* job, Py_ssize_t row, Heap heap) noexcept nogil:
+    """The heap holds the best k so far, with both fields negated so that the worst comes first."""
+    cdef const Search* s = &job.search
+    cdef Py_ssize_t sample = job.samples[row], classes = s.tree.classes, label, rank
+    cdef double value, worst = NAN
+    cdef Candidate item
+    for label in range(classes):
+        value = number_at(s, job.all_log_probs, row * classes + label)
+        if value <= worst:
+            continue
+        if isnan(value):
+            report_nan(s, sample)
+            return
+        if heap.size < s.k:
+            push(&heap, Candidate(-value, label))
+        else:
+            replace_first(&heap, Candidate(-value, label))
+        if heap.size == s.k:
+            worst = -heap.items[0].log_prob
+    for rank in range(s.k - 1, -1, -1):
+        item = pop(&heap)
+        report(s, sample, rank, Candidate(-item.log_prob, ~item.vertex))
+
+
+cdef void select_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t row
+    for row in range(first, stop):
+        select_row(job, row, Heap(job.heaps + thread * job.heap_capacity, 0))
+
+
+cdef Status run_with_heaps(
+    ChunkTask task, Job* job, Py_ssize_t count, double nanoseconds_each, Py_ssize_t capacity
+) noexcept nogil:
+    cdef int threads = team_size(count * nanoseconds_each, count)
+    job.heap_capacity = round_up(capacity + CACHE_LINE, CACHE_LINE)
+    job.heaps = <Candidate*>malloc(threads * job.heap_capacity * sizeof(Candidate))
+    if job.heaps == NULL:
+        return OUT_OF_MEMORY
+    cdef Status status = run_watched_chunks(task, job, count, nanoseconds_each, threads)
+    free(job.heaps)
+    return status
+
+
+cdef Status search_best(const Search* search) noexcept nogil:
+    """Search best first, and mark the samples for which that takes too long."""
+    cdef Job job
+    cdef double visit = VISIT_NANOSECONDS + nanoseconds_per_node(&search.classifier)
+    cdef double dense = nanoseconds_per_class(&search.classifier, search.samples)
+    cdef double fewest = search.k - 1 + log2(search.tree.classes)
+    job.search = search[0]
+    job.most_visits = <Py_ssize_t>(SEARCH_SHARE * search.tree.classes * dense / visit)
+    if job.most_visits < fewest:
+        job.most_visits = 0
+    return run_with_heaps(search_range, &job, search.samples,
+                          5 + visit * min(4 * fewest, job.most_visits), job.most_visits)
+
+
+cdef Status select_best(
+    const Search* search, const int64_t* samples, Py_ssize_t count, const char* all_log_probs
+) noexcept nogil:
+    """Settle the listed samples, from a row of log-probabilities for each."""
+    cdef Job job
+    job.search, job.samples, job.all_log_probs = search[0], samples, all_log_probs
+    return run_with_heaps(select_range, &job, count,
+                          search.tree.classes + search.k * VISIT_NANOSECONDS, search.k)
+
+
+cdef int64_t draw_label(const Search* s, Py_ssize_t sample, double uniform) noexcept nogil:
+    """Each branch takes its share of the unit interval, so one uniform number decides them all."""
+    cdef int64_t vertex = s.tree.root
+    cdef double logit, odds, unlikely
+    cdef char found[8]
+    cdef bint bit
+    while vertex >= 0:
+        find_logits(&s.classifier, sample, &vertex, &vertex, 1, found)
+        logit = number_at(s, found, 0)
+        if isnan(logit):
+            return NAN_LABEL
+        odds = exp(-fabs(logit))
+        unlikely, bit = odds / (1 + odds), logit > 0
+        if uniform < unlikely:
+            uniform, bit = uniform / unlikely, not bit
+        else:
+            uniform = (uniform - unlikely) / (1 - unlikely)
+        vertex = child_of(&s.tree, vertex, bit)
+    return NAN_LABEL if unseen_nan(s, sample) else ~vertex
+
+
+cdef void draw_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t sample
+    for sample in range(first, stop):
+        job.search.labels[sample] = draw_label(&job.search, sample, job.uniforms[sample])
+
+
+cdef Status draw_labels(const Search* search, const double* uniforms) noexcept nogil:
+    cdef Job job
+    cdef double each = VISIT_NANOSECONDS + nanoseconds_per_node(&search.classifier)
+    each *= 1 + log2(search.tree.classes)
+    job.search, job.uniforms = search[0], uniforms
+    return run_watched_chunks(draw_range, &job, search.samples, each,
+                              team_size(search.samples * each, search.samples))

@@ -1,0 +1,165 @@
+# Arithmetic on listed rows of a table. A row's bits never depend on the rows listed with it.
+
+from libc.stdint cimport int64_t
+
+from seqkern._loops.memory cimport CACHE_LINE
+from seqkern._loops.platform cimport prefetch
+from seqkern._loops.rows cimport prefetch_row, rows_in_flight
+from seqkern._simd.table cimport Additions, Table
+from seqkern._simd.vector cimport LANES, fma, load, real, splat, store, total, vec
+
+cdef enum:
+    # Rows that share each load of the vector, which also gives the FMAs independent sums.
+    DOT_ROWS = 4
+    # Vectors of a weighted sum held in registers.
+    SUM_VECTORS = 8
+
+
+cdef inline const real* row_of(Table table, int64_t row) noexcept nogil:
+    return <const real*>table.data + row * table.width
+
+
+cdef inline void dot_group(
+    Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
+) noexcept nogil:
+    cdef const real* row[DOT_ROWS]
+    cdef const real* cold[DOT_ROWS]
+    cdef vec even[DOT_ROWS]
+    cdef vec odd[DOT_ROWS]
+    cdef Py_ssize_t done = 0, k
+    cdef real rest
+    cdef int i
+    for i in range(count):
+        row[i], cold[i] = row_of(table, rows[i]), row_of(table, upcoming[i])
+        even[i] = odd[i] = splat(0)
+    while done + 2 * LANES <= table.width:
+        for i in range(count):
+            prefetch(cold[i] + done)
+            if LANES * sizeof(real) == CACHE_LINE:
+                prefetch(cold[i] + done + LANES)
+            even[i] = fma(load(row[i] + done), load(x + done), even[i])
+            odd[i] = fma(load(row[i] + done + LANES), load(x + done + LANES), odd[i])
+        done += 2 * LANES
+    if done + LANES <= table.width:
+        for i in range(count):
+            even[i] = fma(load(row[i] + done), load(x + done), even[i])
+        done += LANES
+    for i in range(count):
+        prefetch(cold[i] + table.width - 1)
+        rest = 0
+        for k in range(done, table.width):
+            rest += row[i][k] * x[k]
+        out[i] = total(even[i] + odd[i]) + rest
+
+
+cdef inline void dot_rows(
+    const Table* table, const int64_t* rows, const int64_t* upcoming, Py_ssize_t count,
+    const char* x, char* out,
+) noexcept nogil:
+    """out[i] = table[rows[i]] @ x, while fetching as many `upcoming` rows."""
+    cdef Py_ssize_t i = 0
+    while i + DOT_ROWS <= count:
+        dot_group(table[0], rows + i, upcoming + i, <const real*>x, <real*>out + i, DOT_ROWS)
+        i += DOT_ROWS
+    while i < count:
+        dot_group(table[0], rows + i, upcoming + i, <const real*>x, <real*>out + i, 1)
+        i += 1
+
+
+cdef inline Py_ssize_t combine_columns(
+    Table table, const int64_t* rows, const real* factors, Py_ssize_t count, real* out,
+    Py_ssize_t done, int vectors,
+) noexcept nogil:
+    cdef vec sums[SUM_VECTORS]
+    cdef const real* row
+    cdef Py_ssize_t i
+    cdef int j
+    while done + vectors * LANES <= table.width:
+        for j in range(vectors):
+            sums[j] = load(out + done + j * LANES)
+        i = 0
+        while True:  # a loop that might not run would make GCC spill the sums
+            row = row_of(table, rows[i]) + done
+            for j in range(vectors):
+                sums[j] = fma(splat(factors[i]), load(row + j * LANES), sums[j])
+            i += 1
+            if i == count:
+                break
+        for j in range(vectors):
+            store(out + done + j * LANES, sums[j])
+        done += vectors * LANES
+    return done
+
+
+cdef inline void combine_rows(
+    const Table* table, const int64_t* rows, Py_ssize_t count, const char* factors, char* out
+) noexcept nogil:
+    """out += factors @ table[rows]"""
+    cdef const real* factor = <const real*>factors
+    cdef real* target = <real*>out
+    cdef Py_ssize_t done = 0, i, k
+    cdef real running
+    if count == 0:
+        return
+    done = combine_columns(table[0], rows, factor, count, target, done, SUM_VECTORS)
+    done = combine_columns(table[0], rows, factor, count, target, done, SUM_VECTORS // 2)
+    done = combine_columns(table[0], rows, factor, count, target, done, 1)
+    for k in range(done, table.width):
+        running = target[k]
+        for i in range(count):
+            running += factor[i] * row_of(table[0], rows[i])[k]
+        target[k] = running
+
+
+cdef inline void add_row(
+    real* target, const real* source, real factor, Py_ssize_t width
+) noexcept nogil:
+    # Not fused, so that the result is NumPy's to the bit.
+    cdef Py_ssize_t done = 0, k
+    cdef real held[LANES]
+    while done + LANES <= width:
+        store(target + done, load(target + done) + splat(factor) * load(source + done))
+        done += LANES
+    for k in range(width % LANES):
+        held[k] = target[done + k] + factor * source[done + k]
+    for k in range(width % LANES):
+        target[done + k] = held[k]
+
+
+cdef inline void add_rows_of_width(Additions a, Py_ssize_t width, bint plain) noexcept nogil:
+    cdef real* target = <real*>a.target
+    cdef const real* source = <const real*>a.source
+    cdef const real* factors = <const real*>a.factors
+    cdef Py_ssize_t size = width * sizeof(real), i, entry, row
+    cdef Py_ssize_t ahead = rows_in_flight(size) if a.cold else a.count
+    cdef real factor = a.scale
+    for i in range(a.count):
+        if i + ahead < a.count:
+            prefetch_row(<char*>(target + a.target_rows[i + ahead] * width), size)
+            if not plain and a.entries and not a.source_rows:
+                prefetch_row(<char*>(source + a.entries[i + ahead] * width), size)
+        row = entry = i if plain or not a.entries else a.entries[i]
+        if not plain:
+            row = a.source_rows[entry] if a.source_rows else entry
+            factor = factors[entry] if factors else factor
+        add_row(target + a.target_rows[i] * width, source + row * width, factor, width)
+
+
+cdef inline void add_rows(const Additions* additions) noexcept nogil:
+    cdef Additions a = additions[0]
+    cdef bint plain = not (a.entries or a.source_rows or a.factors)
+    # Constant widths spare the narrowest rows a loop that would cost more than their arithmetic.
+    if a.width == 1 and plain:
+        add_rows_of_width(a, 1, True)
+    elif a.width == 1:
+        add_rows_of_width(a, 1, False)
+    elif a.width == 2:
+        add_rows_of_width(a, 2, False)
+    elif a.width == 4:
+        add_rows_of_width(a, 4, False)
+    elif a.width == 8:
+        add_rows_of_width(a, 8, False)
+    elif a.width == 16:
+        add_rows_of_width(a, 16, False)
+    else:
+        add_rows_of_width(a, a.width, False)

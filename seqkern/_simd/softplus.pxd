@@ -1,0 +1,57 @@
+# log(1 + exp(u)): the cost of taking a branch, to a few units in the last place at any u.
+
+from libc.math cimport INFINITY
+
+from seqkern._simd.activations cimport Pade, Reduced, activate, argument_limit, pade, reduce
+from seqkern._simd.table cimport SIGMOID
+from seqkern._simd.vector cimport (
+    LANES,
+    REAL_BITS,
+    at_least,
+    by_type,
+    fma,
+    load,
+    real,
+    splat,
+    store,
+    vec,
+)
+
+
+cdef inline vec log1p_exp_minus_abs(vec u) noexcept nogil:
+    """With e = exp(-|u|) and s = e / (2 + e) <= 1/3, this is 2 atanh(s)."""
+    # At the bound the scale is exactly 0, as is the result.
+    cdef Reduced e = reduce(at_least(-at_least(u, -u), splat(by_type(-88, -709))), 1)
+    cdef Pade p = pade(e.rest, 1)
+    cdef vec above = e.scale * fma(e.rest, p.odd, p.even)
+    cdef vec s = above / fma(splat(2), fma(-e.rest, p.odd, p.even), above)
+    # The floor changes no result, and keeps the square clear of the slow subnormals.
+    cdef vec square = at_least(s, splat(1e-10))
+    square = square * square
+    # Each term of the series is under a ninth of the one before.
+    cdef int terms = 7 if REAL_BITS == 32 else 16, k
+    cdef vec series = splat(2.0 / (2 * terms - 1))
+    for k in range(terms - 2, -1, -1):
+        series = fma(square, series, splat(2.0 / (2 * k + 1)))
+    return s * series
+
+
+cdef inline void softplus(
+    const char* arguments, Py_ssize_t count, char* values, char* mirrored, char* slopes
+) noexcept nogil:
+    """softplus(u), and where not NULL, softplus(-u) and sigmoid(u).
+
+    It reads and writes whole vectors, so the arrays need room past `count`. An output may be
+    `arguments` itself.
+    """
+    cdef vec u, shared
+    cdef Py_ssize_t block
+    for block in range((count + LANES - 1) // LANES):
+        u = load(<const real*>arguments + block * LANES)
+        shared = log1p_exp_minus_abs(u)
+        store(<real*>values + block * LANES, at_least(u, splat(0)) + shared)
+        if mirrored:
+            store(<real*>mirrored + block * LANES, at_least(-u, splat(0)) + shared)
+        if slopes:
+            store(<real*>slopes + block * LANES,
+                  activate(SIGMOID, argument_limit(SIGMOID, INFINITY), u))

@@ -1,0 +1,189 @@
+"""An exact hierarchical softmax: no sigmoid table and no clipped logit.
+
+At each node on a class's path, ``sigmoid(weight[node] @ x + bias[node])`` is the probability of
+bit 1. The class's probability is the product over its path. `weight` sets the type of the
+arithmetic, and may have more rows than the tree has nodes.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from seqkern import _core
+from seqkern._types import Array, Int64Array
+from seqkern.indexing import SparseRows
+from seqkern.trees import CodeTree, Paths, _lists_of, _tables_of
+
+
+class Gradients(NamedTuple):
+    """The gradients of the loss. `bias` is None if there was none."""
+
+    x: Array
+    weight: Array | SparseRows
+    bias: Array | SparseRows | None
+
+
+class Backward(Protocol):
+    """The second result of `vjp`."""
+
+    def __call__(self, grad: ArrayLike | None = None, *, sparse: bool = False) -> Gradients: ...
+
+
+class LossAndBackward(NamedTuple):
+    """The results of `vjp`."""
+
+    loss: Array
+    backward: Backward
+
+
+class TopK(NamedTuple):
+    """Each sample's likeliest classes, best first."""
+
+    labels: Int64Array
+    log_probs: Array
+
+
+def loss(x: ArrayLike, paths: Paths, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
+    """Compute each sample's negative log-likelihood.
+
+    Parameters
+    ----------
+    x : (N, D) array_like
+    paths : Paths
+        Usually ``tree.paths(labels)``.
+    weight : (nodes, D) array_like
+    bias : (nodes,) or (nodes, 1) array_like, optional
+
+    Returns
+    -------
+    (N,) ndarray
+
+    Examples
+    --------
+    >>> paths = sk.CodeTree.balanced(4).paths([3])
+    >>> np.exp(-sk.hsoftmax.loss(np.ones((1, 5)), paths, np.zeros((3, 5))))
+    array([0.25])
+    """
+    return _core.softmax_loss(x, _lists_of(paths), weight, bias, False)[0]
+
+
+def vjp(
+    x: ArrayLike, paths: Paths, weight: ArrayLike, bias: ArrayLike | None = None
+) -> LossAndBackward:
+    """Compute `loss`, and a function for its gradients.
+
+    Parameters
+    ----------
+    x, paths, weight, bias
+        As in `loss`. They must not change before `backward` runs.
+
+    Returns
+    -------
+    loss : (N,) ndarray
+    backward : callable
+        ``backward(grad=None, *, sparse=False)`` maps the losses' gradient, (N,) or a scalar and
+        ones by default, to those of ``(x, weight, bias)``. With `sparse`, the last two are
+        `SparseRows` of the touched nodes. It may be called more than once.
+
+    Examples
+    --------
+    >>> paths = sk.CodeTree.balanced(4).paths([3])
+    >>> loss, backward = sk.hsoftmax.vjp(np.ones((1, 5)), paths, np.zeros((3, 5)), np.zeros(3))
+    >>> backward(sparse=True).bias
+    SparseRows(rows=array([0, 2]), values=array([-0.5, -0.5]))
+    """
+    losses, saved = _core.softmax_loss(x, _lists_of(paths), weight, bias, True)
+
+    def backward(grad: ArrayLike | None = None, *, sparse: bool = False) -> Gradients:
+        grad_x, grad_weight, grad_bias, rows = saved.backward(grad, sparse)
+        if rows is None:
+            return Gradients(grad_x, grad_weight, grad_bias)
+        sparse_bias = None if grad_bias is None else SparseRows(rows.copy(), grad_bias)
+        return Gradients(grad_x, SparseRows(rows, grad_weight), sparse_bias)
+
+    return LossAndBackward(losses, backward)
+
+
+def log_probs(
+    x: ArrayLike, tree: CodeTree, weight: ArrayLike, bias: ArrayLike | None = None
+) -> Array:
+    """Compute the log-probability of every class.
+
+    Parameters
+    ----------
+    x, weight, bias
+        As in `loss`.
+    tree : CodeTree
+
+    Returns
+    -------
+    (N, classes) ndarray
+
+    Examples
+    --------
+    >>> np.exp(sk.hsoftmax.log_probs([[1.0]], sk.CodeTree.balanced(3), np.zeros((2, 1))))
+    array([[0.5 , 0.25, 0.25]])
+    """
+    return _core.softmax_log_probs(x, _tables_of(tree), weight, bias)
+
+
+def topk(
+    x: ArrayLike, tree: CodeTree, weight: ArrayLike, bias: ArrayLike | None = None, *, k: int = 1
+) -> TopK:
+    """Find each sample's `k` likeliest classes, exactly.
+
+    It searches best first, which on a trained model visits few nodes. Where that would not pay,
+    it scores all classes instead.
+
+    Parameters
+    ----------
+    x, weight, bias
+        As in `loss`.
+    tree : CodeTree
+    k : int
+        From 1 to the number of classes.
+
+    Returns
+    -------
+    labels : (N, k) int64 ndarray
+        Best first, with ties to the lower label. All -1 for a NaN sample.
+    log_probs : (N, k) ndarray
+
+    Examples
+    --------
+    >>> sk.hsoftmax.topk([[1.0]], sk.CodeTree.balanced(3), [[-3.0], [1.0]], k=2).labels
+    array([[2, 1]])
+    """
+    return TopK(*_core.softmax_topk(x, _tables_of(tree), weight, bias, k))
+
+
+def sample(
+    x: ArrayLike,
+    tree: CodeTree,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    rng: "np.random.Generator | np.random.BitGenerator | np.random.SeedSequence | int | None" = None,
+) -> Int64Array:
+    """Draw one class for each sample from its distribution.
+
+    Parameters
+    ----------
+    x, weight, bias
+        As in `loss`.
+    tree : CodeTree
+    rng : Generator or seed, optional
+        Anything that `numpy.random.default_rng` takes.
+
+    Returns
+    -------
+    (N,) int64 ndarray
+        -1 for a NaN sample.
+
+    Examples
+    --------
+    >>> sk.hsoftmax.sample([[99.0], [-99.0]], sk.CodeTree.balanced(2), [[1.0]], rng=0)
+    array([1, 0])
+    """
+    return _core.softmax_sample(x, _tables_of(tree), weight, bias, rng)

@@ -1,0 +1,62 @@
+import heapq
+
+import numpy as np
+from scipy.special import expit
+
+
+def balanced_path(classes, label):
+    """(node, bit) pairs, leaf first."""
+    v = int(label) + classes
+    return [((v >> (j + 1)) - 1, (v >> j) & 1) for j in range(v.bit_length() - 1)]
+
+
+def huffman_cost(counts):
+    heap, cost = sorted(counts), 0
+    while len(heap) > 1:
+        merged = heapq.heappop(heap) + heapq.heappop(heap)
+        heapq.heappush(heap, merged)
+        cost += merged
+    return cost
+
+
+def fasttext_paths(counts):
+    """One heap, ordered as fastText's two queues are: nodes before leaves, later leaves first."""
+    heap = sorted((count, 1, -label, [label]) for label, count in enumerate(counts))
+    paths = [[] for _ in counts]
+    for node in range(len(counts) - 1):
+        pair = heapq.heappop(heap), heapq.heappop(heap)
+        for bit, (*_, labels) in enumerate(pair):
+            for label in labels:
+                paths[label].append((node, bit))
+        heapq.heappush(heap, (pair[0][0] + pair[1][0], 0, node, pair[0][3] + pair[1][3]))
+    return paths
+
+
+def as_pairs(paths):
+    rows = zip(paths.path_table.tolist(), paths.path_code.tolist(), paths.lengths, strict=True)
+    return [list(zip(nodes[:n], bits[:n], strict=True)) for nodes, bits, n in rows]
+
+
+def loss_and_gradients(x, paths, weight, bias, grad):
+    x, weight = x.astype(np.float64), weight.astype(np.float64)
+    loss = np.zeros(len(x))
+    grad_x, grad_weight, grad_bias = np.zeros_like(x), np.zeros_like(weight), np.zeros(len(weight))
+    for i, path in enumerate(as_pairs(paths)):
+        for node, bit in path:
+            z = weight[node] @ x[i] + (0 if bias is None else bias.ravel()[node])
+            loss[i] += np.logaddexp(0, -z if bit else z)
+            slope = grad[i] * (expit(z) - bit)
+            grad_x[i] += slope * weight[node]
+            grad_weight[node] += slope * x[i]
+            grad_bias[node] += slope
+    return loss, grad_x, grad_weight, grad_bias
+
+
+def log_probs(x, tree, weight, bias):
+    logits = x.astype(np.float64) @ weight.astype(np.float64).T
+    logits += 0 if bias is None else bias.ravel()
+    result = np.zeros((len(x), tree.num_classes))
+    for label, path in enumerate(as_pairs(tree.paths(range(tree.num_classes)))):
+        for node, bit in path:
+            result[:, label] -= np.logaddexp(0, -logits[:, node] if bit else logits[:, node])
+    return result
