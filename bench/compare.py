@@ -19,6 +19,10 @@ SECTIONS = {
     "gru_unit": "paddle_ops.gru_unit",
     "layout": "layout.copies",
     "reverse": "layout.scalar_reverse",
+    "gather": "indexing.grid",
+    "gather_other": "indexing.special",
+    "tree_loss": "trees.losses",
+    "tree_predict": "trees.prediction",
     "g2p": "examples.g2p",
 }
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")

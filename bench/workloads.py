@@ -65,3 +65,33 @@ WIDTHS = {
     f"H = {width}": Workload(256, 20, 0.6, 128, width, width)
     for width in (4, 8, 24, 96, 100, 128, 384, 400)
 }
+
+# classes, columns, samples
+TREE_SIZES = ((10**4, 128, 256), (10**5, 128, 4096), (10**6, 256, 4096))
+
+
+def zipf_indices(size: int, count: int, seed: int = 3) -> np.ndarray:
+    """Index i has a probability proportional to 1 / (i + 1)."""
+    odds = 1 / np.arange(1, size + 1)
+    return np.random.default_rng(seed).choice(size, count, p=odds / odds.sum())
+
+
+def tree_problem(classes: int, columns: int, samples: int) -> tuple[np.ndarray, ...]:
+    """Rows, uniform labels, weights and biases."""
+    labels = np.random.default_rng(4).integers(0, classes, samples)
+    weight, bias = normal((classes - 1, columns), seed=5), normal((classes - 1, 1), seed=6)
+    return normal((samples, columns)), labels, weight * columns**-0.5, bias
+
+
+def trained_tree(classes: int, columns: int) -> tuple[np.ndarray, sk.CodeTree, np.ndarray]:
+    """Held-out rows, a tree and its weights, after SGD on noisy centres of Zipf-distributed classes."""
+    rng, centres, batch = np.random.default_rng(7), normal((classes, columns)), 256
+    labels = zipf_indices(classes, 2000 * batch)
+    tree = sk.CodeTree.huffman(np.bincount(labels, minlength=classes) + 1)
+    weight = np.zeros((tree.num_nodes, columns), np.float32)
+    for step, some in enumerate(labels.reshape(-1, batch)):
+        x = centres[some] + rng.standard_normal((batch, columns), np.float32) / 2
+        if step < 1999:
+            gradients = sk.hsoftmax.vjp(x, tree.paths(some), weight).backward(sparse=True)
+            sk.scatter_add(weight, *gradients.weight, scale=-0.005)
+    return x, tree, weight

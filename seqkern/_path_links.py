@@ -53,6 +53,6 @@ def link_paths(nodes: Array, bits: Array, offsets: Int64Array) -> tuple[Int64Arr
         )
     if numbers[-1] >= classes - 1:
         raise IndexError(
-            f"node {numbers[-1]} is out of range: {classes} classes have the nodes 0 to {classes - 2}"
+            f"node {numbers[-1]} is out of range: {classes} classes have {classes - 1} nodes"
         )
     return children, int(root)

@@ -5,9 +5,8 @@ bit 1. The class's probability is the product over its path. `weight` sets the t
 arithmetic, and may have more rows than the tree has nodes.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern import _core
@@ -164,7 +163,7 @@ def sample(
     weight: ArrayLike,
     bias: ArrayLike | None = None,
     *,
-    rng: "np.random.Generator | np.random.BitGenerator | np.random.SeedSequence | int | None" = None,
+    rng: Any = None,
 ) -> Int64Array:
     """Draw one class for each sample from its distribution.
 

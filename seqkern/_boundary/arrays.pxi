@@ -171,9 +171,9 @@ cdef Py_ssize_t find_outside(ndarray integers, int64_t low, int64_t stop) noexce
     cdef Indices indices = indices_of(integers)
     cdef Py_ssize_t count = cnp.PyArray_SIZE(integers), position
     if count < 4096:  # quicker than releasing the GIL and waiting for it
-        return first_outside(indices, count, low, stop)
+        return first_outside(KERNELS32, indices, count, low, stop)
     with nogil:
-        position = first_outside(indices, count, low, stop)
+        position = first_outside(KERNELS32, indices, count, low, stop)
     return position
 
 

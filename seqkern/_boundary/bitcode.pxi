@@ -135,7 +135,7 @@ cdef ndarray places_in(rows, PathLists paths, ndarray values):
     touched, ranks = unique_rows(&nodes)
     places = np.searchsorted(listed, touched)
     if (absent := np.append(listed, -1)[places] != touched).any():
-        raise IndexError(f"weight.rows does not list node {touched[absent][0]}, which a path touches")
+        raise IndexError(f"weight.rows does not list node {touched[absent][0]}, which is on a path")
     return as_type(places[ranks], NPY_INT64)
 
 

@@ -32,7 +32,7 @@ cdef class Softmax:
                 grad = np.full(len(self.x), grad)
             grad = as_column(grad, "grad", "N")
             if len(grad) != len(self.x):
-                raise ValueError(f"grad has {len(grad)} entries, but there are {len(self.x)} samples")
+                raise ValueError(f"grad has {len(grad)} entries, but x has {len(self.x)} rows")
             with np.errstate(all="ignore"):
                 grad_x, factors = self.unit_grad_x * grad[:, None], factors * grad.take(samples)
 

@@ -10,9 +10,11 @@ from seqkern._loops.scatter cimport Marks, Scatter
 
 # A bitmap of the table finds the unique rows fastest, while it is small beside the indices.
 cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
-# With this many bytes of table per update or fewer, most pages will be touched. Clearing them in
+# With this many bytes of table per update or fewer, most pages will be used. Writing to them in
 # order is then faster than faulting them in at random.
-cdef Py_ssize_t CLEAR_BYTES_PER_UPDATE = 65536
+cdef Py_ssize_t BYTES_PER_UPDATE = 65536
+# From this size on, malloc always takes new pages from the system, which are zero already.
+cdef Py_ssize_t FRESH_BYTES = 32 << 20
 
 
 @cython.final
@@ -31,7 +33,8 @@ cdef class Lookup:
         cdef npy_intp* dims = self.table.dims
         cdef int after = axis + depth
         self.axis = axis
-        self.blocks, self.width = product(dims, axis), product(dims + after, self.table.ndim - after)
+        self.blocks = product(dims, axis)
+        self.width = product(dims + after, self.table.ndim - after)
         self.selection = Selection(
             indices_of(self.index), product(self.index.shape, index_axes), depth,
             <Py_ssize_t*>dims + axis, product(dims + axis, depth), False,
@@ -49,7 +52,7 @@ cdef class Lookup:
             return 0
         self.selection.negative = True
         with nogil:
-            position = first_unresolvable(&self.selection)
+            position = first_unresolvable(KERNELS32, &self.selection)
         if position >= 0:
             k, size = self.axis + position % depth, self.selection.sizes[position % depth]
             raise IndexError(f"{entry(self.index, 'index', position)} is out of range "
@@ -145,11 +148,16 @@ cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
     cdef ndarray target = new_array(shape, dtype)
     cdef char* data = PyArray_BYTES(target)
     cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
-    if size // CLEAR_BYTES_PER_UPDATE > job.blocks * job.selection.count:
-        target = np.zeros(shape_of(target), dtype)
-    else:
+    cdef bint mostly_used = size // BYTES_PER_UPDATE <= job.blocks * job.selection.count
+    if mostly_used and size < FRESH_BYTES:
         with nogil:
             scatter.clear(data, size)
+    else:
+        target = np.zeros(shape_of(target), dtype)
+        data = PyArray_BYTES(target)
+        if mostly_used:
+            with nogil:
+                scatter.touch_pages(data, size)
     scatter_into(target, job)
     return target
 

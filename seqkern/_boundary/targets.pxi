@@ -5,6 +5,7 @@ import importlib.util
 import os
 
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from numpy cimport NPY_FLOAT32
 
 from seqkern._loops.platform cimport cpu_has_avx2, cpu_has_avx512
 from seqkern._simd.table cimport Kernels

@@ -5,7 +5,8 @@ from libc.stdint cimport UINT32_MAX, uint8_t
 from seqkern._path_links import link_paths
 
 from seqkern._loops cimport trees
-from seqkern._loops.trees cimport NODES_AHEAD, Paths, Split, Tree
+from seqkern._loops.trees cimport NODES_AHEAD, Paths, Tree
+from seqkern._simd.table cimport Split
 
 # The heap positions of the balanced tree, up to twice this, must fit 64 bits.
 MOST_CLASSES = 2 ** 62

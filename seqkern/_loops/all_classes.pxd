@@ -1,6 +1,6 @@
 from seqkern._loops.bitcode cimport Classifier
 from seqkern._loops.memory cimport Status
-from seqkern._loops.trees cimport Split
+from seqkern._simd.table cimport Split
 
 
 cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t samples) noexcept nogil

@@ -3,16 +3,15 @@
 The logits go into the result's own rows, which have one column to spare.
 """
 
-from cython cimport floating
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from seqkern._loops.bitcode cimport find_logits
 from seqkern._loops.matmul cimport FEW_ROWS, Matrix, fill_matrix, lay_out_matrix, multiply
-from seqkern._loops.memory cimport CACHE_LINE, DONE, OUT_OF_MEMORY, Arena, allocate, reserve
+from seqkern._loops.memory cimport DONE, OUT_OF_MEMORY, Arena, allocate, reserve
 from seqkern._loops.threads cimport run_watched_chunks, team_size
-from seqkern._simd.table cimport Product, Strided
+from seqkern._simd.table cimport Descent, Kernels, Product, Strided
 
 cdef enum:
     # Nodes packed at a time: whole panels on every target, and within the second cache.
@@ -28,6 +27,7 @@ cdef struct Job:
     const Split* splits
     Py_ssize_t classes
     Py_ssize_t node_blocks
+    Py_ssize_t group_size  # samples that descend together
     char* out
     char* scratch
     Py_ssize_t scratch_bytes  # per thread
@@ -94,35 +94,19 @@ cdef void logit_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread
                             job.out + (sample * job.classes + node + packed) * size)
 
 
-cdef inline void descend(const Job* job, floating* row, floating* costs) noexcept nogil:
-    cdef Py_ssize_t nodes = job.classes - 1, lanes = job.classifier.kernels.lanes, i
-    cdef Py_ssize_t whole = nodes - nodes % lanes
-    cdef floating* one_costs = costs + whole + lanes
-    cdef Split split
-    cdef floating above
-    job.classifier.kernels.softplus(<char*>row, whole, <char*>costs, <char*>one_costs, NULL)
-    for i in range(whole, whole + lanes):
-        costs[i] = row[i] if i < nodes else 0
-    job.classifier.kernels.softplus(
-        <char*>(costs + whole), nodes - whole, <char*>(costs + whole), <char*>(one_costs + whole), NULL
-    )
-    row[job.splits[0].kept if nodes else 0] = 0
-    for i in range(nodes):
-        split = job.splits[i]
-        above = row[split.kept]
-        row[split.kept] = above - costs[split.node]
-        row[split.added] = above - one_costs[split.node]
-
-
-cdef void descend_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+cdef void descend_groups(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
     cdef const Job* job = <const Job*>task
-    cdef char* costs = job.scratch + thread * job.scratch_bytes
-    cdef Py_ssize_t sample
-    for sample in range(first, stop):
-        if job.classifier.kernels.itemsize == 4:
-            descend(job, <float*>job.out + sample * job.classes, <float*>costs)
-        else:
-            descend(job, <double*>job.out + sample * job.classes, <double*>costs)
+    cdef const Kernels* kernels = job.classifier.kernels
+    cdef Descent descent
+    cdef Py_ssize_t group, sample
+    for group in range(first, stop):
+        sample = group * job.group_size
+        descent = Descent(
+            job.out + sample * job.classes * kernels.itemsize,
+            min(job.group_size, job.samples - sample), job.classes, job.splits,
+            job.scratch + thread * job.scratch_bytes,
+        )
+        kernels.descend(&descent)
 
 
 cdef Status run_phase(
@@ -136,7 +120,7 @@ cdef Status run_phase(
         return OUT_OF_MEMORY
     job.scratch = reserve(&arena, 0)
     cdef Status status = run_watched_chunks(
-        logit_blocks if multiplying else descend_rows, job, count, nanoseconds_each, threads
+        logit_blocks if multiplying else descend_groups, job, count, nanoseconds_each, threads
     )
     free(arena.allocation)
     return status
@@ -148,7 +132,9 @@ cdef Status find_log_probs(
 ) noexcept nogil:
     cdef Py_ssize_t node_blocks = (classes - 1 + NODE_BLOCK - 1) // NODE_BLOCK
     cdef Py_ssize_t blocks = node_blocks * ((samples + SAMPLE_BLOCK - 1) // SAMPLE_BLOCK)
-    cdef Job job = Job(classifier[0], samples, splits, classes, node_blocks, out, NULL, 0)
+    cdef Py_ssize_t lanes = classifier.kernels.lanes
+    cdef Py_ssize_t group_size = 1 if 3 * samples <= lanes else lanes
+    cdef Job job = Job(classifier[0], samples, splits, classes, node_blocks, group_size, out, NULL, 0)
     cdef double total = nanoseconds_per_class(classifier, samples) * samples * classes
     cdef Arena panels = Arena(NULL, 0), costs = Arena(NULL, 0)
     cdef Matrix matrix
@@ -157,6 +143,7 @@ cdef Status find_log_probs(
         lay_out_block(&job, &matrix, &panels, min(<Py_ssize_t>NODE_BLOCK, classes))
         status = run_phase(&job, True, blocks, total / blocks, panels)
     if status == DONE:
-        reserve(&costs, 2 * (classes * classifier.kernels.itemsize + CACHE_LINE))
-        status = run_phase(&job, False, samples, 20 + 1.5 * classes, costs)
+        reserve(&costs, 3 * (classes * group_size + lanes) * classifier.kernels.itemsize)
+        status = run_phase(&job, False, (samples + group_size - 1) // group_size,
+                           50 + (2.0 + group_size) * classes, costs)
     return status

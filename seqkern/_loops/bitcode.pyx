@@ -15,7 +15,8 @@ cdef enum:
     STRETCH = 64
 
 # From this row size on, BLAS's dot is as fast as the inline one, which shares x between rows.
-cdef Py_ssize_t BLAS_ROW_BYTES = 1 << 30
+# Its axpy is never used: with a zero factor it skips the row, and so loses NaN.
+cdef Py_ssize_t BLAS_ROW_BYTES = 4096
 # Some tens of microseconds a chunk.
 cdef Py_ssize_t SAMPLE_CHUNK = 64
 
@@ -30,7 +31,9 @@ cdef inline void logits_as(
         c.kernels.dot_rows(&c.weight, nodes, upcoming, count, x, <char*>logits)
     else:
         for j in range(count):
-            logits[j] = blas.dot(sizeof(floating), c.weight.width, c.weight.data + nodes[j] * size, x)
+            logits[j] = blas.dot(
+                sizeof(floating), c.weight.width, c.weight.data + nodes[j] * size, x
+            )
     if c.bias:
         for j in range(count):
             prefetch(<const floating*>c.bias + upcoming[j])

@@ -1,5 +1,7 @@
 from libc.stdint cimport int32_t, int64_t
 
+from seqkern._simd.table cimport Kernels
+
 # The caller's int32 or int64 array, read in place.
 cdef struct Indices:
     const void* data
@@ -24,9 +26,11 @@ cdef inline int64_t index_at(Indices indices, Py_ssize_t i) noexcept nogil:
 
 
 cdef Py_ssize_t first_outside(
-    Indices indices, Py_ssize_t count, int64_t low, int64_t stop
+    const Kernels* kernels, Indices indices, Py_ssize_t count, int64_t low, int64_t stop
 ) noexcept nogil
 cdef const int64_t* resolve(
     const Selection* selection, Py_ssize_t first, Py_ssize_t count, int64_t* buffer
 ) noexcept nogil
-cdef Py_ssize_t first_unresolvable(const Selection* selection) noexcept nogil
+cdef Py_ssize_t first_unresolvable(
+    const Kernels* kernels, const Selection* selection
+) noexcept nogil

@@ -1,39 +1,37 @@
 """Checks index arrays, and turns them into row numbers."""
 
-from libc.stdint cimport INT32_MAX, INT32_MIN, uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 
-ctypedef fused word:
-    uint32_t
-    uint64_t
+from seqkern._loops.platform cimport shared_add
+from seqkern._loops.rows cimport run_copy
 
 ctypedef fused integer:
     int32_t
     int64_t
 
+cdef struct Check:
+    const Kernels* kernels
+    Indices indices
+    int64_t low
+    int64_t stop
+    int64_t suspects
 
-cdef inline bint any_outside(
-    const word* values, Py_ssize_t count, word low, word last
-) noexcept nogil:
-    # Collecting sign bits vectorises even where 64-bit comparisons do not.
-    cdef word signs = 0
-    cdef Py_ssize_t i
-    for i in range(count):
-        signs |= (values[i] - low) | (last - values[i])
-    return signs >> (8 * sizeof(word) - 1)
+
+cdef void check_part(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Check* job = <Check*>task
+    cdef const char* start = <const char*>job.indices.data + first * (8 if job.indices.wide else 4)
+    if job.kernels.maybe_outside(start, job.indices.wide, stop - first, job.low, job.stop):
+        shared_add(&job.suspects, 1)
 
 
 cdef Py_ssize_t first_outside(
-    Indices indices, Py_ssize_t count, int64_t low, int64_t stop
+    const Kernels* kernels, Indices indices, Py_ssize_t count, int64_t low, int64_t stop
 ) noexcept nogil:
     """The position of the first index outside [low, stop), or -1."""
+    cdef Check job = Check(kernels, indices, low, stop, 0)
     cdef Py_ssize_t i
-    cdef bint suspect
-    if indices.wide:
-        suspect = any_outside[uint64_t](<const uint64_t*>indices.data, count, low, stop - 1)
-    else:
-        suspect = any_outside[uint32_t](<const uint32_t*>indices.data, count,
-                                        max(low, INT32_MIN), min(stop - 1, INT32_MAX))
-    if suspect:
+    run_copy(check_part, &job, count, 2)  # reading an index takes as long as copying 2 bytes
+    if job.suspects:
         for i in range(count):
             if not low <= index_at(indices, i) < stop:
                 return i
@@ -80,12 +78,14 @@ cdef const int64_t* resolve(
     return buffer
 
 
-cdef Py_ssize_t first_unresolvable(const Selection* selection) noexcept nogil:
+cdef Py_ssize_t first_unresolvable(
+    const Kernels* kernels, const Selection* selection
+) noexcept nogil:
     """The position of the first index outside [-size, size) for its axis, or -1."""
     cdef Selection s = selection[0]
     cdef Py_ssize_t i, axis
     if s.depth == 1:
-        return first_outside(s.indices, s.count, -s.sizes[0], s.sizes[0])
+        return first_outside(kernels, s.indices, s.count, -s.sizes[0], s.sizes[0])
     for i in range(s.count):
         for axis in range(s.depth):
             if not -s.sizes[axis] <= index_at(s.indices, i * s.depth + axis) < s.sizes[axis]:

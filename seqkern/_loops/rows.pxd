@@ -10,6 +10,10 @@ cdef enum:
     LONG_ROW = 256
     # By the end of this many bytes, the hardware has seen the pattern and takes over.
     LONGEST_PREFETCH = 2048
+    # Scalars moved per turn of a loop, whose own cost would otherwise equal theirs.
+    SCALAR_RUN = 8
+    # Scalars to fetch ahead: at a few cycles each, about the latency of the last cache.
+    SCALARS_AHEAD = 48
 
 
 cdef inline void copy_ends(

@@ -1,5 +1,6 @@
 """The one row copy: strided, from listed rows, or to listed rows."""
 
+from seqkern._loops.platform cimport prefetch
 from seqkern._loops.threads cimport run_chunks, team_size
 
 # One core's pace at copying data that is not in its own caches.
@@ -34,10 +35,24 @@ cdef inline void move(
         copy_row(row_at(target, put, i), row_at(source, take, i), size)
 
 
+cdef inline void take_scalars(
+    char* target, const char* source, const int64_t* rows, Py_ssize_t count, size_t size, bint cold
+) noexcept nogil:
+    cdef Py_ssize_t done = 0, i
+    while done + SCALAR_RUN + (SCALARS_AHEAD if cold else 0) <= count:
+        for i in range(SCALAR_RUN):
+            if cold:
+                prefetch(source + rows[done + i + SCALARS_AHEAD] * size)
+            memcpy(target + (done + i) * size, source + rows[done + i] * size, size)
+        done += SCALAR_RUN
+    for i in range(done, count):
+        memcpy(target + i * size, source + rows[i] * size, size)
+
+
 cdef inline void move_any_size(
     Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size, bint cold
 ) noexcept nogil:
-    # A constant size leaves only the moves. Scalars are so cheap that many are in flight anyway.
+    # A constant size leaves only the moves.
     if size == 4:
         move(target, put, source, take, count, 4, False)
     elif size == 8:
@@ -68,8 +83,13 @@ cdef void take_rows(
     char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
     const int64_t* source_rows, Py_ssize_t count, Py_ssize_t size, bint cold,
 ) noexcept nogil:
-    move_any_size(Side(target, target_stride, NULL), False,
-                  Side(<char*>source, source_stride, source_rows), True, count, size, cold)
+    if size == target_stride == source_stride == 4:
+        take_scalars(target, source, source_rows, count, 4, cold)
+    elif size == target_stride == source_stride == 8:
+        take_scalars(target, source, source_rows, count, 8, cold)
+    else:
+        move_any_size(Side(target, target_stride, NULL), False,
+                      Side(<char*>source, source_stride, source_rows), True, count, size, cold)
 
 
 cdef void put_rows(

@@ -22,6 +22,7 @@ cdef struct Marks:
 
 cdef void scatter_add(const Scatter* job) noexcept nogil
 cdef void clear(char* data, Py_ssize_t size) noexcept nogil
+cdef void touch_pages(char* zeros, Py_ssize_t size) noexcept nogil
 cdef Py_ssize_t mark_rows(const Selection* selection, Marks* marks) noexcept nogil
 cdef void rank_rows(
     const Selection* selection, const Marks* marks, int64_t* unique, int64_t* ranks

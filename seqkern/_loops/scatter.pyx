@@ -1,6 +1,6 @@
 """The one scatter-add, and the bookkeeping that makes its result sparse.
 
-Each target row belongs to one thread, which adds to it in index order. So the sums have the same
+Each number of the target belongs to one thread, which adds to it in index order. So the sums have the same
 bits at any thread count, with no locks and no partial copies.
 """
 
@@ -8,15 +8,17 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memset
 
 from seqkern._loops.indices cimport ROW_BUFFER, resolve
-from seqkern._loops.memory cimport CACHE_LINE, NEAR_CACHE_BYTES
+from seqkern._loops.memory cimport CACHE_LINE, NEAR_CACHE_BYTES, round_up
 from seqkern._loops.rows cimport run_copy
 from seqkern._loops.threads cimport run_chunks, team_size
 from seqkern._simd.table cimport Additions
 
-# Rows are owned in runs of at least this size, so that threads seldom write to one cache line.
-cdef Py_ssize_t OWNED_BYTES = 4096
+# Narrow rows are owned a page at a time, so that threads seldom write to one cache line.
+cdef Py_ssize_t PAGE_BYTES = 4096
+# Rows with this much for each owner are split by columns, which balances any indices.
+cdef Py_ssize_t STRIP_BYTES = 1024
 # Every owner reads all the indices, at about this cost each.
-cdef double NANOSECONDS_TO_SKIP = 1.2
+cdef double NANOSECONDS_TO_SKIP = 2
 
 cdef struct Job:
     Scatter scatter
@@ -24,14 +26,15 @@ cdef struct Job:
     bint cold
     int owners
     int shift
+    Py_ssize_t strip  # columns per owner, or 0 if they own rows
 
 
 cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t first) noexcept nogil:
     """The additions of one block from entry `first` on, with their target rows still to be set."""
     cdef const Scatter* s = &job.scatter
     cdef Additions a = Additions(
-        s.target + block * s.selection.rows * job.row_bytes, s.source, s.width, 0, NULL, NULL, NULL,
-        NULL, s.scale, job.cold,
+        s.target + block * s.selection.rows * job.row_bytes, s.source, s.width, s.width, 0, NULL,
+        NULL, NULL, NULL, s.scale, job.cold,
     )
     if s.source_rows:
         a.source_rows = s.source_rows + first
@@ -77,7 +80,11 @@ cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) no
                 rows, resolved = resolve(selection, first, count, buffer), first
             a = additions(job, block, first)
             a.target_rows, a.count = rows, count
-            if job.owners > 1:
+            if job.strip:
+                a.width = max(0, min(job.strip, a.pitch - owner * job.strip))
+                a.target += owner * job.strip * job.scatter.kernels.itemsize
+                a.source += owner * job.strip * job.scatter.kernels.itemsize
+            elif job.owners > 1:
                 a.target_rows, a.entries = kept, entries
                 a.count = keep_owned(job, owner, rows, count, kept, entries)
             job.scatter.kernels.add_rows(&a)
@@ -88,7 +95,7 @@ cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) no
 
 
 cdef void scatter_add(const Scatter* scatter) noexcept nogil:
-    cdef Job job = Job(scatter[0], scatter.width * scatter.kernels.itemsize, False, 1, 0)
+    cdef Job job = Job(scatter[0], scatter.width * scatter.kernels.itemsize, False, 1, 0, 0)
     if job.row_bytes == 0 or scatter.selection.count == 0 or scatter.blocks == 0:
         return
     job.cold = scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
@@ -98,8 +105,10 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
     if scatter.blocks < threads:
         job.owners = max(1, <int>min(each / NANOSECONDS_TO_SKIP, threads // scatter.blocks))
         # Wide rows share only their end lines, and single rows balance the threads best.
-        while job.row_bytes < 4 * CACHE_LINE and job.row_bytes << job.shift < OWNED_BYTES:
+        while job.row_bytes < 4 * CACHE_LINE and job.row_bytes << job.shift < PAGE_BYTES:
             job.shift += 1
+        if job.row_bytes >= job.owners * STRIP_BYTES:
+            job.strip = round_up((scatter.width + job.owners - 1) // job.owners, 16)
     cdef Py_ssize_t parts = scatter.blocks * job.owners
     run_chunks(add_part, &job, parts, 1 + parts // (8 * threads), min(threads, parts))
 
@@ -110,6 +119,19 @@ cdef void clear_range(void* data, Py_ssize_t first, Py_ssize_t stop, int _thread
 
 cdef void clear(char* data, Py_ssize_t size) noexcept nogil:
     run_copy(clear_range, data, size, 1)
+
+
+cdef void touch_range(void* data, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Py_ssize_t page
+    for page in range(first, stop):
+        (<char*>data)[page * PAGE_BYTES] = 0
+
+
+cdef void touch_pages(char* zeros, Py_ssize_t size) noexcept nogil:
+    """Fault pages in by writing. An addition reads first, which would fault each page twice."""
+    cdef Py_ssize_t pages = size // PAGE_BYTES
+    # A chunk spans a few huge pages, so that two threads seldom wait for the same one.
+    run_chunks(touch_range, zeros, pages, 2048, team_size(pages * 200.0, pages // 2048))
 
 
 cdef inline int64_t count_bits(uint64_t bits) noexcept nogil:

@@ -6,14 +6,16 @@ from libc.string cimport memcpy, memset
 
 from seqkern._loops.all_classes cimport nanoseconds_per_class
 from seqkern._loops.bitcode cimport find_logits, nanoseconds_per_node
-from seqkern._loops.memory cimport CACHE_LINE, OUT_OF_MEMORY, round_up
+from seqkern._loops.memory cimport CACHE_LINE, DONE, OUT_OF_MEMORY, round_up
 from seqkern._loops.threads cimport ChunkTask, run_watched_chunks, team_size
 from seqkern._loops.trees cimport child_of
 
 # A visit waits for its logit, then for the softplus, then for the heap.
 cdef double VISIT_NANOSECONDS = 50
 # The search may cost this share of computing every class before that is done instead.
-cdef double SEARCH_SHARE = 0.5
+cdef double SEARCH_SHARE = 0.4
+# If the search gives up on all these first samples, it gives up much sooner on the others.
+cdef Py_ssize_t TRIAL_SAMPLES = 8
 
 cdef struct Candidate:
     double log_prob
@@ -26,6 +28,7 @@ cdef struct Heap:
 cdef struct Job:
     Search search
     Py_ssize_t most_visits
+    Py_ssize_t skipped  # samples that are searched already
     Candidate* heaps
     Py_ssize_t heap_capacity  # per thread
     const int64_t* samples
@@ -151,7 +154,7 @@ cdef void search_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread
     cdef const Job* job = <const Job*>task
     cdef Py_ssize_t sample
     for sample in range(first, stop):
-        search_sample(job, sample, Heap(job.heaps + thread * job.heap_capacity, 0))
+        search_sample(job, job.skipped + sample, Heap(job.heaps + thread * job.heap_capacity, 0))
 
 
 cdef void select_row(const Job* job, Py_ssize_t row, Heap heap) noexcept nogil:
@@ -208,8 +211,18 @@ cdef Status search_best(const Search* search) noexcept nogil:
     job.most_visits = <Py_ssize_t>(SEARCH_SHARE * search.tree.classes * dense / visit)
     if job.most_visits < fewest:
         job.most_visits = 0
-    return run_with_heaps(search_range, &job, search.samples,
-                          5 + visit * min(4 * fewest, job.most_visits), job.most_visits)
+    cdef double each = 5 + visit * min(4 * fewest, job.most_visits)
+    cdef Py_ssize_t trials = min(search.samples, TRIAL_SAMPLES), failures = 0, sample
+    job.skipped = 0
+    cdef Status status = run_with_heaps(search_range, &job, trials, each, job.most_visits)
+    if status != DONE or trials == search.samples:
+        return status
+    for sample in range(trials):
+        failures += search.labels[sample * search.k] == UNSETTLED
+    if failures == trials:
+        job.most_visits //= 8
+    job.skipped = trials
+    return run_with_heaps(search_range, &job, search.samples - trials, each, job.most_visits)
 
 
 cdef Status select_best(

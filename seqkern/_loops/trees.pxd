@@ -1,6 +1,7 @@
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t
 
 from seqkern._loops.indices cimport Indices
+from seqkern._simd.table cimport Split
 
 # A full binary tree. A vertex is an inner node's number, or ~label for a leaf.
 cdef struct Tree:
@@ -21,13 +22,6 @@ cdef struct Paths:
 cdef enum:
     # How many entries ahead of a walk its weight rows are fetched: about one path.
     NODES_AHEAD = 16
-
-# One step of a pass from the root down, in place over one number per class. A node's number lies
-# at `kept`, where its child for bit 0 takes over; its child for bit 1 begins at `added`.
-cdef struct Split:
-    uint32_t node
-    uint32_t kept
-    uint32_t added
 
 
 cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept nogil:

@@ -1,5 +1,7 @@
 """Builds code trees, and finds the paths through them."""
 
+from libc.stdint cimport uint32_t
+
 from seqkern._loops.indices cimport index_at
 from seqkern._loops.threads cimport run_chunks, team_size
 

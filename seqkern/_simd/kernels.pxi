@@ -2,7 +2,7 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 
-from seqkern._simd cimport gates, packing, row_math, softplus, tile
+from seqkern._simd cimport descent, gates, packing, ranges, row_math, softplus, tile
 from seqkern._simd.table cimport Kernels
 from seqkern._simd.vector cimport LANES, TILE_ROWS, real
 
@@ -20,5 +20,7 @@ kernels.dot_rows = row_math.dot_rows
 kernels.combine_rows = row_math.combine_rows
 kernels.add_rows = row_math.add_rows
 kernels.softplus = softplus.softplus
+kernels.maybe_outside = ranges.maybe_outside
+kernels.descend = descent.descend
 
 table = PyCapsule_New(&kernels, "seqkern.Kernels", NULL)

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from seqkern._loops.memory cimport CACHE_LINE
 from seqkern._loops.platform cimport prefetch
-from seqkern._loops.rows cimport prefetch_row, rows_in_flight
+from seqkern._loops.rows cimport SCALAR_RUN, SCALARS_AHEAD, prefetch_row, rows_in_flight
 from seqkern._simd.table cimport Additions, Table
 from seqkern._simd.vector cimport LANES, fma, load, real, splat, store, total, vec
 
@@ -126,40 +126,57 @@ cdef inline void add_row(
         target[done + k] = held[k]
 
 
-cdef inline void add_rows_of_width(Additions a, Py_ssize_t width, bint plain) noexcept nogil:
+cdef inline void add_rows_of_width(Additions a, Py_ssize_t width, Py_ssize_t pitch) noexcept nogil:
     cdef real* target = <real*>a.target
     cdef const real* source = <const real*>a.source
-    cdef const real* factors = <const real*>a.factors
     cdef Py_ssize_t size = width * sizeof(real), i, entry, row
-    cdef Py_ssize_t ahead = rows_in_flight(size) if a.cold else a.count
+    cdef Py_ssize_t ahead = rows_in_flight(size)
     cdef real factor = a.scale
     for i in range(a.count):
-        if i + ahead < a.count:
-            prefetch_row(<char*>(target + a.target_rows[i + ahead] * width), size)
-            if not plain and a.entries and not a.source_rows:
-                prefetch_row(<char*>(source + a.entries[i + ahead] * width), size)
-        row = entry = i if plain or not a.entries else a.entries[i]
-        if not plain:
-            row = a.source_rows[entry] if a.source_rows else entry
-            factor = factors[entry] if factors else factor
-        add_row(target + a.target_rows[i] * width, source + row * width, factor, width)
+        if a.cold and i + ahead < a.count:
+            prefetch_row(<char*>(target + a.target_rows[i + ahead] * pitch), size)
+        # The hardware cannot follow a source of which only some rows are ours.
+        if a.entries and not a.source_rows and i + ahead < a.count:
+            prefetch_row(<char*>(source + a.entries[i + ahead] * pitch), size)
+        entry = a.entries[i] if a.entries else i
+        row = a.source_rows[entry] if a.source_rows else entry
+        if a.factors:
+            factor = (<const real*>a.factors)[entry]
+        add_row(target + a.target_rows[i] * pitch, source + row * pitch, factor, width)
+
+
+cdef inline void add_scalars(Additions a, bint cold) noexcept nogil:
+    cdef real* target = <real*>a.target
+    cdef const real* source = <const real*>a.source
+    cdef real factor = a.scale
+    cdef Py_ssize_t done = 0, i
+    while done + SCALAR_RUN + (SCALARS_AHEAD if cold else 0) <= a.count:
+        for i in range(SCALAR_RUN):
+            if cold:
+                prefetch(target + a.target_rows[done + i + SCALARS_AHEAD])
+            target[a.target_rows[done + i]] += factor * source[done + i]
+        done += SCALAR_RUN
+    for i in range(done, a.count):
+        target[a.target_rows[i]] += factor * source[i]
 
 
 cdef inline void add_rows(const Additions* additions) noexcept nogil:
     cdef Additions a = additions[0]
-    cdef bint plain = not (a.entries or a.source_rows or a.factors)
     # Constant widths spare the narrowest rows a loop that would cost more than their arithmetic.
-    if a.width == 1 and plain:
-        add_rows_of_width(a, 1, True)
-    elif a.width == 1:
-        add_rows_of_width(a, 1, False)
-    elif a.width == 2:
-        add_rows_of_width(a, 2, False)
-    elif a.width == 4:
-        add_rows_of_width(a, 4, False)
-    elif a.width == 8:
-        add_rows_of_width(a, 8, False)
-    elif a.width == 16:
-        add_rows_of_width(a, 16, False)
+    if a.pitch == 1 and not (a.entries or a.source_rows or a.factors):
+        if a.cold:
+            add_scalars(a, True)
+        else:
+            add_scalars(a, False)
+    elif a.pitch == 1:
+        add_rows_of_width(a, 1, 1)
+    elif a.pitch == 2:
+        add_rows_of_width(a, 2, 2)
+    elif a.pitch == 4:
+        add_rows_of_width(a, 4, 4)
+    elif a.pitch == 8:
+        add_rows_of_width(a, 8, 8)
+    elif a.pitch == 16:
+        add_rows_of_width(a, 16, 16)
     else:
-        add_rows_of_width(a, a.width, False)
+        add_rows_of_width(a, a.width, a.pitch)

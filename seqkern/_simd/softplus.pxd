@@ -26,13 +26,14 @@ cdef inline vec log1p_exp_minus_abs(vec u) noexcept nogil:
     cdef vec above = e.scale * fma(e.rest, p.odd, p.even)
     cdef vec s = above / fma(splat(2), fma(-e.rest, p.odd, p.even), above)
     # The floor changes no result, and keeps the square clear of the slow subnormals.
-    cdef vec square = at_least(s, splat(1e-10))
+    cdef vec square = at_least(s, splat(1e-9))
     square = square * square
-    # Each term of the series is under a ninth of the one before.
-    cdef int terms = 7 if REAL_BITS == 32 else 16, k
-    cdef vec series = splat(2.0 / (2 * terms - 1))
-    for k in range(terms - 2, -1, -1):
-        series = fma(square, series, splat(2.0 / (2 * k + 1)))
+    # Each term of the series is under a ninth of the one before. Pairs shorten the chain.
+    cdef int pairs = 4 if REAL_BITS == 32 else 8, k
+    cdef vec series = splat(0), pair
+    for k in range(pairs - 1, -1, -1):
+        pair = fma(square, splat(2.0 / (4 * k + 3)), splat(2.0 / (4 * k + 1)))
+        series = pair if k == pairs - 1 else fma(square * square, series, pair)
     return s * series
 
 

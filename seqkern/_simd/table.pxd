@@ -1,7 +1,7 @@
 # What a target offers the loops. There is one table per float type, so pointers are untyped.
 # Strides count bytes; all other sizes count numbers.
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
 
 cdef enum Activation:  # Paddle's numbering
@@ -65,6 +65,7 @@ cdef struct Additions:
     char* target
     const char* source
     Py_ssize_t width
+    Py_ssize_t pitch  # numbers from one row to the next, on both sides
     Py_ssize_t count
     const int64_t* target_rows
     const int64_t* entries
@@ -72,6 +73,21 @@ cdef struct Additions:
     const char* factors
     double scale
     bint cold  # fetch the target's rows ahead
+
+# One step of a pass from the root down, in place over one number per class. A node's number lies
+# at `kept`, where its child for bit 0 takes over; its child for bit 1 begins at `added`.
+cdef struct Split:
+    uint32_t node
+    uint32_t kept
+    uint32_t added
+
+# Up to a vector's lanes of rows, each with a logit per node in and a log-probability per class out.
+cdef struct Descent:
+    char* rows
+    Py_ssize_t samples
+    Py_ssize_t classes
+    const Split* splits
+    char* scratch  # 3 * (classes + 1) vectors; for one sample, 3 * (classes + lanes) numbers
 
 ctypedef void (*GateKernel)(
     const GateRule* rule, const char* projected, char* lanes, Py_ssize_t count
@@ -93,5 +109,7 @@ cdef struct Kernels:
     void (*combine_rows)(
         const Table*, const int64_t*, Py_ssize_t, const char*, char*
     ) noexcept nogil
+    bint (*maybe_outside)(const void*, bint, Py_ssize_t, int64_t, int64_t) noexcept nogil
+    void (*descend)(const Descent*) noexcept nogil
     void (*add_rows)(const Additions*) noexcept nogil
     void (*softplus)(const char*, Py_ssize_t, char*, char*, char*) noexcept nogil
