@@ -19,10 +19,14 @@ SECTIONS = {
     "gru_unit": "paddle_ops.gru_unit",
     "layout": "layout.copies",
     "reverse": "layout.scalar_reverse",
+    "training": "training.batches",
+    "torch_small": "training.small_calls",
+    "scaling": "training.scaling",
     "gather": "indexing.grid",
     "gather_other": "indexing.special",
     "tree_loss": "trees.losses",
     "tree_predict": "trees.prediction",
+    "language_model": "language_model.training",
     "g2p": "examples.g2p",
 }
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")

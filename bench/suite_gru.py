@@ -23,6 +23,21 @@ class Inference:
         self.gru.final_state(self.x, self.offsets)
 
 
+class Training:
+    params = (list(WORKLOADS), [1, 2])
+    param_names = ("workload", "threads")
+
+    def setup(self, name: str, threads: int) -> None:
+        sk.set_num_threads(threads)
+        self.weights, self.x, self.offsets = WORKLOADS[name].build()
+        self.grad_y = normal((len(self.x), WORKLOADS[name].hidden))
+
+    def time_gradients(self, *_: object) -> None:
+        sk.GRU(*self.weights).vjp(self.x, self.offsets).backward(self.grad_y)
+
+    peakmem_gradients = time_gradients
+
+
 class Error:
     params = (list(WORKLOADS),)
     param_names = ("workload",)

@@ -40,6 +40,14 @@ def make_cell(
     reverse: bool,
     precision: str,
 ) -> Cell: ...
+def borrowing_cell(
+    weight_ih: Array,
+    weight_hh: Array,
+    bias_ih: Array | None,
+    bias_hh: Array | None,
+    reverse: bool,
+    rows: int,
+) -> Cell: ...
 def embedding_table(cell: Cell, table: ArrayLike) -> Array: ...
 def embed_cell(cell: Cell, table: Array) -> Cell: ...
 
@@ -54,6 +62,15 @@ class Network:
     ) -> Array: ...
     def step(self, x: ArrayLike, h: ArrayLike, out: Array | None) -> Array: ...
 
+@final
+class Tape:
+    def backward(
+        self, grad_y: ArrayLike | None, grad_h: ArrayLike | None, for_x: bool = True
+    ) -> tuple[Array, Array | None, list[tuple[Array, Array, Array | None, Array | None]]]: ...
+
+def record(
+    network: Network, x: ArrayLike, offsets: ArrayLike | None, h0: ArrayLike | None
+) -> tuple[Array, Array, Tape]: ...
 def search_grnn(x: ArrayLike, offsets: ArrayLike, wi: ArrayLike, wh: ArrayLike) -> Array: ...
 def dynamic_gru(
     input: ArrayLike,

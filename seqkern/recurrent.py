@@ -1,7 +1,7 @@
 """GRU layers and stacks of them."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from seqkern._types import Activation, Array
 
 Precision: TypeAlias = Literal["full"]
 Level: TypeAlias = "GRU | tuple[GRU, GRU]"
+_Gradients = TypeVar("_Gradients", covariant=True)
 
 
 class GRUOutput(NamedTuple):
@@ -27,6 +28,40 @@ class GRUWeights(NamedTuple):
     weight_hh: Array
     bias_ih: Array | None
     bias_hh: Array | None
+
+
+class GRUGradients(NamedTuple):
+    """The gradients of a GRU's inputs. Each is None if that input was not given."""
+
+    x: Array
+    h0: Array | None
+    weight_ih: Array
+    weight_hh: Array
+    bias_ih: Array | None
+    bias_hh: Array | None
+
+
+class StackGradients(NamedTuple):
+    """The gradients of a stack's inputs, with one entry of `weights` per GRU, in state order."""
+
+    x: Array
+    h0: Array | None
+    weights: list[GRUWeights]
+
+
+class Backward(Protocol[_Gradients]):
+    """Maps the gradients of `y` and `h`, zeros by default, to those of the inputs."""
+
+    def __call__(
+        self, grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None
+    ) -> _Gradients: ...
+
+
+class ResultAndBackward(NamedTuple, Generic[_Gradients]):
+    """The results of ``vjp``."""
+
+    result: GRUOutput
+    backward: Backward[_Gradients]
 
 
 class _Model:
@@ -258,6 +293,43 @@ class GRU(_FeatureModel):
         """float32 or float64: the type of all arithmetic and results."""
         return self._weights.weight_hh.dtype
 
+    def vjp(
+        self, x: ArrayLike, offsets: ArrayLike | None = None, h0: ArrayLike | None = None
+    ) -> ResultAndBackward[GRUGradients]:
+        """Run over whole sequences, and return a function for the gradients.
+
+        It keeps 5H numbers per row for as long as `backward` lives.
+
+        Parameters
+        ----------
+        x, offsets, h0
+            As in a call of the model. They must not change before `backward` runs.
+
+        Returns
+        -------
+        result : (y, h)
+        backward : callable
+            ``backward(grad_y=None, grad_h=None)`` gives the gradients of ``(x, h0, weight_ih,
+            weight_hh, bias_ih, bias_hh)``, with None for what was not given. It may be called more
+            than once.
+
+        Examples
+        --------
+        >>> gru = sk.GRU(np.zeros((3, 1)), np.zeros((3, 1)))
+        >>> (y, h), backward = gru.vjp([[1.0], [1.0]], h0=[0.8])
+        >>> backward(grad_h=[1.0]).h0
+        array([0.25])
+        """
+        y, h, tape = _core.record(self._network, x, offsets, h0)
+
+        def backward(
+            grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None
+        ) -> GRUGradients:
+            grad_x, grad_h0, (weights,) = tape.backward(grad_y, grad_h)
+            return GRUGradients(grad_x, grad_h0, *weights)
+
+        return ResultAndBackward(GRUOutput(y, h), backward)
+
     def with_weights(
         self,
         weight_ih: ArrayLike,
@@ -375,6 +447,30 @@ class GRUStack(_FeatureModel):
     def dtype(self) -> np.dtype[Any]:
         """float32 or float64: the type of all arithmetic and results."""
         return self._grus[0][0].dtype
+
+    def vjp(
+        self, x: ArrayLike, offsets: ArrayLike | None = None, h0: ArrayLike | None = None
+    ) -> ResultAndBackward[StackGradients]:
+        """As `GRU.vjp`, but `backward` gives the gradients of ``(x, h0, weights)``.
+
+        ``weights`` has a ``(weight_ih, weight_hh, bias_ih, bias_hh)`` per GRU, in state order.
+
+        Examples
+        --------
+        >>> stack = sk.GRUStack([sk.GRU(np.ones((6, 2)), np.ones((6, 2)))] * 3)
+        >>> (y, h), backward = stack.vjp(np.ones((5, 2)))
+        >>> [each.weight_ih.shape for each in backward(np.ones_like(y)).weights]
+        [(6, 2), (6, 2), (6, 2)]
+        """
+        y, h, tape = _core.record(self._network, x, offsets, h0)
+
+        def backward(
+            grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None
+        ) -> StackGradients:
+            grad_x, grad_h0, weights = tape.backward(grad_y, grad_h)
+            return StackGradients(grad_x, grad_h0, [GRUWeights(*each) for each in weights])
+
+        return ResultAndBackward(GRUOutput(y, h), backward)
 
     def with_precision(self, name: Precision) -> Self:
         """Make a copy whose GRUs all compute at another precision.

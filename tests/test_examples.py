@@ -1,10 +1,11 @@
 import importlib.util
 import os
+import re
 
 import pytest
 
 import g2p
-from support import TESTS, run_python
+from support import TESTS, optional, run_python
 
 EXAMPLES = TESTS.parent / "examples"
 
@@ -37,3 +38,20 @@ def test_g2p_reads_files_as_people_save_them(tmp_path):
         file.write_bytes(content)
         with pytest.raises(SystemExit, match=message):
             g2p.read_words([], file)
+
+
+def test_the_language_model_beats_a_unigram_model():
+    optional("tqdm")
+    output = run_python(EXAMPLES / "language_model.py", "--epochs", 1).stdout
+    ours, unigram = re.search(r"perplexity: (\S+) \(unigram: (\S+)\)", output).groups()
+    assert float(ours) < 0.7 * float(unigram)
+    assert all(label in output for label in ("tokens a second", "After 'the", "A sample:"))
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "0 different"), (b"\xff\xfe", "not UTF-8")])
+def test_the_language_model_explains_a_bad_file(tmp_path, content, message):
+    optional("tqdm")
+    (tmp_path / "text").write_bytes(content)
+    result = run_python(EXAMPLES / "language_model.py", tmp_path / "text", check=False)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr

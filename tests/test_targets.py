@@ -11,6 +11,7 @@ ARITHMETIC = [
     "test_activations.py",
     "test_recurrent.py",
     "test_paddle_ops.py",
+    "test_gradients.py",
     "test_indexing.py",
     "test_bitcode.py",
     "test_hsoftmax.py",

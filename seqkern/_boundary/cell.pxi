@@ -7,9 +7,11 @@ from libc.math cimport INFINITY
 from libc.stdlib cimport free
 
 from seqkern._loops.gru_layer cimport FEATURES, TOKENS, Layer, Weights, prepare_layer, project_table
+from seqkern._loops.matmul cimport FEW_ROWS
 from seqkern._loops.memory cimport CACHE_LINE
-from seqkern._simd.table cimport Activation, GateRule, Strided
+from seqkern._simd.table cimport SIGMOID, TANH, Activation, GateRule, Strided
 
+cdef tuple WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
 cdef dict ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
 
@@ -100,6 +102,39 @@ cdef class Cell:
             raise MemoryError("no memory for the prepared weights")
         return 0
 
+    cdef void use_usual_rule(self) noexcept:
+        self.layer.rule.reset_after = self.layer.rule.update_keeps_state = True
+        self.layer.rule.gate_activation, self.layer.rule.activation = SIGMOID, TANH
+        self.layer.rule.clip, self.layer.feed = INFINITY, FEATURES
+
+    cdef int load(self, weight_ih, weight_hh, bias_ih, bias_hh, bint copy, bint few_rows) except -1:
+        """Check and prepare weights in PyTorch's layout."""
+        cdef ndarray w = as_array(weight_ih, "weight_ih"), u = as_array(weight_hh, "weight_hh")
+        self.kind = common_type(w, "weight_ih", u, "weight_hh")
+        if u.ndim != 2 or u.shape[0] != 3 * u.shape[1] or u.shape[1] == 0:
+            raise ValueError(f"weight_hh must have shape (3H, H) with H >= 1, not {shape_of(u)}")
+        cdef Py_ssize_t hidden = u.shape[1]
+        if w.ndim != 2 or w.shape[0] != 3 * hidden:
+            raise ValueError(f"weight_ih must have shape ({3 * hidden}, E), not {shape_of(w)}")
+        kept = []
+        for name, array in zip(WEIGHT_NAMES, (w, u, bias_ih, bias_hh)):
+            if array is not None:
+                array = as_real(as_array(array, name), name, self.kind)
+                if len(kept) >= 2 and array.shape != (3 * hidden,):
+                    raise ValueError(f"{name} must have shape ({3 * hidden},), not {array.shape}")
+                if copy:
+                    array = frozen_copy(array, name, self.kind)
+            kept.append(array)
+        self.weights = tuple(kept)
+
+        cdef Weights weights
+        self.layer.rule.hidden, weights.inputs = hidden, w.shape[1]
+        by_gate(weights.input, kept[0], hidden, 0)
+        by_gate(weights.recurrent, kept[1], hidden, 0)
+        bias_by_gate(weights.input_bias, kept[2])
+        bias_by_gate(weights.recurrent_bias, kept[3])
+        return self.prepare(&weights, few_rows)
+
 
 def make_cell(
     weight_ih, weight_hh, bias_ih, bias_hh, *, reset_after, update_keeps_state, gate_activation,
@@ -119,30 +154,16 @@ def make_cell(
     if not isinstance(precision, str) or precision != "full":
         raise ValueError(f"precision must be 'full', not {precision!r}")
 
-    cdef ndarray w = as_array(weight_ih, "weight_ih"), u = as_array(weight_hh, "weight_hh")
-    cell.kind = common_type(w, "weight_ih", u, "weight_hh")
-    if u.ndim != 2 or u.shape[0] != 3 * u.shape[1] or u.shape[1] == 0:
-        raise ValueError(f"weight_hh must have shape (3H, H) with H >= 1, not {shape_of(u)}")
-    cdef Py_ssize_t hidden = u.shape[1]
-    if w.ndim != 2 or w.shape[0] != 3 * hidden:
-        raise ValueError(f"weight_ih must have shape ({3 * hidden}, E), not {shape_of(w)}")
-    kept = [frozen_copy(w, "weight_ih", cell.kind), frozen_copy(u, "weight_hh", cell.kind)]
-    for name, bias in (("bias_ih", bias_ih), ("bias_hh", bias_hh)):
-        if bias is not None:
-            bias = as_array(bias, name)
-            if bias.shape != (3 * hidden,):
-                raise ValueError(f"{name} must have shape ({3 * hidden},), not {bias.shape}")
-            bias = frozen_copy(bias, name, cell.kind)
-        kept.append(bias)
-    cell.weights = tuple(kept)
+    cell.load(weight_ih, weight_hh, bias_ih, bias_hh, True, False)
+    return cell
 
-    cdef Weights weights
-    cell.layer.rule.hidden, weights.inputs = hidden, w.shape[1]
-    by_gate(weights.input, kept[0], hidden, 0)
-    by_gate(weights.recurrent, kept[1], hidden, 0)
-    bias_by_gate(weights.input_bias, kept[2])
-    bias_by_gate(weights.recurrent_bias, kept[3])
-    cell.prepare(&weights, False)
+
+def borrowing_cell(weight_ih, weight_hh, bias_ih, bias_hh, bint reverse, Py_ssize_t rows):
+    """PyTorch's GRU for one call on that many rows. The weights must not change meanwhile."""
+    cdef Cell cell = Cell.__new__(Cell)
+    cell.use_usual_rule()
+    cell.layer.reverse = reverse
+    cell.load(weight_ih, weight_hh, bias_ih, bias_hh, False, rows <= FEW_ROWS)
     return cell
 
 

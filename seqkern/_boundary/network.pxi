@@ -3,7 +3,9 @@
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
-from seqkern._loops.gru_forward cimport Forward, States, run_forward
+from seqkern._loops.gru_forward cimport Forward, run_forward
+from seqkern._loops.states cimport States, from_layer
+from seqkern._simd.table cimport LANE_SLOTS
 
 
 cdef int forward(const Forward* run) except -1:
@@ -33,10 +35,8 @@ cdef States read_states(
     return States(PyArray_BYTES(states), size * sequences if each else size, size if each else 0)
 
 
-cdef inline States from_layer(States states, Py_ssize_t layer) noexcept:
-    if states.data:
-        states.data += layer * states.layer_stride
-    return states
+cdef inline States dense_states(ndarray states, Py_ssize_t sequences, Py_ssize_t size) noexcept:
+    return States(data_of(states), sequences * size, size)
 
 
 @cython.final
@@ -60,7 +60,7 @@ cdef class Network:
     cdef tuple cells
     cdef tuple widths
     cdef Layer* layers
-    cdef Py_ssize_t count, state_layers, inputs, hidden, outputs, vocabulary
+    cdef Py_ssize_t count, state_layers, inputs, hidden, state_bytes, outputs, vocabulary
     cdef bint tokens, one_chain, reversed
     cdef int kind
     cdef cnp.dtype dtype
@@ -82,6 +82,7 @@ cdef class Network:
         self.kind, self.dtype = first.kind, dtype_for(first.kind)
         self.tokens, self.vocabulary = first.layer.feed == TOKENS, first.vocabulary
         self.inputs, self.hidden = first.layer.input.panels.depth, first.layer.rule.hidden
+        self.state_bytes = self.hidden * first.layer.kernels.itemsize
         self.outputs = self.hidden * self.widths[len(levels) - 1]
 
     def __dealloc__(self):
@@ -149,17 +150,18 @@ cdef class Network:
         append(&shape, self.hidden)
         return output(out, &shape, self.dtype)
 
-    cdef int execute(self, Call call, ndarray y, ndarray h) except -1:
-        cdef Py_ssize_t size = self.hidden * self.layers.kernels.itemsize, index = 0, width, side
-        cdef States last = States(PyArray_BYTES(h), call.batch.sequences * size, size)
+    cdef int execute(self, Call call, ndarray y, ndarray h, list saved=None) except -1:
+        """`saved` has an array per cell, which gets the lanes from its second row on."""
+        cdef Py_ssize_t size = self.state_bytes, index = 0, width, side
+        cdef States last = dense_states(h, call.batch.sequences, size)
         cdef Forward run = Forward(
             self.layers, self.count, call.batch, PyArray_BYTES(call.x),
             bytes_from(call.x, call.row_axes), call.initial, last,
             data_of(y), size, NULL,
         )
-        if self.one_chain:
+        if self.one_chain and saved is None:
             return forward(&run)
-        # Opposite directions cannot share a walk, so each level's rows are stored for the next.
+        # The cells cannot share a walk, so each level's rows are stored for the next.
         cdef ndarray below = None, above
         run.layer_count = 1
         for width in self.widths:
@@ -173,6 +175,8 @@ cdef class Network:
                 run.y, run.y_stride = data_of(above), width * size
                 if run.y:
                     run.y += side * size
+                if saved is not None:
+                    run.saved = PyArray_BYTES(saved[index]) + LANE_SLOTS * size
                 forward(&run)
                 index += 1
             below = above

@@ -5,7 +5,7 @@ from libc.string cimport memset
 from seqkern._loops.gru_layer cimport PADDLE_GATES
 from seqkern._loops.matmul cimport FEW_ROWS
 from seqkern._loops.rows cimport copy_rows
-from seqkern._simd.table cimport CANDIDATE, LANE_SLOTS, MIXED, RESET, SIGMOID, TANH, UPDATE
+from seqkern._simd.table cimport CANDIDATE, LANE_SLOTS, MIXED, RESET, UPDATE
 
 
 cdef ndarray read_matrix(value, str name, Py_ssize_t columns, int kind):
@@ -45,9 +45,8 @@ def search_grnn(x, offsets, wi, wh):
     weights.inputs = w.shape[2]
     by_gate(weights.input, w, hidden, 1)
     by_gate(weights.recurrent, u, hidden, 1)
-    cell.layer.rule.hidden, cell.layer.rule.clip = hidden, INFINITY
-    cell.layer.rule.reset_after = cell.layer.rule.update_keeps_state = True
-    cell.layer.rule.gate_activation, cell.layer.rule.activation = SIGMOID, TANH
+    cell.use_usual_rule()
+    cell.layer.rule.hidden = hidden
     cell.prepare(&weights, bounds.batch.rows <= FEW_ROWS)
     return run_cell(cell, rows, bounds.batch, States(NULL, 0, 0), None)
 

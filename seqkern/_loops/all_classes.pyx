@@ -8,7 +8,14 @@ from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 
 from seqkern._loops.bitcode cimport find_logits
-from seqkern._loops.matmul cimport FEW_ROWS, Matrix, fill_matrix, lay_out_matrix, multiply
+from seqkern._loops.matmul cimport (
+    FEW_ROWS,
+    Matrix,
+    fill_matrix,
+    lay_out_matrix,
+    multiply,
+    plain_product,
+)
 from seqkern._loops.memory cimport DONE, OUT_OF_MEMORY, Arena, allocate, reserve
 from seqkern._loops.threads cimport run_watched_chunks, team_size
 from seqkern._simd.table cimport Descent, Kernels, Product, Strided
@@ -65,9 +72,9 @@ cdef void multiply_block(
     else:
         memset(bias, 0, nodes * size)
     while sample < stop:
-        product = Product(
-            c.x + sample * row, row, min(<Py_ssize_t>PRODUCT_ROWS, stop - sample), bias, 0,
-            job.out + (sample * job.classes + node) * size, job.classes * size, 0, nodes, False,
+        product = plain_product(
+            &matrix, c.x + sample * row, row, min(<Py_ssize_t>PRODUCT_ROWS, stop - sample), bias, 0,
+            job.out + (sample * job.classes + node) * size, job.classes * size,
         )
         multiply(&matrix, &product)
         sample += PRODUCT_ROWS
@@ -134,7 +141,9 @@ cdef Status find_log_probs(
     cdef Py_ssize_t blocks = node_blocks * ((samples + SAMPLE_BLOCK - 1) // SAMPLE_BLOCK)
     cdef Py_ssize_t lanes = classifier.kernels.lanes
     cdef Py_ssize_t group_size = 1 if 3 * samples <= lanes else lanes
-    cdef Job job = Job(classifier[0], samples, splits, classes, node_blocks, group_size, out, NULL, 0)
+    cdef Job job = Job(
+        classifier[0], samples, splits, classes, node_blocks, group_size, out, NULL, 0
+    )
     cdef double total = nanoseconds_per_class(classifier, samples) * samples * classes
     cdef Arena panels = Arena(NULL, 0), costs = Arena(NULL, 0)
     cdef Matrix matrix

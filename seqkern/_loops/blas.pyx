@@ -16,12 +16,13 @@ cdef Py_ssize_t SMALL_DOT = 8192
 
 cdef void add_product(
     Py_ssize_t itemsize, Py_ssize_t rows, Py_ssize_t depth, Py_ssize_t columns,
-    const char* left, Py_ssize_t left_stride, const char* right, Py_ssize_t right_stride,
-    char* out, Py_ssize_t out_stride,
+    const char* left, Py_ssize_t left_stride, Py_ssize_t left_step, const char* right,
+    Py_ssize_t right_stride, char* out, Py_ssize_t out_stride,
 ) noexcept nogil:
-    """out += left @ right."""
+    """out += left @ right. `left` steps along its depth by `left_step`, and may be a transpose."""
     cdef int m = columns, n, k = depth
-    cdef int lda = right_stride // itemsize, ldb = left_stride // itemsize
+    cdef char* form = "N" if left_step == itemsize else "T"
+    cdef int lda = right_stride // itemsize, ldb = max(left_stride, left_step) // itemsize
     cdef int ldc = out_stride // itemsize
     cdef Py_ssize_t most = max(1, SMALL_GEMM // (depth * columns))
     cdef Py_ssize_t pieces = (rows + most - 1) // most
@@ -31,10 +32,10 @@ cdef void add_product(
         n = rows // pieces
         # BLAS is column-major, so it is asked for the transpose: right' @ left'.
         if itemsize == 4:
-            sgemm("N", "N", &m, &n, &k, &one32, <float*>right, &lda, <float*>left, &ldb,
+            sgemm("N", form, &m, &n, &k, &one32, <float*>right, &lda, <float*>left, &ldb,
                   &one32, <float*>out, &ldc)
         else:
-            dgemm("N", "N", &m, &n, &k, &one64, <double*>right, &lda, <double*>left, &ldb,
+            dgemm("N", form, &m, &n, &k, &one64, <double*>right, &lda, <double*>left, &ldb,
                   &one64, <double*>out, &ldc)
         left += n * left_stride
         out += n * out_stride

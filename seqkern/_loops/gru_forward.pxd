@@ -1,12 +1,7 @@
 from seqkern._loops.batch cimport Batch
 from seqkern._loops.gru_layer cimport Layer
 from seqkern._loops.memory cimport Status
-
-# The state of layer l and sequence s is at data + l * layer_stride + s * stride.
-cdef struct States:
-    char* data
-    Py_ssize_t layer_stride
-    Py_ssize_t stride
+from seqkern._loops.states cimport States
 
 # Layers of one size and direction, each feeding the next, and the arrays of one run through them.
 cdef struct Forward:
@@ -15,8 +10,8 @@ cdef struct Forward:
     Batch batch
     const char* x
     Py_ssize_t x_stride
-    States initial  # NULL data for zeros
-    States final  # out, or NULL data; may be `initial` itself
+    States initial
+    States final  # out; may be `initial` itself
     char* y  # out, or NULL
     Py_ssize_t y_stride
     char* saved  # out, or NULL: the last layer's lane at each row, without padding

@@ -3,9 +3,9 @@
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
-from seqkern._loops.matmul cimport fill_matrix, lay_out_matrix, multiply
+from seqkern._loops.matmul cimport fill_matrix, lay_out_matrix, multiply, plain_product
 from seqkern._loops.memory cimport Arena, allocate, reserve, round_up
-from seqkern._loops.platform cimport FLUSH_SUBNORMALS, get_float_mode, set_float_mode
+from seqkern._loops.platform cimport flush_subnormals, set_float_mode
 from seqkern._loops.threads cimport run_chunks, team_size
 from seqkern._simd.table cimport Product
 
@@ -78,13 +78,11 @@ cdef void project_tokens(void* task, Py_ssize_t first, Py_ssize_t stop, int _thr
     cdef Py_ssize_t left_stride = matrix.panels.depth * matrix.kernels.itemsize
     cdef Py_ssize_t out_stride = matrix.panels.columns * matrix.kernels.itemsize
     cdef Product product
-    cdef uint64_t mode = get_float_mode()
-    set_float_mode(mode | FLUSH_SUBNORMALS)  # as the engine does, for the same bits
+    cdef uint64_t mode = flush_subnormals()  # as the engine does, for the same bits
     while first < stop:
-        product = Product(
-            job.embeddings + first * left_stride, left_stride, min(TABLE_BLOCK, stop - first),
+        product = plain_product(
+            matrix, job.embeddings + first * left_stride, left_stride, min(TABLE_BLOCK, stop - first),
             job.layer.input_bias, 0, job.table + first * out_stride, out_stride,
-            0, matrix.panels.columns, False,
         )
         multiply(matrix, &product)
         first += TABLE_BLOCK

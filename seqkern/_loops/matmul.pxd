@@ -20,6 +20,16 @@ cdef struct Matrix:
     Strided blocks[3]
     bint finite
 
+
+cdef inline Product plain_product(
+    const Matrix* matrix, const char* left, Py_ssize_t left_stride, Py_ssize_t rows,
+    const char* start, Py_ssize_t start_stride, char* out, Py_ssize_t out_stride,
+) noexcept nogil:
+    """out = start + left @ matrix, in all columns, for a row-major `left`."""
+    return Product(left, left_stride, matrix.kernels.itemsize, rows, start, start_stride, out,
+                   out_stride, 0, matrix.panels.columns, False, False)
+
+
 cdef void lay_out_matrix(
     Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,
     int count, bint few_rows,

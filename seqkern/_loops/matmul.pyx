@@ -52,7 +52,7 @@ cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
         matrix.kernels.multiply(&matrix.panels, product)
         return
     cdef Py_ssize_t size = matrix.kernels.itemsize, skipped = product.first * size
-    if product.start != product.out:
+    if product.start != product.out and not product.add_to_out:
         copy_rows(product.out + skipped, product.out_stride, product.start + skipped,
                   product.start_stride, product.rows, product.stop * size - skipped)
     if matrix.backend == GEMM:
@@ -68,7 +68,7 @@ cdef void add_by_panel(const Matrix* matrix, const Product* p) noexcept nogil:
     for i in range(count):
         column = p.first + full * (count - 1 - i if p.last_panel_first else i)
         columns = min(full, p.stop - column)
-        blas.add_product(size, p.rows, depth, columns, p.left, p.left_stride,
+        blas.add_product(size, p.rows, depth, columns, p.left, p.left_stride, p.left_step,
                          matrix.panels.data + column * depth * size, columns * size,
                          p.out + column * size, p.out_stride)
 

@@ -19,3 +19,10 @@ cdef extern from "seqkern/_loops/platform.h" nogil:
     const uint64_t FLUSH_SUBNORMALS
     uint64_t get_float_mode()
     void set_float_mode(uint64_t mode)
+
+
+cdef inline uint64_t flush_subnormals() noexcept nogil:
+    """A decaying state would slow some CPUs a hundredfold. Returns the mode to restore."""
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | FLUSH_SUBNORMALS)
+    return mode

@@ -1,7 +1,7 @@
 """The one scatter-add, and the bookkeeping that makes its result sparse.
 
-Each number of the target belongs to one thread, which adds to it in index order. So the sums have the same
-bits at any thread count, with no locks and no partial copies.
+Each number of the target belongs to one thread, which adds to it in index order. So the sums
+have the same bits at any thread count, with no locks and no partial copies.
 """
 
 from libc.stdint cimport uint32_t

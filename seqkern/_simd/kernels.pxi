@@ -2,7 +2,7 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 
-from seqkern._simd cimport descent, gates, packing, ranges, row_math, softplus, tile
+from seqkern._simd cimport descent, gate_gradients, gates, packing, ranges, row_math, softplus, tile
 from seqkern._simd.table cimport Kernels
 from seqkern._simd.vector cimport LANES, TILE_ROWS, real
 
@@ -16,6 +16,8 @@ kernels.multiply = tile.multiply
 kernels.spin_fma = tile.spin_fma
 kernels.open_gates = gates.open_gates
 kernels.update_state = gates.update_state
+kernels.step_back = gate_gradients.step_back
+kernels.add_to_row = row_math.add_to_row
 kernels.dot_rows = row_math.dot_rows
 kernels.combine_rows = row_math.combine_rows
 kernels.add_rows = row_math.add_rows

@@ -126,6 +126,10 @@ cdef inline void add_row(
         target[done + k] = held[k]
 
 
+cdef inline void add_to_row(char* target, const char* source, Py_ssize_t width) noexcept nogil:
+    add_row(<real*>target, <const real*>source, 1, width)
+
+
 cdef inline void add_rows_of_width(Additions a, Py_ssize_t width, Py_ssize_t pitch) noexcept nogil:
     cdef real* target = <real*>a.target
     cdef const real* source = <const real*>a.source

@@ -45,6 +45,7 @@ cdef struct Panels:
 cdef struct Product:
     const char* left
     Py_ssize_t left_stride
+    Py_ssize_t left_step  # along the depth
     Py_ssize_t rows
     const char* start
     Py_ssize_t start_stride  # 0 for a bias
@@ -53,6 +54,24 @@ cdef struct Product:
     Py_ssize_t first
     Py_ssize_t stop
     bint last_panel_first  # changes no result, only what is left in the cache
+    bint add_to_out  # add the finished sums to `out`; `start` must then be zeros
+
+# One step of the backward pass, on `count` lanes. Rows are `padded` wide unless stated.
+cdef struct BackStep:
+    Py_ssize_t count
+    const char* saved  # the forward pass's lanes by row of the batch, without padding
+    const int64_t* rows
+    Py_ssize_t rows_known  # at least `count`; later ones are fetched ahead
+    const char* grad_y
+    const char* previous  # the state before the step
+    # Two rows per lane: the state's gradient, updated but for the recurrent product; and, unless
+    # reset_after, that of r * h.
+    char* lanes
+    # Out: the gradients of W x + b, without padding. If reset_after, those of U h + c follow after
+    # 3 * padded + lanes numbers. With candidate_only, just the candidate's, at the row's start.
+    char* gates
+    Py_ssize_t gate_stride
+    char* bias_sums  # four rows, added to: reset, update, the candidate's input and recurrent terms
 
 # Contiguous rows of `width` numbers.
 cdef struct Table:
@@ -103,6 +122,8 @@ cdef struct Kernels:
     double (*spin_fma)(Py_ssize_t) noexcept nogil
     GateKernel open_gates
     GateKernel update_state
+    void (*step_back)(const GateRule*, const BackStep*, bint) noexcept nogil
+    void (*add_to_row)(char*, const char*, Py_ssize_t) noexcept nogil
     void (*dot_rows)(
         const Table*, const int64_t*, const int64_t*, Py_ssize_t, const char*, char*
     ) noexcept nogil

@@ -36,8 +36,9 @@ cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) 
     cdef vec sums[TILE_SUMS]
     cdef vec weight[TILE_SUMS]
     cdef vec x
+    cdef real* out
     cdef int width = panels * vectors, i, j
-    cdef Py_ssize_t k = 0, panel_size = at.depth * PANEL_COLUMNS
+    cdef Py_ssize_t k = 0, end = at.depth * p.left_step, panel_size = at.depth * PANEL_COLUMNS
     cdef const real* weights = at.weights
     for i in range(rows):
         for j in range(width):
@@ -46,19 +47,20 @@ cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) 
         for j in range(width):
             weight[j] = load(weights + j // vectors * panel_size + j % vectors * LANES)
         for i in range(rows):
-            x = splat((<const real*>(at.left + i * p.left_stride))[k])
+            x = splat((<const real*>(at.left + i * p.left_stride + k))[0])
             for j in range(width):
                 sums[i * width + j] = fma(x, weight[j], sums[i * width + j])
         weights += vectors * LANES
         if rows > 2:
             prefetch_far(at.upcoming)
             at.upcoming += at.upcoming_step
-        k += 1
-        if k == at.depth:
+        k += p.left_step
+        if k == end:
             break
     for i in range(rows):
         for j in range(width):
-            store(<real*>(at.out + i * p.out_stride) + j * LANES, sums[i * width + j])
+            out = <real*>(at.out + i * p.out_stride) + j * LANES
+            store(out, load(out) + sums[i * width + j] if p.add_to_out else sums[i * width + j])
     at.left += rows * p.left_stride
     at.start += rows * p.start_stride
     at.out += rows * p.out_stride

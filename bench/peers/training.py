@@ -1,0 +1,99 @@
+"""GRU training, forward plus backward, beside PyTorch and JAX. Preparing the weights counts."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+import seqkern as sk
+import seqkern.torch
+
+from ..timing import Call, Table, fastest, fma_peak, geometric_mean, race
+from ..workloads import RAGGED, WORKLOADS, Workload, gru_weights, normal
+from .gru import bucketings, packed, torch_gru
+
+
+def direct(weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray) -> Call:
+    grad_y = normal((len(x), weights[1].shape[1]))
+    return lambda: sk.GRU(*weights).vjp(x, offsets).backward(grad_y)
+
+
+def through_module(module: torch.nn.GRU, batches: list[torch.Tensor | PackedSequence]) -> Call:
+    def rows(batch: torch.Tensor | PackedSequence) -> torch.Tensor:
+        return batch.data if isinstance(batch, PackedSequence) else batch
+
+    inputs = [rows(batch).requires_grad_() for batch in batches]
+    upstream = [torch.randn(*x.shape[:-1], module.hidden_size) for x in inputs]
+    wanted = [*inputs, *module.parameters()]
+    return lambda: torch.autograd.grad([rows(module(b)[0]) for b in batches], wanted, upstream)
+
+
+def jax_scan(weights: list[np.ndarray], x: np.ndarray) -> Call:
+    import jax
+    import jax.numpy as jnp
+
+    def run(x: jax.Array, w: jax.Array, u: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+        def step(h: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
+            (xr, xz, xn), (hr, hz, hn) = jnp.split(projected, 3), jnp.split(u @ h + c, 3)
+            z = jax.nn.sigmoid(xz + hz)
+            h = z * h + (1 - z) * jnp.tanh(xn + jax.nn.sigmoid(xr + hr) * hn)
+            return h, h
+
+        return jax.lax.scan(step, jnp.zeros(u.shape[1]), x @ w.T + b)[1]
+
+    gradients: Callable[..., object] = jax.jit(lambda grad, *a: jax.vjp(run, *a)[1](grad))
+    arrays = [jnp.asarray(a) for a in (normal((len(x), weights[1].shape[1])), x, *weights)]
+    jax.block_until_ready(gradients(*arrays))
+    return lambda: jax.block_until_ready(gradients(*arrays))
+
+
+def batches(threads: int) -> Table:
+    # XLA has no thread setting, and takes every core it may run on.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    peak, table = fma_peak(threads), Table("GRU training")
+    for name, workload in WORKLOADS.items():
+        weights, x, offsets = workload.build()
+        theirs, ours = torch_gru(weights), torch_gru(weights, seqkern.torch.GRU)
+        padded = ([torch.tensor(rows) for rows, _ in each] for each in bucketings(x, offsets))
+        calls = {
+            "seqkern": direct(weights, x, offsets),
+            "seqkern.torch": through_module(ours, [packed(x, offsets)]),
+            "PyTorch": fastest(through_module(theirs, b) for b in [[packed(x, offsets)], *padded]),
+        }
+        if workload.batch == 1:
+            calls["JAX"] = jax_scan(weights, x)
+        seconds = race(calls, rounds=3)
+        share = 3 * len(x) * workload.flop_per_row / peak / seconds["seqkern"]
+        table.add(name, seconds, **{"of peak": f"{share:.0%}"})
+    mean = geometric_mean(table.speedups[name] for name in RAGGED)
+    table.note = f"The geometric mean over the five ragged workloads is {mean:.2f}x."
+    return table
+
+
+def small_calls(threads: int) -> Table:
+    table = Table("seqkern.torch.GRU on small inputs (steps x batch x width)")
+    for steps, batch, width in ((1, 1, 16), (1, 1, 256), (1, 6, 256), (1, 32, 512), (10, 4, 100)):
+        weights, x = gru_weights(width, width), torch.randn(steps, batch, width)
+        kinds = {"seqkern": seqkern.torch.GRU, "PyTorch": torch.nn.GRU}
+        modules = {name: torch_gru(weights, kind) for name, kind in kinds.items()}
+        case = f"{steps} x {batch} x {width}"
+        with torch.inference_mode():
+            table.add(case, race({name: partial(m, x) for name, m in modules.items()}, rounds=2))
+        calls = {name: through_module(m, [x]) for name, m in modules.items()}
+        table.add(f"{case}, with gradients", race(calls, rounds=2))
+    return table
+
+
+def scaling(threads: int) -> Table:
+    table = Table("Training time per row, 16 sequences, 64 to 64")
+    for length in (50, 500, 5000):
+        weights, x, offsets = Workload(16, length, 0.3, 3 * length, 64, 64).build()
+        calls = {"seqkern": direct(weights, x, offsets)}
+        if length <= 500:
+            calls["PyTorch, packed"] = through_module(torch_gru(weights), [packed(x, offsets)])
+        times = {name: f"{t / len(x) * 1e6:.2f} µs" for name, t in race(calls, rounds=2).items()}
+        table.rows.append({"median length": str(length), **times})
+    return table

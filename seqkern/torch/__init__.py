@@ -1,0 +1,14 @@
+"""PyTorch modules that run on seqkern's kernels. Nothing else in seqkern imports PyTorch.
+
+Examples
+--------
+>>> import torch, seqkern.torch
+>>> gru = seqkern.torch.GRU(8, 16)
+>>> gru.load_state_dict(torch.nn.GRU(8, 16).state_dict())
+<All keys matched successfully>
+"""
+
+from seqkern.torch._gru import GRU
+from seqkern.torch._hsoftmax import HierarchicalSoftmax
+
+__all__ = ["GRU", "HierarchicalSoftmax"]

@@ -1,0 +1,147 @@
+"""The drop-in for ``torch.nn.GRU``."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from seqkern import _core, ragged
+from seqkern._types import Array
+from seqkern.torch._bridge import Backward, Gradients, as_array, differentiable
+
+
+class _Layout(NamedTuple):
+    """How the caller arranges rows, and the way to seqkern's arrangement and back."""
+
+    offsets: ArrayLike | None
+    inward: Callable[[Array], Array]
+    outward: Callable[[Array], Array]
+
+
+def _unchanged(rows: Array) -> Array:
+    return rows
+
+
+def _swapped(rows: Array) -> Array:
+    return np.ascontiguousarray(rows.swapaxes(0, 1))
+
+
+def _packed_layout(batch_sizes: Tensor) -> _Layout:
+    sizes = batch_sizes.numpy()
+    if len(sizes) == 0 or (sizes[1:] > sizes[:-1]).any():
+        raise ValueError(
+            f"a PackedSequence's batch_sizes must not rise or be empty, but are {sizes}"
+        )
+    offsets = ragged.offsets_from_lengths(np.bincount(sizes)[:0:-1].cumsum()[::-1])
+    return _Layout(
+        offsets,
+        lambda rows: ragged.from_time_major(rows, offsets),
+        lambda rows: ragged.to_time_major(rows, offsets).values,
+    )
+
+
+def _run_layers(
+    layout: _Layout, directions: int, arrays: list[Any], training: bool
+) -> tuple[tuple[Array, Array], Backward | None]:
+    """`arrays` are x, h0, and then each GRU's four weights."""
+    x, h0 = layout.inward(arrays[0]), arrays[1]
+    rows = x.size // max(1, x.shape[-1])
+    # Prepared anew on every call: nothing reliably tells when a parameter has changed.
+    cells = [
+        _core.borrowing_cell(*arrays[first : first + 4], i % directions == 1, rows)  # type: ignore[call-arg]
+        for i, first in enumerate(range(2, len(arrays), 4))
+    ]
+    levels = [cells[first : first + directions] for first in range(0, len(cells), directions)]
+    network = _core.Network(levels, True)
+    if not training:
+        y, h = network.run(x, layout.offsets, h0, None)
+        return (layout.outward(y), h), None
+    y, h, tape = _core.record(network, x, layout.offsets, h0)
+
+    def backward(grads: list[Array | None], needed: tuple[bool, ...]) -> Gradients:
+        grad_y = None if grads[0] is None else layout.inward(grads[0])
+        grad_x, grad_h0, weights = tape.backward(grad_y, grads[1], needed[0])
+        flat = [gradient for four in weights for gradient in four]
+        return layout.outward(grad_x) if needed[0] else None, grad_h0, *flat
+
+    return (layout.outward(y), h), backward
+
+
+class GRU(torch.nn.GRU):
+    """``torch.nn.GRU`` for the CPU, with the same constructor, parameters, inputs and outputs.
+
+    It also takes a ragged batch, as ``module(values, h0, offsets=offsets)``. `values` is then
+    (rows, E), and the output has the same rows. It has no second derivative.
+
+    Examples
+    --------
+    >>> import torch, seqkern.torch
+    >>> gru = seqkern.torch.GRU(8, 16, num_layers=2, bidirectional=True)
+    >>> y, h = gru(torch.randn(10, 8), offsets=[0, 7, 10])
+    >>> y.shape, h.shape
+    (torch.Size([10, 32]), torch.Size([4, 2, 16]))
+    """
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        *,
+        offsets: ArrayLike | Tensor | None = None,
+    ) -> tuple[Any, Tensor]:
+        """Return the output, arranged like `input`, and the last states."""
+        if isinstance(input, PackedSequence):
+            if offsets is not None:
+                raise ValueError("give a PackedSequence or offsets, not both")
+            data, batch_sizes, order, ranks = input
+            self._check(data, hx, batch_sizes)
+            hx = None if hx is None else self.permute_hidden(hx, order)
+            y, h = self._run(data, hx, _packed_layout(batch_sizes))
+            return PackedSequence(y, batch_sizes, order, ranks), self.permute_hidden(h, ranks)
+        if offsets is not None:
+            self.check_input(input[None], None)
+            return self._run(input, hx, _Layout(as_array(offsets), _unchanged, _unchanged))
+        if input.dim() == 2:
+            self._check(
+                input.unsqueeze(0 if self.batch_first else 1), hx if hx is None else hx[:, None]
+            )
+            return self._run(input, hx, _Layout(None, _unchanged, _unchanged))
+        if input.dim() != 3:
+            raise ValueError(f"input must have 2 or 3 axes, not the shape {tuple(input.shape)}")
+        self._check(input, hx)
+        if self.batch_first and not self._drops_out():
+            return self._run(input, hx, _Layout(None, _unchanged, _unchanged))
+        # PyTorch draws its dropout masks in time-major order, whatever batch_first says.
+        steps = input.transpose(0, 1) if self.batch_first else input
+        y, h = self._run(steps, hx, _Layout(None, _swapped, _swapped))
+        return y.transpose(0, 1) if self.batch_first else y, h
+
+    def _check(self, input: Tensor, hx: Tensor | None, batch_sizes: Tensor | None = None) -> None:
+        self.check_input(input, batch_sizes)
+        if hx is not None:
+            self.check_hidden_size(hx, self.get_expected_hidden_size(input, batch_sizes))
+
+    def _drops_out(self) -> bool:
+        return self.training and self.dropout > 0 and self.num_layers > 1
+
+    def _run(self, x: Tensor, hx: Tensor | None, layout: _Layout) -> tuple[Tensor, Tensor]:
+        directions = 2 if self.bidirectional else 1
+        weights: list[Any] = []
+        for names in self._all_weights:
+            weights += [getattr(self, name) for name in names] + [None] * (4 - len(names))
+        run = partial(differentiable, partial(_run_layers, layout, directions), weights[0].dtype)
+        if not self._drops_out():
+            y, h = run(x, hx, *weights)
+            return y, h
+        states = []
+        for first in range(0, self.num_layers * directions, directions):
+            x = torch.nn.functional.dropout(x, self.dropout) if first else x
+            h0 = None if hx is None else hx[first : first + directions]
+            x, h = run(x, h0, *weights[4 * first : 4 * (first + directions)])
+            states.append(h)
+        return x, torch.cat(states)
