@@ -158,11 +158,12 @@ def make_cell(
     return cell
 
 
-def borrowing_cell(weight_ih, weight_hh, bias_ih, bias_hh, bint reverse, Py_ssize_t rows):
+def borrowing_cell(weights, bint reverse, Py_ssize_t rows):
     """PyTorch's GRU for one call on that many rows. The weights must not change meanwhile."""
     cdef Cell cell = Cell.__new__(Cell)
     cell.use_usual_rule()
     cell.layer.reverse = reverse
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
     cell.load(weight_ih, weight_hh, bias_ih, bias_hh, False, rows <= FEW_ROWS)
     return cell
 

@@ -5,7 +5,6 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from seqkern._loops.gru_forward cimport Forward, run_forward
 from seqkern._loops.states cimport States, from_layer
-from seqkern._simd.table cimport LANE_SLOTS
 
 
 cdef int forward(const Forward* run) except -1:
@@ -122,12 +121,18 @@ cdef class Network:
         cdef npy_intp* dims
         if offsets is not None:
             call = self.read_x(x, 1, 1, "(rows,{}) when offsets are given")
-            call.offsets = read_offsets(offsets, call.x.shape[0], "x")
+            if type(offsets) is Offsets:
+                call.offsets = offsets
+                if call.offsets.batch.rows != call.x.shape[0]:
+                    raise ValueError(f"x has {call.x.shape[0]} rows, "
+                                     f"but its steps have {call.offsets.batch.rows}")
+            else:
+                call.offsets = read_offsets(offsets, call.x.shape[0], "x")
             call.batch, call.batched = call.offsets.batch, True
         else:
             call = self.read_x(x, 1, 2, "(steps,{0}) or (sequences, steps,{0})")
             dims, call.batched = call.x.shape, call.row_axes == 2
-            call.batch = Batch(NULL, dims[0] if call.batched else 1, 0, dims[call.batched])
+            call.batch = Batch(NULL, dims[0] if call.batched else 1, 0, dims[call.batched], NULL)
             call.batch.rows = call.batch.sequences * call.batch.longest
         if h0 is not None:
             self.read_h0(call, h0, "h0")
@@ -151,7 +156,7 @@ cdef class Network:
         return output(out, &shape, self.dtype)
 
     cdef int execute(self, Call call, ndarray y, ndarray h, list saved=None) except -1:
-        """`saved` has an array per cell, which gets the lanes from its second row on."""
+        """`saved` has an array per cell, which gets its lanes."""
         cdef Py_ssize_t size = self.state_bytes, index = 0, width, side
         cdef States last = dense_states(h, call.batch.sequences, size)
         cdef Forward run = Forward(
@@ -176,7 +181,7 @@ cdef class Network:
                 if run.y:
                     run.y += side * size
                 if saved is not None:
-                    run.saved = PyArray_BYTES(saved[index]) + LANE_SLOTS * size
+                    run.saved = PyArray_BYTES(saved[index])
                 forward(&run)
                 index += 1
             below = above
@@ -209,7 +214,7 @@ cdef class Network:
             raise TypeError("h must be an array of states, not None; begin with zeros")
         cdef Call call = self.read_x(x, 0, 1, "({0}) or (sequences,{0})")
         call.batched = call.row_axes
-        call.batch = Batch(NULL, call.x.shape[0] if call.batched else 1, 0, 1)
+        call.batch = Batch(NULL, call.x.shape[0] if call.batched else 1, 0, 1, NULL)
         call.batch.rows = call.batch.sequences
         self.read_h0(call, h, "h")
         if not call.batched and call.initial.stride:

@@ -122,7 +122,7 @@ def gru_unit(input, hidden_prev, weight, bias, gate_activation, activation, orig
     cdef ndarray gate = new_matrix(count, 3 * hidden, rows.descr)
     cell.prepare(&weights, count <= FEW_ROWS)
     cdef States initial = States(PyArray_BYTES(states), 0, bytes_from(states, 1))
-    cdef ndarray y = run_cell(cell, rows, Batch(NULL, count, count, 1), initial, saved)
+    cdef ndarray y = run_cell(cell, rows, Batch(NULL, count, count, 1, NULL), initial, saved)
     copy_slot(gate, 0, saved, UPDATE)
     copy_slot(gate, 1, saved, RESET)
     copy_slot(gate, 2, saved, CANDIDATE)

@@ -18,8 +18,7 @@ cdef inline int64_t* int64_data(ndarray array) noexcept:
 cdef class Offsets:
     """Checked offsets. They are a private copy, so no later change can mislead a loop."""
 
-    cdef ndarray given
-    cdef readonly ndarray array
+    cdef ndarray given, array, step_offsets
     cdef Batch batch
 
 
@@ -75,6 +74,26 @@ def offsets_from_lengths(lengths):
         reason = "is negative" if given[bad] < 0 else "takes the total past 64 bits"
         raise ValueError(f"{entry(given, 'lengths', bad)} {reason}")
     return offsets
+
+
+def time_major_offsets(batch_sizes):
+    """What a network takes in place of offsets, for rows that lie step by step."""
+    cdef ndarray steps = offsets_from_lengths(batch_sizes)
+    cdef const int64_t* at = int64_data(steps)
+    cdef Py_ssize_t count = steps.shape[0] - 1, step, rank = 0
+    if count == 0:
+        raise ValueError("the input has no steps")
+    for step in range(1, count):
+        if at[step + 1] - at[step] > at[step] - at[step - 1]:
+            raise ValueError(f"batch_sizes must not rise, but does at step {step}")
+    cdef ndarray lengths = new_vector(at[1], INT64)
+    for step in range(count, 0, -1):
+        while rank < at[step] - at[step - 1]:
+            int64_data(lengths)[rank] = step
+            rank += 1
+    cdef Offsets result = read_offsets(offsets_from_lengths(lengths), at[count], "x")
+    result.step_offsets, result.batch.step_offsets = steps, at
+    return result
 
 
 def concat(sequences):

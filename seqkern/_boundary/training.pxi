@@ -1,7 +1,7 @@
 # A forward pass that is kept for its gradients.
 
 from seqkern._loops.gru_backward cimport Backward, run_backward
-from seqkern._simd.table cimport STATE
+from seqkern._simd.table cimport LANE_SLOTS, STATE
 
 
 @cython.final
@@ -13,9 +13,6 @@ cdef class Tape:
     cdef list saved
     cdef tuple x_shape, h0_shape, y_shape, h_shape
 
-    cdef char* saved_rows(self, Py_ssize_t index) noexcept:
-        return PyArray_BYTES(self.saved[index]) + LANE_SLOTS * self.network.state_bytes
-
     cdef ndarray level_output(self, Py_ssize_t first, Py_ssize_t width):
         """Rebuilt from the saved states, which is cheaper than keeping it."""
         cdef Py_ssize_t size = self.network.state_bytes, rows = self.call.batch.rows, side
@@ -23,7 +20,7 @@ cdef class Tape:
         cdef char* target = PyArray_BYTES(y)
         cdef const char* source
         for side in range(width):
-            source = self.saved_rows(first + side) + STATE * size
+            source = PyArray_BYTES(self.saved[first + side]) + STATE * size
             with nogil:
                 copy_rows(target + side * size, width * size, source, LANE_SLOTS * size, rows, size)
         return y
@@ -44,9 +41,10 @@ cdef class Tape:
         cdef ndarray weight_ih = new_matrix(gates, cell.layer.input.panels.depth, dtype)
         cdef ndarray weight_hh = new_matrix(gates, self.network.hidden, dtype)
         cdef ndarray bias_ih = new_vector(gates, dtype), bias_hh = new_vector(gates, dtype)
-        run.layer, run.saved = &cell.layer, self.saved_rows(index)
+        run.layer, run.saved = &cell.layer, PyArray_BYTES(self.saved[index])
         run.initial = from_layer(self.call.initial, index)
-        run.weight_ih, run.weight_hh = PyArray_BYTES(cell.weights[0]), PyArray_BYTES(cell.weights[1])
+        run.weight_ih = PyArray_BYTES(cell.weights[0])
+        run.weight_hh = PyArray_BYTES(cell.weights[1])
         run.grad_weight_ih, run.grad_weight_hh = PyArray_BYTES(weight_ih), PyArray_BYTES(weight_hh)
         run.grad_bias_ih, run.grad_bias_hh = PyArray_BYTES(bias_ih), PyArray_BYTES(bias_hh)
         cdef Status status
@@ -105,8 +103,8 @@ def record(Network network not None, x, offsets, h0):
     cdef Tape tape = Tape.__new__(Tape)
     cdef Call call = network.read_sequences(x, offsets, h0)
     cdef ndarray y = network.new_y(call, None), h = network.new_h(call, None)
-    # The backward pass reads a row past either end, and a vector more.
-    cdef Py_ssize_t size = (call.batch.rows + 2) * LANE_SLOTS * network.hidden + CACHE_LINE
+    # The backward pass reads whole vectors.
+    cdef Py_ssize_t size = call.batch.rows * LANE_SLOTS * network.hidden + CACHE_LINE
     tape.network, tape.call = network, call
     tape.saved = [new_vector(size, network.dtype) for _ in range(network.count)]
     tape.x_shape, tape.y_shape, tape.h_shape = shape_of(call.x), shape_of(y), shape_of(h)

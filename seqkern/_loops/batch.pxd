@@ -8,6 +8,8 @@ cdef struct Batch:
     Py_ssize_t sequences
     Py_ssize_t rows
     Py_ssize_t longest
+    # NULL, or where each step begins in arrays that are time-major. Only the GRU loops heed it.
+    const int64_t* step_offsets
 
 
 cdef inline int64_t first_row(const Batch* batch, Py_ssize_t sequence) noexcept nogil:

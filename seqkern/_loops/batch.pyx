@@ -24,7 +24,7 @@ cdef Py_ssize_t measure_offsets(
             return i
         longest = max(longest, <uint64_t>offset - <uint64_t>previous)
         previous = offset
-    batch[0] = Batch(copy, count - 1, previous, longest)
+    batch[0] = Batch(copy, count - 1, previous, longest, NULL)
     return -1
 
 

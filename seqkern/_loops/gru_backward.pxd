@@ -11,7 +11,7 @@ cdef struct Backward:
     Batch batch
     const char* x
     States initial
-    const char* saved  # with a readable row before it, and a row and a vector after
+    const char* saved  # followed by a readable vector
     const char* grad_y  # or NULL for zeros
     Py_ssize_t grad_y_stride
     States grad_final

@@ -31,13 +31,15 @@ from seqkern._loops.matmul cimport (
 from seqkern._loops.memory cimport CACHE_LINE, OUT_OF_MEMORY, Arena, allocate, reserve, round_up
 from seqkern._loops.platform cimport flush_subnormals, set_float_mode
 from seqkern._loops.rows cimport copy_rows, put_rows, take_rows
-from seqkern._loops.schedule cimport Plan, Step, fill_queue, lay_out_plan
+from seqkern._loops.schedule cimport Plan, Step, fill_queue, find_rows, lay_out_plan
 from seqkern._loops.states cimport LaneStates, begin_lanes, end_lanes, pass_over_empty, read_state
 from seqkern._loops.threads cimport Member, keep_going, meet, run_team
 from seqkern._simd.table cimport LANE_SLOTS, MIXED, STATE, BackStep, Kernels, Product, Strided
 
 # Rows per block: each block reads and writes all the weight gradients once.
-cdef Py_ssize_t BLOCK_ROWS = 128
+cdef Py_ssize_t BLOCK_ROWS = 192
+# Gate columns per product: they stay in the cache while the panels pass over them.
+cdef Py_ssize_t GATE_BAND = 48
 # A thread that works alone has its own weight gradients, which cost about this many rows to add.
 cdef Py_ssize_t LEAST_ROWS = 16
 
@@ -65,6 +67,7 @@ cdef struct Worker:
     char* lanes  # per lane: the state's gradient, and that of r * h
     # per visit
     char* grad_y
+    int64_t* earlier_rows
     char* previous
     char* gates
     Py_ssize_t gate_stride
@@ -109,6 +112,7 @@ cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job, bint first_mem
     lay_out_plan(&w.hand.plan, arena, job.staff.lanes, capacity)
     w.lanes = reserve(arena, job.staff.lanes * 2 * w.slot)
     w.grad_y = reserve(arena, capacity * w.slot)
+    w.earlier_rows = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
     w.previous = reserve(arena, capacity * w.slot)
     w.gates = reserve(arena, capacity * w.gate_stride)
     w.rows = reserve(arena, capacity * w.row_stride)
@@ -120,12 +124,12 @@ cdef void gather_block(Worker* w) noexcept nogil:
     cdef const Plan* plan = &w.hand.plan
     cdef const int64_t* ended = plan.ended_lanes
     cdef Py_ssize_t stride = LANE_SLOTS * w.state_bytes, first = 0, index, i
-    cdef const char* before = w.run.saved + (stride if w.run.layer.reverse else -stride)
+    find_rows(plan, 1 if w.run.layer.reverse else -1, w.earlier_rows)
     if w.run.grad_y:
         take_rows(w.grad_y, w.slot, w.run.grad_y, w.run.grad_y_stride, plan.rows, plan.visits,
                   w.state_bytes, True)
-    take_rows(w.previous, w.slot, before + STATE * w.state_bytes, stride, plan.rows, plan.visits,
-              w.state_bytes, True)
+    take_rows(w.previous, w.slot, w.run.saved + STATE * w.state_bytes, stride, w.earlier_rows,
+              plan.visits, w.state_bytes, True)
     for index in range(plan.step_count):
         for i in range(plan.steps[index].endings):
             read_state(w.previous + (first + ended[i]) * w.slot, w.run.initial,
@@ -193,18 +197,22 @@ cdef void add_outer_products(
     const char* rows, Py_ssize_t row_stride,
 ) noexcept nogil:
     """sums[first : first + count] += gates[:, first : first + count].T @ rows"""
-    cdef Py_ssize_t size = w.kernels.itemsize, low = first + share(w, count, 0)
+    cdef Py_ssize_t size = w.kernels.itemsize
+    cdef Py_ssize_t low = first + share(w, count, 0), high = first + share(w, count, 1)
+    cdef Product product
     cdef Arena arena = Arena(NULL, <size_t>w.panels)
     cdef Strided source = Strided(rows, row_stride, size)
     cdef Matrix matrix
     lay_out_matrix(&matrix, &arena, w.kernels, w.hand.plan.visits, sums.width, 1, False)
     fill_matrix(&matrix, &source)
-    cdef Product product = plain_product(
-        &matrix, gates + low * size, size, first + share(w, count, 1) - low, w.job.zeros, 0,
-        sums.data + low * sums.stride, sums.stride,
-    )
-    product.left_step, product.add_to_out = w.gate_stride, w.started[0]
-    multiply(&matrix, &product)
+    while low < high:
+        product = plain_product(
+            &matrix, gates + low * size, size, min(GATE_BAND, high - low), w.job.zeros, 0,
+            sums.data + low * sums.stride, sums.stride,
+        )
+        product.left_step, product.add_to_out = w.gate_stride, w.started[0]
+        multiply(&matrix, &product)
+        low += GATE_BAND
 
 
 cdef void finish_block(Worker* w) noexcept nogil:

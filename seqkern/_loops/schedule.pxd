@@ -32,7 +32,7 @@ cdef struct Plan:
     Py_ssize_t capacity  # visits in a block
     # per lane
     Py_ssize_t live
-    int64_t* next_row
+    int64_t* next_row  # counted as if sequences lay end to end
     int64_t* end_row
     int64_t* owner
     # per step
@@ -40,7 +40,8 @@ cdef struct Plan:
     Step* steps
     # per visit, step after step
     Py_ssize_t visits
-    int64_t* rows
+    int64_t* rows  # in the caller's arrays
+    int64_t* unmapped_rows  # as if sequences lay end to end
     int64_t* sequences
     # Per ended sequence, step after step: its lane, which the last live lane then moves into.
     int64_t* ended_lanes
@@ -55,3 +56,4 @@ cdef void lay_out_plan(
 ) noexcept nogil
 cdef void begin_plan(Plan* plan, Queue* queue, int member, int members) noexcept nogil
 cdef bint plan_block(Plan* plan) noexcept nogil
+cdef void find_rows(const Plan* plan, int64_t shift, int64_t* rows) noexcept nogil

@@ -50,6 +50,7 @@ cdef void lay_out_plan(
     plan.owner = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
     plan.steps = <Step*>reserve(arena, capacity * sizeof(Step))
     plan.rows = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
+    plan.unmapped_rows = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
     plan.sequences = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
     plan.ended_lanes = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
 
@@ -109,7 +110,7 @@ cdef bint plan_block(Plan* plan) noexcept nogil:
         # From the last lane down, so that a lane which fills a gap has not itself ended.
         for lane in range(live - 1, -1, -1):
             row = plan.next_row[lane]
-            plan.rows[visits + lane] = row
+            plan.unmapped_rows[visits + lane] = row
             plan.sequences[visits + lane] = plan.owner[lane]
             plan.next_row[lane] = row + direction
             ended[endings] = lane
@@ -126,4 +127,20 @@ cdef bint plan_block(Plan* plan) noexcept nogil:
         plan.live = live
         ended += endings
     plan.visits = visits
+    if plan.queue.batch.step_offsets:
+        find_rows(plan, 0, plan.rows)
+    else:
+        plan.rows = plan.unmapped_rows
     return visits > 0
+
+
+cdef void find_rows(const Plan* plan, int64_t shift, int64_t* rows) noexcept nogil:
+    """The row `shift` steps from each visit. Past its sequence's end, it is some other row."""
+    cdef Batch batch = plan.queue.batch[0]
+    cdef Py_ssize_t i
+    cdef int64_t row, sequence
+    for i in range(plan.visits):
+        row, sequence = plan.unmapped_rows[i] + shift, plan.sequences[i]
+        if batch.step_offsets:
+            row = batch.step_offsets[max(0, row - batch.offsets[sequence])] + sequence
+        rows[i] = max(0, min(row, batch.rows - 1))

@@ -4,6 +4,7 @@
 # not depend on the rows beside it. Shapes reach tile() as constants, which unrolls its loops.
 
 from seqkern._loops.platform cimport prefetch_far
+from seqkern._loops.rows cimport prefetch_row
 from seqkern._simd.table cimport Panels, Product
 from seqkern._simd.vector cimport (
     LANES,
@@ -20,6 +21,8 @@ from seqkern._simd.vector cimport (
 cdef enum:
     TILE_SUMS = TILE_ROWS * PANEL_VECTORS
     PANEL_COLUMNS = PANEL_VECTORS * LANES
+    # Depth per pass: that much of a block's rows stays in the second cache beside the panels.
+    BAND_DEPTH = 512
 
 # The position of a tile as it moves down one panel, or a few side by side.
 cdef struct Cursor:
@@ -43,6 +46,9 @@ cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) 
     for i in range(rows):
         for j in range(width):
             sums[i * width + j] = load(<const real*>(at.start + i * p.start_stride) + j * LANES)
+    if p.add_to_out:
+        for i in range(rows):
+            prefetch_row(at.out + i * p.out_stride, width * LANES * sizeof(real))
     while True:  # a loop that might not run would make GCC spill the sums
         for j in range(width):
             weight[j] = load(weights + j // vectors * panel_size + j % vectors * LANES)
@@ -114,8 +120,10 @@ cdef inline void flat_tile(Product p, Cursor* at, Py_ssize_t panels) noexcept no
         tile(p, at, 1, 2, PANEL_VECTORS)
 
 
-cdef inline void multiply(const Panels* matrix, const Product* product) noexcept nogil:
-    cdef Product p = product[0]
+cdef inline void multiply_band(
+    const Panels* matrix, Product p, Py_ssize_t top, Py_ssize_t depth
+) noexcept nogil:
+    """The part of a product that uses `depth` rows of the matrix from `top` on."""
     cdef Cursor at
     cdef Py_ssize_t group = 3 if p.rows == 1 else 2 if p.rows == 2 and TILE_ROWS >= 4 else 1
     cdef Py_ssize_t whole = (p.stop - p.first) // PANEL_COLUMNS
@@ -125,7 +133,7 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
     cdef Py_ssize_t height = (p.rows + count - 1) // count
     cdef Py_ssize_t tall = p.rows - count * (height - 1)
     cdef Py_ssize_t low = p.first, high = p.stop, column, panels, columns, part
-    at.depth = matrix.depth
+    at.depth = depth
     at.upcoming_step = min(64, PANEL_COLUMNS * <Py_ssize_t>sizeof(real) // count + 1)
     while low < high:
         panels = min(group, whole)
@@ -139,11 +147,11 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
         else:
             column = low
             low += columns
-        at.weights = <const real*>matrix.data + column * matrix.depth
+        at.weights = <const real*>matrix.data + column * matrix.depth + top * columns
         at.upcoming = <const char*>at.weights + (
             -panel_bytes if p.last_panel_first else panel_bytes
         )
-        at.left = p.left
+        at.left = p.left + top * p.left_step
         at.start = p.start + column * sizeof(real)
         at.out = p.out + column * sizeof(real)
         if panels > 1:
@@ -153,6 +161,18 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
                 tiles_of_shape(
                     p, &at, count - tall if part else tall, height - part, columns // LANES
                 )
+
+
+cdef inline void multiply(const Panels* matrix, const Product* product) noexcept nogil:
+    cdef Product p = product[0]
+    cdef Py_ssize_t top = 0, bands = 1, depth
+    if p.rows > TILE_ROWS and not p.add_to_out:
+        bands = (matrix.depth + BAND_DEPTH - 1) // BAND_DEPTH
+    while bands:
+        depth = (matrix.depth - top) // bands
+        multiply_band(matrix, p, top, depth)
+        p.start, p.start_stride = p.out, p.out_stride
+        top, bands = top + depth, bands - 1
 
 
 cdef inline double spin_fma(Py_ssize_t rounds) noexcept nogil:

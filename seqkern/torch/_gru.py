@@ -1,75 +1,42 @@
 """The drop-in for ``torch.nn.GRU``."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqkern import _core, ragged
+from seqkern import _core
 from seqkern._types import Array
 from seqkern.torch._bridge import Backward, Gradients, as_array, differentiable
 
-
-class _Layout(NamedTuple):
-    """How the caller arranges rows, and the way to seqkern's arrangement and back."""
-
-    offsets: ArrayLike | None
-    inward: Callable[[Array], Array]
-    outward: Callable[[Array], Array]
-
-
-def _unchanged(rows: Array) -> Array:
-    return rows
-
-
-def _swapped(rows: Array) -> Array:
-    return np.ascontiguousarray(rows.swapaxes(0, 1))
-
-
-def _packed_layout(batch_sizes: Tensor) -> _Layout:
-    sizes = batch_sizes.numpy()
-    if len(sizes) == 0 or (sizes[1:] > sizes[:-1]).any():
-        raise ValueError(
-            f"a PackedSequence's batch_sizes must not rise or be empty, but are {sizes}"
-        )
-    offsets = ragged.offsets_from_lengths(np.bincount(sizes)[:0:-1].cumsum()[::-1])
-    return _Layout(
-        offsets,
-        lambda rows: ragged.from_time_major(rows, offsets),
-        lambda rows: ragged.to_time_major(rows, offsets).values,
-    )
+_Offsets: TypeAlias = ArrayLike | _core.Offsets | None
 
 
 def _run_layers(
-    layout: _Layout, directions: int, arrays: list[Any], training: bool
+    offsets: _Offsets, directions: int, arrays: list[Any], training: bool
 ) -> tuple[tuple[Array, Array], Backward | None]:
     """`arrays` are x, h0, and then each GRU's four weights."""
-    x, h0 = layout.inward(arrays[0]), arrays[1]
+    x, h0, *weights = arrays
     rows = x.size // max(1, x.shape[-1])
     # Prepared anew on every call: nothing reliably tells when a parameter has changed.
     cells = [
-        _core.borrowing_cell(*arrays[first : first + 4], i % directions == 1, rows)  # type: ignore[call-arg]
-        for i, first in enumerate(range(2, len(arrays), 4))
+        _core.borrowing_cell(weights[4 * i : 4 * i + 4], i % directions == 1, rows)
+        for i in range(len(weights) // 4)
     ]
     levels = [cells[first : first + directions] for first in range(0, len(cells), directions)]
     network = _core.Network(levels, True)
     if not training:
-        y, h = network.run(x, layout.offsets, h0, None)
-        return (layout.outward(y), h), None
-    y, h, tape = _core.record(network, x, layout.offsets, h0)
+        return network.run(x, offsets, h0, None), None
+    y, h, tape = _core.record(network, x, offsets, h0)
 
     def backward(grads: list[Array | None], needed: tuple[bool, ...]) -> Gradients:
-        grad_y = None if grads[0] is None else layout.inward(grads[0])
-        grad_x, grad_h0, weights = tape.backward(grad_y, grads[1], needed[0])
-        flat = [gradient for four in weights for gradient in four]
-        return layout.outward(grad_x) if needed[0] else None, grad_h0, *flat
+        grad_x, grad_h0, by_cell = tape.backward(grads[0], grads[1], needed[0])
+        return grad_x, grad_h0, *(gradient for four in by_cell for gradient in four)
 
-    return (layout.outward(y), h), backward
+    return (y, h), backward
 
 
 class GRU(torch.nn.GRU):
@@ -101,24 +68,25 @@ class GRU(torch.nn.GRU):
             data, batch_sizes, order, ranks = input
             self._check(data, hx, batch_sizes)
             hx = None if hx is None else self.permute_hidden(hx, order)
-            y, h = self._run(data, hx, _packed_layout(batch_sizes))
+            y, h = self._run(data, hx, _core.time_major_offsets(batch_sizes.numpy()))
             return PackedSequence(y, batch_sizes, order, ranks), self.permute_hidden(h, ranks)
         if offsets is not None:
             self.check_input(input[None], None)
-            return self._run(input, hx, _Layout(as_array(offsets), _unchanged, _unchanged))
+            return self._run(input, hx, as_array(offsets))
         if input.dim() == 2:
-            self._check(
-                input.unsqueeze(0 if self.batch_first else 1), hx if hx is None else hx[:, None]
-            )
-            return self._run(input, hx, _Layout(None, _unchanged, _unchanged))
+            batch_of_one = input.unsqueeze(0 if self.batch_first else 1)
+            self._check(batch_of_one, hx if hx is None else hx[:, None])
+            return self._run(input, hx, None)
         if input.dim() != 3:
             raise ValueError(f"input must have 2 or 3 axes, not the shape {tuple(input.shape)}")
         self._check(input, hx)
         if self.batch_first and not self._drops_out():
-            return self._run(input, hx, _Layout(None, _unchanged, _unchanged))
+            return self._run(input, hx, None)
         # PyTorch draws its dropout masks in time-major order, whatever batch_first says.
-        steps = input.transpose(0, 1) if self.batch_first else input
-        y, h = self._run(steps, hx, _Layout(None, _swapped, _swapped))
+        x = input.transpose(0, 1) if self.batch_first else input
+        steps, batch, _ = x.shape
+        y, h = self._run(x.flatten(0, 1), hx, _core.time_major_offsets([batch] * steps))
+        y = y.view(steps, batch, y.shape[1])
         return y.transpose(0, 1) if self.batch_first else y, h
 
     def _check(self, input: Tensor, hx: Tensor | None, batch_sizes: Tensor | None = None) -> None:
@@ -129,12 +97,12 @@ class GRU(torch.nn.GRU):
     def _drops_out(self) -> bool:
         return self.training and self.dropout > 0 and self.num_layers > 1
 
-    def _run(self, x: Tensor, hx: Tensor | None, layout: _Layout) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, hx: Tensor | None, offsets: _Offsets) -> tuple[Tensor, Tensor]:
         directions = 2 if self.bidirectional else 1
         weights: list[Any] = []
         for names in self._all_weights:
             weights += [getattr(self, name) for name in names] + [None] * (4 - len(names))
-        run = partial(differentiable, partial(_run_layers, layout, directions), weights[0].dtype)
+        run = partial(differentiable, partial(_run_layers, offsets, directions), weights[0].dtype)
         if not self._drops_out():
             y, h = run(x, hx, *weights)
             return y, h
