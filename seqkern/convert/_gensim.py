@@ -1,0 +1,52 @@
+"""gensim's hierarchical softmax."""
+
+from typing import Any
+
+import numpy as np
+
+from seqkern.convert._shared import TreeModel, is_instance
+from seqkern.trees import CodeTree
+
+
+def from_gensim(model: Any) -> TreeModel:
+    """Take the tree and output weights of a ``Word2Vec(hs=1)``.
+
+    Parameters
+    ----------
+    model : gensim.models.Word2Vec
+
+    Returns
+    -------
+    tree : CodeTree
+        Class ``i`` is the word ``model.wv.index_to_key[i]``.
+    weight : (classes - 1, vector_size) ndarray
+        A copy, for use without a bias.
+
+    Examples
+    --------
+    >>> from gensim.models import Word2Vec
+    >>> model = Word2Vec([["a", "b", "a", "c"]], vector_size=8, min_count=1, hs=1, negative=0)
+    >>> tree, weight = sk.convert.from_gensim(model)
+    >>> sk.hsoftmax.log_probs(model.wv[["a"]], tree, weight).shape
+    (1, 3)
+    """
+    if not is_instance(model, "gensim.models", "Word2Vec"):
+        raise TypeError(
+            f"model must be a loaded gensim Word2Vec, not {type(model).__name__}; "
+            "word vectors alone hold no tree"
+        )
+    if is_instance(model, "gensim.models", "FastText"):
+        raise TypeError(
+            "model is a gensim FastText, whose weights may belong to fastText's tree rather than "
+            "to the one it holds; only Word2Vec is supported"
+        )
+    if not model.hs:
+        raise ValueError(f"model has hs={model.hs}, so it has no tree; train it with hs=1")
+    if not hasattr(model, "syn1"):
+        raise ValueError("model has no output weights (syn1); build its vocabulary and train it")
+    words = model.wv.index_to_key
+    nodes = [model.wv.get_vecattr(word, "point") for word in words]
+    # gensim's code 1 has probability sigmoid(-z).
+    bits = [1 - model.wv.get_vecattr(word, "code") for word in words]
+    tree = CodeTree.from_paths(nodes, bits)
+    return TreeModel(tree, np.array(model.syn1[: tree.num_nodes]))
