@@ -1,0 +1,56 @@
+import importlib.util
+import itertools
+import os
+
+import numpy as np
+import pytest
+
+import chinese_tagger
+import seqkern as sk
+from support import TESTS, run_python
+
+needs_jieba = pytest.mark.skipif(
+    not os.environ.get("CI") and not importlib.util.find_spec("jieba"), reason="needs jieba"
+)
+
+
+def test_viterbi_finds_each_best_path(rng):
+    crf = rng.standard_normal((5, 3))
+    lengths = rng.integers(0, 5, 3 * chinese_tagger.CRF_LANES)
+    emission, offsets = rng.standard_normal((lengths.sum(), 3)), sk.offsets_from_lengths(lengths)
+    tags = chinese_tagger.viterbi(emission, offsets, crf)
+    for rows, got in zip(sk.split(emission, offsets), sk.split(tags, offsets), strict=True):
+        if len(rows):
+            paths = np.array(list(itertools.product(range(3), repeat=len(rows))))
+            scores = crf[0, paths[:, 0]] + crf[1, paths[:, -1]]
+            scores += rows[range(len(rows)), paths].sum(1)
+            scores += crf[2 + paths[:, :-1], paths[:, 1:]].sum(1)
+            assert got.tolist() == paths[scores.argmax()].tolist()
+
+
+@needs_jieba
+def test_the_built_in_sentences_are_tagged():
+    result = run_python(TESTS.parent / "examples/chinese_tagger.py", PYTHONUTF8="1")
+    assert "我们\tr\n明天\tTIME\n去\tv\n北京\tLOC\n参观\tv\n" in result.stdout
+    assert "characters a second" in result.stderr
+
+
+@needs_jieba
+def test_any_batch_gives_the_same_words_and_keeps_every_character():
+    tag = chinese_tagger.Tagger(chinese_tagger.model_folder())
+    sentences = ["", "他在上海学习 Python 3.11", "好", "", "🙂𠮷野家 007", "今天天气很好。"]
+    results = tag(sentences)
+    assert results == [tag([sentence])[0] for sentence in sentences]
+    assert ["".join(word for word, _ in pairs) for pairs in results] == sentences
+    assert tag([]) == []
+
+
+def test_files_are_read_as_people_save_them(tmp_path):
+    file, text = tmp_path / "text.txt", "你好 \r\n\r\n\u3000再见"
+    for saved, named in (("utf-8-sig", "utf-8-sig"), ("utf-8", "utf-8-sig"), ("gbk", "gb18030")):
+        file.write_bytes(text.encode(saved))
+        assert chinese_tagger.read_sentences([], file, named) == ["你好", "再见"]
+    for content, message in ((text.encode("gbk"), "--encoding"), (b" \n", "no text")):
+        file.write_bytes(content)
+        with pytest.raises(SystemExit, match=message):
+            chinese_tagger.read_sentences([], file, "utf-8-sig")
