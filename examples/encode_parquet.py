@@ -1,0 +1,168 @@
+"""Encode each sequence in a Parquet list column as a GRU's final state, on a Dask cluster.
+
+Each row group is one task, which streams its rows batch by batch into one output file. Sorted by
+name, those files are in input order. Every worker needs seqkern and pyarrow, and must see the input
+and the output at the same paths.
+"""
+
+import argparse
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import distributed
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+import safetensors.numpy
+from tqdm import tqdm
+
+import seqkern as sk
+
+STATE_COLUMN = "state"
+# Without a buffer size, Arrow reads a row group's whole column into memory.
+READ_BUFFER_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: sk.GRUStack | sk.EmbeddedGRU
+    row_type: pa.DataType | None  # None for token ids
+    directions: int
+    column: str
+    keep: list[str]
+    batch: int
+
+    def encode(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The kept columns, and the last layer's final states side by side."""
+        sequences = batch[self.column]
+        if self.row_type is not None:
+            # Most writers store rows of features as lists of any length.
+            sequences = sequences.cast(pa.large_list(self.row_type))
+        h = np.hstack(self.model.final_state(*sk.from_arrow(sequences))[-self.directions :])
+        states = pa.FixedSizeListArray.from_arrays(h.ravel(), h.shape[1])
+        return batch.select(self.keep).append_column(STATE_COLUMN, states)
+
+
+def encode_row_group(encoder: Encoder, source: str, group: int, target: Path, topic: str) -> None:
+    with ExitStack() as stack:
+        file = pq.ParquetFile(source, buffer_size=READ_BUFFER_BYTES, pre_buffer=False)
+        stack.enter_context(file)
+        columns = list(dict.fromkeys([encoder.column, *encoder.keep]))
+        writer, done = None, 0
+        for batch in file.iter_batches(encoder.batch, [group], columns, use_threads=False):
+            try:
+                encoded = encoder.encode(batch)
+            except (ValueError, TypeError, IndexError, NotImplementedError) as error:
+                place = f"{source}, row group {group}, in the batch from row {done}"
+                raise ValueError(f"column {encoder.column!r} of {place}: {error}") from None
+            writer = writer or stack.enter_context(pq.ParquetWriter(target, encoded.schema))
+            writer.write_batch(encoded)
+            done += len(batch)
+            distributed.get_worker().log_event(topic, len(batch))
+
+
+def load_parameters(path: Path) -> Mapping[str, np.ndarray]:
+    if path.suffix == ".safetensors":
+        return safetensors.numpy.load_file(path)
+    if path.suffix == ".npz":
+        with np.load(path) as archive:
+            return dict(archive)
+    raise ValueError(f"{path} must be a state dict saved as .safetensors or .npz")
+
+
+def make_encoder(args: argparse.Namespace) -> Encoder:
+    parameters = load_parameters(args.model)
+    stack = sk.convert.from_torch(parameters, args.prefix)
+    directions = 1 if isinstance(stack.layers[-1], sk.GRU) else 2
+    if args.embedding is None:
+        model, row_type = stack, pa.list_(pa.from_numpy_dtype(stack.dtype), stack.input_size)
+    elif args.embedding in parameters:
+        model, row_type = stack.with_embedding(parameters[args.embedding]), None
+    else:
+        raise ValueError(f"{args.model} has no {args.embedding!r}, only {list(parameters)}")
+    return Encoder(model, row_type, directions, args.column, args.keep, args.batch)
+
+
+def list_row_groups(source: Path, encoder: Encoder) -> list[tuple[str, int, int]]:
+    """The file, number and row count of each row group that has rows."""
+    if not source.exists():
+        raise ValueError(f"{source} does not exist")
+    groups = []
+    for file in sorted(pyarrow.dataset.dataset(source.resolve(), format="parquet").files):
+        schema, metadata = pq.read_schema(file), pq.read_metadata(file)
+        if missing := {encoder.column, *encoder.keep} - set(schema.names):
+            raise ValueError(f"{file} has no column {min(missing)!r}, only {schema.names}")
+        entry = getattr(schema.field(encoder.column).type, "value_type", pa.null())
+        if encoder.row_type is not None and pa.types.is_integer(entry):
+            raise ValueError(f"column {encoder.column!r} holds token ids; name their --embedding")
+        counts = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
+        groups += [(file, i, count) for i, count in enumerate(counts) if count]
+    if not groups:
+        raise ValueError(f"{source} has no rows")
+    return groups
+
+
+def connect(scheduler: str | None, workers: int | None) -> distributed.Client:
+    if scheduler:
+        return distributed.Client(scheduler)
+    # Dask starts each worker with OMP_NUM_THREADS=1, so one task fills one core.
+    return distributed.Client(n_workers=workers, threads_per_worker=1, dashboard_address=None)
+
+
+def run(args: argparse.Namespace) -> None:
+    encoder = make_encoder(args)
+    groups = list_row_groups(args.input, encoder)
+    output = args.output.resolve()
+    # The output gets its name only when it is whole.
+    unfinished = output.with_name(output.name + ".unfinished")
+    for folder in (output, unfinished):
+        if folder.exists():
+            raise ValueError(f"{folder} already exists; remove it or choose another output")
+    total, digits = sum(count for *_, count in groups), len(str(len(groups)))
+    with connect(args.scheduler, args.workers) as client, tqdm(total=total, unit=" rows") as bar:
+        unfinished.mkdir(parents=True)
+        client.subscribe_topic(client.id, lambda event: bar.update(min(event[1], total - bar.n)))
+        # Submitted once, so that each worker fetches and prepares the weights once.
+        shared = client.submit(lambda: encoder, pure=False)
+        targets = (unfinished / f"part-{i:0{digits}}.parquet" for i in range(len(groups)))
+        client.gather(
+            [
+                client.submit(encode_row_group, shared, file, group, target, client.id, pure=False)
+                for (file, group, _), target in zip(groups, targets, strict=True)
+            ]
+        )
+        client.unsubscribe_topic(client.id)
+        bar.update(total - bar.n)
+    unfinished.rename(output)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("input", type=Path, help="a Parquet file, or a folder of them")
+    add("output", type=Path, help="a new folder for Parquet files with a 'state' column")
+    add("--column", required=True, help="lists of feature rows, or of token ids")
+    add("--model", type=Path, required=True, help="a PyTorch state dict, as .safetensors or .npz")
+    add("--prefix", default="", help="what comes before the GRU's names in the state dict")
+    add("--embedding", help="for token ids, the name of their table in the state dict")
+    add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
+    add("--batch", type=int, default=4096, help="sequences that a worker holds at a time")
+    add("--scheduler", help="the address of a Dask scheduler; by default a local one is started")
+    add("--workers", type=int, help="the local cluster's size; by default one per core")
+    args = parser.parse_args()
+    if args.batch < 1 or (args.workers is not None and args.workers < 1):
+        parser.error("--batch and --workers must be at least 1")
+    if STATE_COLUMN in args.keep:
+        parser.error(f"cannot keep a column named {STATE_COLUMN!r}, which the output has already")
+    try:
+        run(args)
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        sys.exit(f"Cannot encode: {error}")
+
+
+if __name__ == "__main__":
+    main()

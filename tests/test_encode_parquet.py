@@ -1,0 +1,107 @@
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import seqkern as sk
+from support import TESTS, assert_close, optional, random_batch, random_stack, run_python
+
+pa, pq, distributed, safetensors, _ = map(
+    optional, ["pyarrow", "pyarrow.parquet", "distributed", "safetensors.numpy", "tqdm"]
+)
+example = optional("encode_parquet")
+SCRIPT = TESTS.parent / "examples/encode_parquet.py"
+
+
+@pytest.fixture
+def job(rng, tmp_path):
+    """A model, and two files of 12 row groups in all."""
+    stack = random_stack(rng, ["both", "both"], 3, 4)
+    state = {"table": rng.standard_normal((20, 3), np.float32)}
+    for depth, pair in enumerate(stack.layers):
+        for gru, suffix in zip(pair, ["", "_reverse"], strict=True):
+            state |= {f"rnn.{k}_l{depth}{suffix}": v for k, v in gru.weights._asdict().items()}
+    np.savez(tmp_path / "model.npz", **state)
+    safetensors.save_file(state, tmp_path / "model.safetensors")
+    offsets = sk.offsets_from_lengths(rng.integers(0, 6, 120))
+    ids = rng.integers(0, 20, offsets[-1])
+    x = state["table"][ids]
+    rows = [sequence.tolist() for sequence in sk.split(x, offsets)]
+    names = [f"{i:04}" for i in range(120)]
+    table = pa.table({"name": names, "ids": sk.split(ids, offsets), "rows": rows})
+    (tmp_path / "in").mkdir()
+    for i in range(2):
+        pq.write_table(table.slice(60 * i, 60), tmp_path / f"in/{i}.parquet", row_group_size=10)
+
+    def check():
+        result = pq.read_table(tmp_path / "out")
+        assert result["name"].to_pylist() == names
+        states = sk.from_arrow(result["state"]).values.reshape(120, 8)
+        assert_close(states, np.hstack(stack.final_state(x, offsets)[2:]))
+
+    def arguments(*more, model="model.npz"):
+        common = "--model", tmp_path / model, "--prefix", "rnn", "--keep", "name", "--batch", 4
+        return list(map(str, [SCRIPT, tmp_path / "in", tmp_path / "out", *common, *more]))
+
+    return SimpleNamespace(arguments=arguments, check=check)
+
+
+def test_feature_rows_on_the_default_cluster(job):
+    result = run_python(*job.arguments("--column", "rows", "--workers", 2))
+    assert "120/120" in result.stderr
+    job.check()
+
+
+def test_token_ids_on_a_running_cluster(job, tmp_path):
+    with distributed.LocalCluster(n_workers=1, dashboard_address=None) as cluster:
+        options = (
+            "--column",
+            "ids",
+            "--embedding",
+            "table",
+            "--scheduler",
+            cluster.scheduler_address,
+        )
+        arguments = job.arguments(*options, model="model.safetensors")
+        run_python(*arguments)
+        job.check()
+
+        (tmp_path / "out").rename(tmp_path / "earlier")
+        pq.write_table(
+            pa.table({"name": ["a", "b"], "ids": [[1], None]}), tmp_path / "in/1.parquet"
+        )
+        result = run_python(*arguments, check=False)
+    assert result.returncode == 1
+    assert "1.parquet, row group 0, in the batch from row 0: array[1] is null" in result.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--column", "text"], "no column 'text'"),
+        (["--column", "ids"], "name their --embedding"),
+        (["--column", "ids", "--embedding", "words"], "has no 'words'"),
+        (["--column", "rows", "--model", "model.pt"], "safetensors or .npz"),
+        (["--column", "rows"], "already exists"),
+    ],
+)
+def test_mistakes_are_named_before_any_work(job, tmp_path, monkeypatch, options, message):
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(sys, "argv", job.arguments(*options))
+    with pytest.raises(SystemExit, match=message):
+        example.main()
+
+
+def test_memory_follows_the_batch_and_not_the_row_group(rng, tmp_path, monkeypatch):
+    x, offsets = random_batch(rng, [50] * 20_000, 8)
+    rows = pa.FixedSizeListArray.from_arrays(x.ravel(), 8)
+    pq.write_table(pa.table({"x": pa.LargeListArray.from_arrays(offsets, rows)}), tmp_path / "in")
+    before, held = pa.total_allocated_bytes(), []
+    worker = SimpleNamespace(log_event=lambda *_: held.append(pa.total_allocated_bytes() - before))
+    monkeypatch.setattr(distributed, "get_worker", lambda: worker)
+    encoder = example.Encoder(random_stack(rng, ["forward"], 8, 4), rows.type, 1, "x", [], 200)
+    example.encode_row_group(encoder, tmp_path / "in", 0, tmp_path / "out", "progress")
+    assert len(held) == 100
+    assert max(held) < x.nbytes / 4
