@@ -141,6 +141,7 @@ def main() -> None:
     given = args.sentences or ([] if args.file else DEFAULT_TEXT)
     sentences = read_sentences(given, args.file, args.encoding)
     tag = Tagger(model_folder())
+    sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may have no Chinese
 
     start = time.perf_counter()
     # NumPy's BLAS threads spin after each product, on the cores that the GRU needs.

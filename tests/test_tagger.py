@@ -30,7 +30,7 @@ def test_viterbi_finds_each_best_path(rng):
 
 @needs_jieba
 def test_the_built_in_sentences_are_tagged():
-    result = run_python(TESTS.parent / "examples/chinese_tagger.py", PYTHONUTF8="1")
+    result = run_python(TESTS.parent / "examples/chinese_tagger.py", PYTHONIOENCODING="ascii")
     assert "我们\tr\n明天\tTIME\n去\tv\n北京\tLOC\n参观\tv\n" in result.stdout
     assert "characters a second" in result.stderr
 
