@@ -28,6 +28,8 @@ SECTIONS = {
     "tree_predict": "trees.prediction",
     "language_model": "language_model.training",
     "g2p": "examples.g2p",
+    "tagger": "tagger.tagger",
+    "startup": "startup.startup",
 }
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 

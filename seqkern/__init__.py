@@ -12,7 +12,8 @@ except ModuleNotFoundError as error:
         )
     raise
 
-from seqkern import bitcode, hsoftmax
+from seqkern import bitcode, convert, hsoftmax
+from seqkern.arrow import from_arrow
 from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
 from seqkern.ragged import (
@@ -40,7 +41,9 @@ __all__ = [
     "SparseRows",
     "bitcode",
     "concat",
+    "convert",
     "dynamic_gru",
+    "from_arrow",
     "from_time_major",
     "gather",
     "gather_grad",

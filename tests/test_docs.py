@@ -1,7 +1,8 @@
 """Every docstring example, and every Python block in the manual, runs."""
 
 import doctest
-import importlib
+import importlib.util
+import os
 import pkgutil
 import re
 
@@ -9,17 +10,37 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support import TESTS
+from support import TESTS, optional
 
-MODULES = [m.name for m in pkgutil.walk_packages(sk.__path__, "seqkern.") if "._" not in m.name]
+MODULES = [f"seqkern.{m.name}" for m in pkgutil.iter_modules(sk.__path__) if m.name[0] != "_"]
+if not importlib.util.find_spec("torch"):
+    MODULES.remove("seqkern.torch")
 PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]
+os.environ["KERAS_BACKEND"] = "torch"
+# Keras's get_weights() causes this on its PyTorch back end.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
 
-@pytest.mark.parametrize("name", MODULES)
-def test_docstrings(name):
-    result = doctest.testmod(importlib.import_module(name), extraglobs={"sk": sk, "np": np})
-    assert result.attempted > 0
-    assert result.failed == 0
+def need_imports(code):
+    for name in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
+        optional(name)
+
+
+def docstrings():
+    finder = doctest.DocTestFinder()
+    for module in map(importlib.import_module, MODULES):
+        # A package's names may be defined in its private modules.
+        exported = [getattr(module, name) for name in getattr(module, "__all__", ())]
+        for thing in (module, *filter(callable, exported)):
+            found = finder.find(thing, extraglobs={"sk": sk, "np": np})
+            assert any(test.examples for test in found), thing
+            yield from (test for test in found if test.examples)
+
+
+@pytest.mark.parametrize("test", list(docstrings()), ids=lambda test: test.name)
+def test_docstrings(test):
+    need_imports("".join(example.source for example in test.examples))
+    assert doctest.DocTestRunner().run(test).failed == 0
 
 
 def python_blocks(page):
@@ -31,4 +52,5 @@ def test_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in python_blocks(page):
+        need_imports(block)
         exec(compile(block, page.name, "exec"), namespace)
