@@ -84,7 +84,7 @@ def tree_problem(classes: int, columns: int, samples: int) -> tuple[np.ndarray, 
 
 
 def trained_tree(classes: int, columns: int) -> tuple[np.ndarray, sk.CodeTree, np.ndarray]:
-    """Held-out rows, a tree and its weights, after SGD on noisy centres of Zipf-distributed classes."""
+    """Held-out rows, a tree and its weights, after SGD on noisy centres of Zipf classes."""
     rng, centres, batch = np.random.default_rng(7), normal((classes, columns)), 256
     labels = zipf_indices(classes, 2000 * batch)
     tree = sk.CodeTree.huffman(np.bincount(labels, minlength=classes) + 1)

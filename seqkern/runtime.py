@@ -5,8 +5,11 @@ import os
 import threading
 from typing import Any
 
+import numpy as np
+
 from seqkern import _core, _host
 from seqkern._loops import matmul, threads
+from seqkern.recurrent import GRU
 
 # OpenMP aborts the process if it cannot start a thread, so absurd counts are refused.
 _MOST_THREADS = 1024
@@ -75,9 +78,23 @@ def info() -> dict[str, Any]:
     }
 
 
+def _gemm_keeps_bits() -> bool:
+    """Whether BLAS gives a row the same bits in any batch. No version of it promises that."""
+    matmul.prefer_gemm(True)
+    numbers = np.sin(np.arange(264 * 88)).reshape(264, 88) / 9
+    for weight in (numbers, numbers.astype(np.float32)):
+        step, rows = GRU(weight, weight).step, weight[:13]
+        whole = step(rows, rows)
+        if any((step(rows[-n:], rows[-n:]) != whole[-n:]).any() for n in (1, 2, 3, 5, 8)):
+            return False
+    return True
+
+
 def _choose_matmul() -> str:
     at_peak = _core.TARGET == "avx512" and (_blas_core or "").lower() in _PEAK_GEMM_CORES
-    name = os.environ.get("SEQKERN_MATMUL") or ("blas" if at_peak else "tile")
+    name = os.environ.get("SEQKERN_MATMUL") or (
+        "blas" if at_peak and _gemm_keeps_bits() else "tile"
+    )
     if name not in ("blas", "tile"):
         raise ImportError(f"SEQKERN_MATMUL must be 'blas' or 'tile', not {name!r}")
     return name

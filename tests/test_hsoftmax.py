@@ -190,14 +190,23 @@ def test_any_memory_layout_gives_the_same_result(rng):
         )
 
 
-def test_sparse_gradients_take_memory_by_the_nodes_touched():
-    classes = 10**8
-    weight, paths = np.zeros((classes, 2), np.float32), sk.CodeTree.balanced(classes).paths([7, 9])
+@pytest.mark.parametrize(("dtype", "order"), [("f4", "C"), ("f2", "C"), ("f8", "F")])
+def test_sparse_gradients_take_memory_by_the_nodes_touched(rng, dtype, order):
+    classes, x = 10**8, np.ones((2, 2))
+    weight, bias = np.zeros((classes, 2), dtype, order), np.zeros(classes)
+    paths, logits = sk.CodeTree.balanced(classes).paths([7, 9]), np.zeros((2, 27), np.float32)
+    weight[paths.nodes], bias[paths.nodes] = 0.5, np.arange(len(paths.nodes))
     tracemalloc.start()
-    gradients = hsoftmax.vjp(np.ones((2, 2)), paths, weight).backward(sparse=True)
+    loss, backward = hsoftmax.vjp(x, paths, weight, bias)
+    gradients = backward(sparse=True)
+    sk.bitcode.mul(logits, paths, weight, x)
+    sk.bitcode.add(logits, paths, bias)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert_same(gradients.weight.rows, paths.nodes)
+    used = paths.path_table >= 0
+    assert_close(logits, (1 + bias[paths.path_table]) * used)
+    assert_close(loss, (np.logaddexp(0, (1.0 - 2 * paths.path_code) * logits) * used).sum(axis=1))
     assert peak < 100_000
 
 

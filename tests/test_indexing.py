@@ -104,6 +104,14 @@ def test_any_memory_layout_gives_the_same_result(rng, count):
             )
 
 
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("count", [1, 9])
+def test_byte_swapped_fields_keep_their_values(step, count):
+    x = np.array([(i, i / 2) for i in range(6)], ">i4,>f4")[::step]
+    assert_same(sk.gather(x, [np.uint64(1), *[0] * count]), x[[1, *[0] * count]].astype("i4,f4"))
+    assert_same(sk.sequence_reverse(x, [0, len(x)]), x[::-1].astype("i4,f4"))
+
+
 def test_past_32_bit_positions():
     # Untouched pages of np.zeros take no memory.
     rows = 2**29 + 5
@@ -149,7 +157,9 @@ def test_empty_lists():
         ([-3, 0], 1, IndexError, r"index\[0\] = -3 is out of range for axis 1 of size 2"),
         ([0, -(2**63)], 0, IndexError, "out of range"),
         ([0, 2**63 - 1], 0, IndexError, "out of range"),
-        ([0, 2**70], 0, TypeError, "Python objects"),
+        ([0, 2**70], 0, IndexError, r"index\[1\] = 1180591620717411303424 is too large"),
+        ([-1, 2**63], 0, IndexError, "too large"),
+        ([[np.ma.array(0)], [1]], 0, TypeError, "masked"),
         (np.array([0, 2**64 - 1], "u8"), 0, IndexError, "too large"),
         (np.array([0, 2**32 - 1], "u4"), 0, IndexError, "4294967295"),
         ([0.0, 1.0], 0, TypeError, "index must hold integers"),
@@ -178,6 +188,7 @@ def test_other_bad_arguments():
     for call, error, message in [
         (lambda: sk.gather_nd(x, [[2, 1], [0, 2]]), IndexError, r"index\[1, 1\] = 2 .* axis 1"),
         (lambda: sk.gather_nd(x, [0, 0, 0]), ValueError, "K <= 2"),
+        (lambda: sk.gather_nd(x, []), ValueError, "empty list"),
         (lambda: sk.gather(x[:0], [0]), IndexError, "size 0"),
         (lambda: sk.gather(x, [0, 1], out=x[:2]), ValueError, "out overlaps x"),
         (lambda: sk.gather_grad(x, [0], (3, 2)), ValueError, r"grad must have shape \(1, 2\)"),

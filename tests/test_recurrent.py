@@ -202,6 +202,24 @@ def test_final_state_takes_no_memory_per_row(rng):
     assert peak < 10_000
 
 
+@same_bits
+@pytest.mark.parametrize("ragged", [True, False])
+def test_a_stack_of_mixed_directions_stores_rows_by_group(rng, ragged):
+    sk.set_num_threads(2)
+    stack = random_stack(rng, ["both", "reverse"], 1, 32)
+    x, offsets = random_batch(rng, rng.integers(0, 20, 30_000) if ragged else [10] * 30_000, 1)
+    arguments = (x, offsets) if ragged else (x.reshape(-1, 10, 1), None)
+    h0 = rng.standard_normal((3, 30_000, 32), np.float32)
+    expected = stack.vjp(*arguments, h0).result
+    assert_same(stack(*arguments, h0).y, expected.y)
+    tracemalloc.start()
+    h = stack.final_state(*arguments, h0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_same(h, expected.h)
+    assert peak - h.nbytes < expected.y.nbytes / 3
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

@@ -1,5 +1,6 @@
 # Turns what users pass into arrays that the loops can trust.
 
+import contextlib
 import operator
 import sys
 
@@ -43,43 +44,70 @@ cdef inline bint is_blank(ndarray array) noexcept:
 
 cdef int refuse_masked(value, str name) except -1:
     masked = sys.modules.get("numpy.ma")  # without that import, no masked array exists
-    if masked is not None:
-        kinds = set(map(type, value)) if isinstance(value, (list, tuple)) else (type(value),)
-        for kind in kinds:
-            if issubclass(kind, masked.MaskedArray):
-                raise TypeError(f"{name} is or holds a masked array, whose mask would be lost; "
-                                "pass its filled() values")
+    level = [value]
+    while masked is not None:
+        kinds = set(map(type, level))
+        if any([issubclass(kind, masked.MaskedArray) for kind in kinds]):
+            raise TypeError(f"{name} is or holds a masked array, whose mask would be lost; "
+                            "pass its filled() values")
+        if not any([issubclass(kind, (list, tuple)) for kind in kinds]):
+            break
+        level = [item for part in level if isinstance(part, (list, tuple)) for item in part]
     return 0
 
 
-cdef ndarray as_array(value, str name):
+cdef ndarray fit_integers(value, ndarray array, str name, too_large):
+    """NumPy turns listed integers that share no type into floats or objects. Undo that."""
+    items = np.asarray(value, object)
+    if not all([isinstance(item, (int, np.integer)) for item in items.flat]):
+        return array
+    for position, item in enumerate(items.flat):
+        if abs(int(item)) > INT64_MAX:
+            raise too_large(f"{entry(items, name, position)} is too large")
+    return items.astype(np.int64)
+
+
+cdef ndarray as_array(value, str name, too_large=None):
+    """Where integers are wanted, `too_large` is the error for one past 64 bits."""
     cdef ndarray array
     if cnp.PyArray_CheckExact(value):
         array = <ndarray>value
     else:
-        refuse_masked(value, name)
         try:
             array = np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is not one rectangular array: {error}") from None
+        refuse_masked(value, name)
+        if too_large and isinstance(value, (list, tuple, int)) and array.dtype.kind in "fO":
+            array = fit_integers(value, array, name, too_large) if array.size else array
     if not cnp.PyArray_ISNUMBER(array) and (<object>array).dtype.hasobject:
         raise TypeError(f"{name} has dtype {array.dtype}, which holds Python objects")
     return array
 
 
-cdef inline bint is_plain(ndarray array) noexcept:
-    return cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISNOTSWAPPED(array)
+cdef inline cnp.dtype native_dtype(ndarray array):
+    if cnp.PyArray_ISNOTSWAPPED(array) if cnp.PyArray_ISNUMBER(array) else array.descr.isnative:
+        return array.descr
+    return array.descr.newbyteorder("=")
+
+
+cdef inline bint is_plain(ndarray array) except -1:
+    return cnp.PyArray_IS_C_CONTIGUOUS(array) and native_dtype(array) is array.descr
+
+
+cdef inline bint is_ready(ndarray array, int kind) except -1:
+    return cnp.PyArray_TYPE(array) == kind and is_plain(array) and cnp.PyArray_ISALIGNED(array)
 
 
 cdef ndarray as_plain(ndarray array):
     """C order and native byte order, for loops that only copy."""
     if is_plain(array):
         return array
-    return np.asarray(array, (<object>array).dtype.newbyteorder("="), order="C")
+    return np.asarray(array, native_dtype(array), order="C")
 
 
 cdef inline ndarray as_type(ndarray array, int kind):
-    if cnp.PyArray_TYPE(array) == kind and is_plain(array) and cnp.PyArray_ISALIGNED(array):
+    if is_ready(array, kind):
         return array
     return cnp.PyArray_FROM_OTF(array, kind, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
 
@@ -106,11 +134,16 @@ cdef ndarray as_real(ndarray array, str name, int kind):
     return as_type(array, kind)
 
 
-cdef ndarray read_real(value, str name, ndarray target, str target_name):
-    """An input of a call that updates `target` in place."""
+cdef ndarray read_apart(value, str name, ndarray target, str target_name):
+    """A real input, not yet converted, of a call that updates `target` in place."""
     cdef ndarray array = as_array(value, name)
+    arithmetic_type(array, name)
     check_apart(target, target_name, array, name)
-    return as_real(array, name, cnp.PyArray_TYPE(target))
+    return array
+
+
+cdef ndarray read_real(value, str name, ndarray target, str target_name):
+    return as_type(read_apart(value, name, target, target_name), cnp.PyArray_TYPE(target))
 
 
 cdef double read_number(value, str name) except? -1:
@@ -123,11 +156,12 @@ cdef double read_number(value, str name) except? -1:
 
 
 cdef object read_integer(value, str name):
-    if type(value) is not int:
-        if isinstance(value, (bool, np.bool_)) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, not {value!r}")
-        return operator.index(value)
-    return value
+    if type(value) is int:
+        return value
+    if not isinstance(value, (bool, np.bool_)):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{name} must be an integer, not {value!r}")
 
 
 cdef str entry(ndarray array, str name, Py_ssize_t position):
@@ -150,6 +184,10 @@ cdef ndarray as_integers(ndarray array, str name, too_large):
     elif size < 4 or size == 4 and cnp.PyArray_ISSIGNED(array):
         return as_type(array, cnp.NPY_INT32)
     return as_type(array, NPY_INT64)
+
+
+cdef ndarray read_integers(value, str name, too_large):
+    return as_integers(as_array(value, name, too_large), name, too_large)
 
 
 cdef ndarray as_column(ndarray array, str name, str rows, str hint=""):

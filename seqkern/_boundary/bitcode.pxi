@@ -36,6 +36,16 @@ cdef ndarray check_vec(ndarray vec, PathLists paths):
     return vec
 
 
+cdef tuple node_tables(PathLists paths, int kind, ndarray weight, ndarray bias):
+    """Paths, weight and bias for a walk. If a table needs converting, only its touched rows are."""
+    if (weight is not None and not is_ready(weight, kind) and paths.entries < len(weight)
+            or bias is not None and not is_ready(bias, kind) and paths.entries < len(bias)):
+        rows, paths = paths.compacted()
+        weight, bias = [None if table is None else table[rows] for table in (weight, bias)]
+    return (paths, None if weight is None else as_type(weight, kind),
+            None if bias is None else as_type(bias, kind))
+
+
 cdef Classifier classifier_of(int kind, ndarray weight, ndarray bias, ndarray x) noexcept:
     cdef Table table = Table(data_of(weight), 0 if weight is None else weight.shape[1])
     return Classifier(kernels_for(kind), table, data_of(bias), data_of(x))
@@ -55,7 +65,8 @@ cdef void walk(Walk job) noexcept:
 
 def bitcode_add(tmat, PathLists paths not None, vec):
     cdef ndarray t = check_tmat(as_real_target(tmat, "tmat"), paths)
-    cdef ndarray v = check_vec(read_real(vec, "vec", t, "tmat"), paths)
+    cdef ndarray v = check_vec(read_apart(vec, "vec", t, "tmat"), paths)
+    paths, _, v = node_tables(paths, cnp.PyArray_TYPE(t), None, v)
     walk(tmat_walk(bitcode.ADD_BIAS, paths, t, None, v, None))
 
 
@@ -76,18 +87,20 @@ def bitcode_sum(tmat, PathLists paths not None, scale):
 
 def bitcode_mul(tmat, PathLists paths not None, weight, x):
     cdef ndarray t = check_tmat(as_real_target(tmat, "tmat"), paths)
-    cdef ndarray w = check_weight(read_real(weight, "weight", t, "tmat"))
+    cdef ndarray w = check_weight(read_apart(weight, "weight", t, "tmat"))
     cdef ndarray rows = check_x(read_real(x, "x", t, "tmat"), t.shape[0], w)
     paths.check_rows(w.shape[0], "weight")
+    paths, w, _ = node_tables(paths, cnp.PyArray_TYPE(t), w, None)
     walk(tmat_walk(bitcode.ADD_PRODUCTS, paths, t, w, None, rows))
 
 
 def bitcode_mul_grad_error(x, PathLists paths not None, tmat, weight):
     cdef ndarray rows = as_real_target(x, "x")
     cdef ndarray t = check_tmat(read_real(tmat, "tmat", rows, "x"), paths)
-    cdef ndarray w = check_weight(read_real(weight, "weight", rows, "x"))
+    cdef ndarray w = check_weight(read_apart(weight, "weight", rows, "x"))
     check_x(rows, t.shape[0], w)
     paths.check_rows(w.shape[0], "weight")
+    paths, w, _ = node_tables(paths, cnp.PyArray_TYPE(t), w, None)
     cdef Walk job = tmat_walk(bitcode.ADD_ROWS, paths, t, w, None, None)
     job.rows = PyArray_BYTES(rows)
     walk(job)
@@ -124,10 +137,11 @@ def bitcode_add_grad(vec, PathLists paths not None, tmat):
 
 cdef ndarray places_in(rows, PathLists paths, ndarray values):
     """Where each entry's node is listed in the rows of a SparseRows."""
-    cdef ndarray listed = as_integers(as_array(rows, "weight.rows"), "weight.rows", IndexError)
+    cdef ndarray listed = read_integers(rows, "weight.rows", IndexError)
     if shape_of(listed) != (values.shape[0],):
         raise ValueError(f"weight.rows must have shape ({values.shape[0]},) to match "
                          f"weight.values, not {shape_of(listed)}")
+    check_range(listed, "weight.rows", 0, INT64_MAX, "nodes")
     if (falls := listed[1:] <= listed[:len(listed) - 1]).any():
         raise ValueError("weight.rows must be sorted and unique, "
                          f"but {entry(listed, 'weight.rows', falls.argmax() + 1)}")

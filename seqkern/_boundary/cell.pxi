@@ -42,7 +42,7 @@ cdef double read_clip(value) except -1:
         return INFINITY
     if not isinstance(value, numbers.Real) or type(value) is bool or not value > 0:
         raise ValueError(f"preactivation_clip must be a positive number or None, not {value!r}")
-    return value
+    return INFINITY if value > sys.float_info.max else value
 
 
 cdef ndarray frozen_copy(ndarray array, str name, int kind):
@@ -172,6 +172,8 @@ def embedding_table(Cell cell not None, table):
     """A checked, private copy of the embeddings that feed `cell`."""
     cdef ndarray given = as_array(table, "table")
     cdef Py_ssize_t inputs = cell.layer.input.panels.depth
+    if is_blank(given):
+        given = given.reshape(0, inputs)
     if given.ndim != 2 or given.shape[1] != inputs:
         raise ValueError(f"table must have shape (tokens, {inputs}), not {shape_of(given)}")
     return frozen_copy(given, "table", cell.kind)

@@ -16,6 +16,8 @@ cdef class Softmax:
     """The checked arrays of one call, and what its backward pass needs."""
 
     cdef ndarray x, weight, bias, slopes, unit_grad_x
+    cdef int kind
+    cdef Py_ssize_t weight_rows
     cdef Shape bias_shape
     cdef Classifier classifier
     cdef PathLists paths
@@ -27,7 +29,7 @@ cdef class Softmax:
         if grad is None:
             grad_x = self.unit_grad_x.copy()
         else:
-            grad = as_real(as_array(grad, "grad"), "grad", cnp.PyArray_TYPE(factors))
+            grad = as_real(as_array(grad, "grad"), "grad", self.kind)
             if grad.ndim == 0:
                 grad = np.full(len(self.x), grad)
             grad = as_column(grad, "grad", "N")
@@ -37,7 +39,7 @@ cdef class Softmax:
                 grad_x, factors = self.unit_grad_x * grad[:, None], factors * grad.take(samples)
 
         cdef Shape shape, bias_shape = self.bias_shape
-        shape_with_rows(&shape, self.weight.shape[0], self.weight, 1)
+        shape_with_rows(&shape, self.weight_rows, self.x, 1)
         cdef Selection nodes = select_rows(self.paths.nodes, self.paths.entries, shape.dims[0])
         if compact:
             rows, ranks = unique_rows(&nodes)
@@ -52,16 +54,19 @@ cdef class Softmax:
 
 cdef Softmax read_softmax(x, Py_ssize_t samples, weight, bias):
     cdef Softmax call = Softmax.__new__(Softmax)
-    call.weight = check_weight(as_array(weight, "weight"))
-    cdef int kind = arithmetic_type(call.weight, "weight")
-    call.x = check_x(as_real(as_array(x, "x"), "x", kind), samples, call.weight)
-    call.weight = as_type(call.weight, kind)
+    call.weight = as_array(weight, "weight")
+    call.kind = arithmetic_type(call.weight, "weight")
+    call.x = as_real(as_array(x, "x"), "x", call.kind)
+    if is_blank(call.weight) and call.x.ndim == 2:
+        call.weight = call.weight.reshape(0, call.x.shape[1])
+    call.x = check_x(call.x, samples, check_weight(call.weight))
+    call.weight_rows = len(call.weight)
     if bias is not None:
-        call.bias = as_real(as_array(bias, "bias"), "bias", kind)
+        call.bias = as_array(bias, "bias")
+        arithmetic_type(call.bias, "bias")
         extend(&call.bias_shape, call.bias.shape, call.bias.ndim)
         if len(as_column(call.bias, "bias", "nodes")) != len(call.weight):
             raise ValueError(f"bias has {len(call.bias)} rows, but weight has {len(call.weight)}")
-    call.classifier = classifier_of(kind, call.weight, call.bias, call.x)
     return call
 
 
@@ -71,6 +76,9 @@ cdef Softmax read_softmax_for_tree(x, TreeTables tree, weight, bias):
         raise ValueError(
             f"weight has {len(call.weight)} rows, but the tree has {tree.classes - 1} nodes"
         )
+    call.weight = as_type(call.weight, call.kind)
+    call.bias = None if bias is None else as_type(call.bias, call.kind)
+    call.classifier = classifier_of(call.kind, call.weight, call.bias, call.x)
     return call
 
 
@@ -82,6 +90,8 @@ def softmax_loss(x, PathLists paths not None, weight, bias, bint for_backward):
     if for_backward:
         call.paths, call.slopes = paths, new_vector(paths.entries, call.x.descr)
         call.unit_grad_x = new_matrix(call.x.shape[0], call.x.shape[1], call.x.descr)
+    paths, call.weight, call.bias = node_tables(paths, call.kind, call.weight, call.bias)
+    call.classifier = classifier_of(call.kind, call.weight, call.bias, call.x)
     walk(Walk(bitcode.LOSS, paths.paths, call.classifier, NULL, 0, 1, PyArray_BYTES(losses),
               data_of(call.unit_grad_x), data_of(call.slopes)))
     return losses, call if for_backward else None
@@ -150,7 +160,11 @@ def softmax_sample(x, TreeTables tree not None, weight, bias, rng):
     cdef Softmax call = read_softmax_for_tree(x, tree, weight, bias)
     cdef Py_ssize_t samples = call.x.shape[0]
     cdef ndarray labels = new_vector(samples, INT64), uniforms = new_vector(samples, FLOAT64)
-    np.random.default_rng(rng).random(out=uniforms)
+    try:
+        generator = np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng must be a Generator or a seed, not {rng!r}: {error}") from None
+    generator.random(out=uniforms)
     cdef const double* uniform_data = <const double*>PyArray_BYTES(uniforms)
     cdef Search search = Search(tree.tree, call.classifier, samples, 1, int64_data(labels), NULL)
     cdef Status status

@@ -71,7 +71,7 @@ cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
 cdef Lookup new_lookup(index, const npy_intp* dims, int ndim):
     cdef Lookup lookup = Lookup.__new__(Lookup)
     extend(&lookup.table, dims, ndim)
-    lookup.given = as_array(index, "index")
+    lookup.given = as_array(index, "index", IndexError)
     lookup.index = as_integers(lookup.given, "index", IndexError)
     return lookup
 
@@ -91,6 +91,9 @@ cdef Lookup along_axis(index, const npy_intp* dims, int ndim, axis):
 cdef Lookup along_leading_axes(index, const npy_intp* dims, int ndim):
     cdef Lookup lookup = new_lookup(index, dims, ndim)
     cdef int last = lookup.index.ndim - 1
+    if is_blank(lookup.given) and not cnp.PyArray_ISINTEGER(lookup.given):
+        raise ValueError("index is an empty list, which does not say how many axes it indexes; "
+                         "give an integer array of shape (0, K)")
     if last < 0 or lookup.index.shape[last] > ndim:
         raise ValueError(f"index must have shape (..., K) with K <= {ndim}, "
                          f"not {shape_of(lookup.index)}")
@@ -99,8 +102,7 @@ cdef Lookup along_leading_axes(index, const npy_intp* dims, int ndim):
 
 
 cdef object take(ndarray x, Lookup lookup, out):
-    cdef cnp.dtype dtype = x.descr if cnp.PyArray_ISNOTSWAPPED(x) else x.dtype.newbyteorder("=")
-    cdef ndarray target = output(out, &lookup.result, dtype)
+    cdef ndarray target = output(out, &lookup.result, native_dtype(x))
     if out is not None:
         check_apart(target, "out", x, "x")
         check_apart(target, "out", lookup.given, "index")
@@ -198,7 +200,7 @@ cdef ndarray read_updates(ndarray updates, str name, Lookup lookup):
 
 
 cdef int read_shape(Shape* shape, value) except -1:
-    cdef ndarray dims = as_integers(as_array(value, "shape"), "shape", ValueError)
+    cdef ndarray dims = read_integers(value, "shape", ValueError)
     if dims.ndim > 1 or find_outside(dims, 0, INT64_MAX) >= 0:
         raise ValueError(f"shape must be a sequence of sizes, none negative, not {value!r}")
     shape.ndim = 0

@@ -3,8 +3,15 @@
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
+from seqkern._loops.batch cimport first_row, sequence_at
 from seqkern._loops.gru_forward cimport Forward, run_forward
 from seqkern._loops.states cimport States, from_layer
+from seqkern._loops.threads cimport thread_limit
+
+# A stack of mixed directions stores rows between its levels, so it takes the batch in groups. A
+# group has at least these bytes of one GRU's states, and these sequences for each thread's lanes.
+cdef Py_ssize_t GROUP_BYTES = 4 << 20
+cdef Py_ssize_t GROUP_SEQUENCES = 128
 
 
 cdef int forward(const Forward* run) except -1:
@@ -89,7 +96,7 @@ cdef class Network:
 
     cdef Call read_x(self, x, int least_axes, int most_axes, str forms):
         cdef Call call = Call.__new__(Call)
-        call.given_x = call.x = as_array(x, "x")
+        call.given_x = call.x = as_array(x, "x", IndexError if self.tokens else None)
         if self.tokens:
             call.x = as_integers(call.x, "x", IndexError)
             call.row_axes = call.x.ndim
@@ -101,6 +108,7 @@ cdef class Network:
             not self.tokens and call.x.shape[call.row_axes] != self.inputs
         ):
             wanted = forms.format("" if self.tokens else f" {self.inputs}")
+            wanted = wanted.replace(f"( {self.inputs})", f"({self.inputs},)")
             raise ValueError(f"x must have shape {wanted}, not {shape_of(call.x)}")
         if self.tokens:
             check_range(call.x, "x", 0, self.vocabulary, "tokens")
@@ -157,7 +165,7 @@ cdef class Network:
 
     cdef int execute(self, Call call, ndarray y, ndarray h, list saved=None) except -1:
         """`saved` has an array per cell, which gets its lanes."""
-        cdef Py_ssize_t size = self.state_bytes, index = 0, width, side
+        cdef Py_ssize_t size = self.state_bytes
         cdef States last = dense_states(h, call.batch.sequences, size)
         cdef Forward run = Forward(
             self.layers, self.count, call.batch, PyArray_BYTES(call.x),
@@ -166,27 +174,59 @@ cdef class Network:
         )
         if self.one_chain and saved is None:
             return forward(&run)
-        # The cells cannot share a walk, so each level's rows are stored for the next.
-        cdef ndarray below = None, above
+        if saved is not None or len(self.widths) == 1:
+            return self.level_by_level(run, saved)
+        cdef Py_ssize_t first = 0, stop, least_rows = GROUP_BYTES // size
+        cdef Py_ssize_t least_sequences = GROUP_SEQUENCES * thread_limit()
+        if run.batch.step_offsets:
+            least_sequences = run.batch.sequences
+        while first < run.batch.sequences:
+            stop = min(first + least_sequences, run.batch.sequences)
+            stop = max(stop, 1 + sequence_at(&run.batch, first_row(&run.batch, first) + least_rows))
+            self.run_group(call, run, first, stop)
+            first = stop
+        return 0
+
+    cdef int run_group(self, Call call, Forward run, Py_ssize_t first, Py_ssize_t stop) except -1:
+        """Run some of the sequences as a batch of their own."""
+        cdef Py_ssize_t skipped = first_row(&run.batch, first), count = stop - first
+        cdef Py_ssize_t rows = first_row(&run.batch, stop) - skipped
+        cdef Offsets offsets
+        if run.batch.offsets and count < run.batch.sequences:
+            offsets = read_offsets(call.offsets.array[first:stop + 1] - skipped, rows, "x")
+            run.batch = offsets.batch
+        run.batch.sequences, run.batch.rows = count, rows
+        run.x += skipped * run.x_stride
+        run.final.data += first * run.final.stride
+        if run.initial.data:
+            run.initial.data += first * run.initial.stride
+        if run.y:
+            run.y += skipped * self.outputs * self.layers.kernels.itemsize
+        return self.level_by_level(run, None)
+
+    cdef int level_by_level(self, Forward whole, list saved) except -1:
+        """For cells that cannot share a walk: each level's rows are stored for the next."""
+        cdef Py_ssize_t size = self.state_bytes, index = 0, width, side
+        cdef ndarray below = None, above = None
+        cdef Forward run = whole
+        cdef char* y
         run.layer_count = 1
         for width in self.widths:
-            above = y
+            y = whole.y
             if index + width < self.count:
-                above = new_matrix(call.batch.rows, width * self.hidden, self.dtype)
+                above = new_matrix(run.batch.rows, width * self.hidden, self.dtype)
+                y = PyArray_BYTES(above)
             for side in range(width):
                 run.layers = &self.layers[index]
-                run.initial = from_layer(call.initial, index)
-                run.final = from_layer(last, index)
-                run.y, run.y_stride = data_of(above), width * size
-                if run.y:
-                    run.y += side * size
+                run.initial = from_layer(whole.initial, index)
+                run.final = from_layer(whole.final, index)
+                run.y, run.y_stride = y + side * size if y else y, width * size
                 if saved is not None:
                     run.saved = PyArray_BYTES(saved[index])
                 forward(&run)
                 index += 1
-            below = above
-            if below is not None:
-                run.x, run.x_stride = PyArray_BYTES(below), width * size
+            below = above  # keeps these rows alive while the next level reads them
+            run.x, run.x_stride = data_of(below), width * size
         return 0
 
     def run(self, x, offsets, h0, out):

@@ -24,7 +24,7 @@ cdef class Offsets:
 
 cdef Offsets read_offsets(offsets, Py_ssize_t rows, str values_name):
     cdef Offsets result = Offsets.__new__(Offsets)
-    result.given = as_array(offsets, "offsets")
+    result.given = as_array(offsets, "offsets", ValueError)
     cdef ndarray given = as_integers(result.given, "offsets", ValueError)
     if given.ndim != 1 or given.shape[0] == 0:
         raise ValueError(f"offsets must have shape (sequences + 1,), not {shape_of(given)}")
@@ -65,7 +65,7 @@ cdef inline Rearrangement rearrangement(
 
 
 def offsets_from_lengths(lengths):
-    cdef ndarray given = as_integers(as_array(lengths, "lengths"), "lengths", ValueError)
+    cdef ndarray given = read_integers(lengths, "lengths", ValueError)
     if given.ndim != 1:
         raise ValueError(f"lengths must have shape (sequences,), not {shape_of(given)}")
     cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
@@ -96,7 +96,7 @@ def time_major_offsets(batch_sizes):
     return result
 
 
-def concat(sequences):
+def concat(sequences, str name="sequences"):
     cdef list parts = [], lengths = []
     cdef ndarray part, first = None
     cdef bint text = False
@@ -104,7 +104,7 @@ def concat(sequences):
         if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence) and sequence.ndim:
             part = sequence
         else:
-            part = as_rows(sequence, f"sequences[{len(lengths)}]")
+            part = as_rows(sequence, f"{name}[{len(lengths)}]")
         lengths.append(part.shape[0])
         if is_blank(part) and not hasattr(sequence, "dtype"):
             continue
@@ -113,10 +113,10 @@ def concat(sequences):
         elif is_blank(part):
             continue
         elif part.ndim != first.ndim or part.ndim > 1 and shape_of(part)[1:] != shape_of(first)[1:]:
-            raise ValueError(f"sequences[{len(lengths) - 1}] has rows of shape "
+            raise ValueError(f"{name}[{len(lengths) - 1}] has rows of shape "
                              f"{shape_of(part)[1:]}, but earlier ones {shape_of(first)[1:]}")
         elif cnp.PyArray_ISSTRING(part) != text:
-            raise TypeError(f"sequences[{len(lengths) - 1}] has dtype {part.dtype}, "
+            raise TypeError(f"{name}[{len(lengths) - 1}] has dtype {part.dtype}, "
                             f"but earlier ones {first.dtype}")
         if not is_blank(part):
             parts.append(part)
@@ -124,7 +124,7 @@ def concat(sequences):
         parts.append(np.empty(0) if first is None else first)
     values = np.concatenate(parts)
     if values.dtype.kind == "f" and all([cnp.PyArray_ISINTEGER(each) for each in parts]):
-        raise TypeError("sequences mix uint64 with signed integers, and no integer type holds both")
+        raise TypeError(f"{name} mix uint64 with signed integers, and no integer type holds both")
     return as_plain(values), offsets_from_lengths(lengths)
 
 
@@ -155,14 +155,15 @@ cdef ndarray repeated_fill(fill, ndarray values):
     if type(fill) is int and fill == 0:
         return None
     dtype = values.dtype
-    cdef ndarray wanted = as_array(fill, "fill")
+    cdef ndarray wanted = np.asarray(fill) if type(fill) is int else as_array(fill, "fill")
     if wanted.ndim:
         raise ValueError(f"fill must be a scalar, not of shape {shape_of(wanted)}")
+    strict = dtype.kind in "fc" and type(fill) is not int
     try:
         with np.errstate(all="raise", under="ignore"):
-            item = wanted.astype(dtype, casting="same_kind" if dtype.kind in "fc" else "unsafe")
+            item = wanted.astype(dtype, casting="same_kind" if strict else "unsafe")
         held = dtype.kind in "fc" or item == wanted or (item != item and wanted != wanted)
-    except (TypeError, ValueError, FloatingPointError):
+    except (TypeError, ValueError, ArithmeticError):
         held = False
     if not held:
         raise ValueError(f"fill = {fill!r} does not fit the values' dtype, {dtype}")

@@ -38,7 +38,7 @@ cdef class TreeTables:
         return <const Split*>PyArray_BYTES(self.splits)
 
     def paths(self, labels):
-        cdef ndarray given = as_integers(as_array(labels, "labels"), "labels", IndexError)
+        cdef ndarray given = read_integers(labels, "labels", IndexError)
         # A copy, since the paths are measured first and traced later.
         given = as_column(given, "labels", "N").copy()
         check_range(given, "labels", 0, self.classes, "classes")
@@ -108,7 +108,7 @@ cdef ndarray descending_order(ndarray counts):
 
 cdef tuple read_path_tables(nodes, str nodes_name, bits, str bits_name):
     """Flat nodes, flat bits, offsets and the width. A negative node ends a path."""
-    cdef ndarray table = as_integers(as_array(nodes, nodes_name), nodes_name, IndexError)
+    cdef ndarray table = read_integers(nodes, nodes_name, IndexError)
     cdef ndarray code = as_array(bits, bits_name)
     if is_blank(table) and is_blank(code):
         table = code = table.reshape(0, 0)
@@ -123,7 +123,8 @@ cdef tuple read_path_tables(nodes, str nodes_name, bits, str bits_name):
 
 def tree_from_paths(nodes, bits):
     if isinstance(nodes, (list, tuple)) and isinstance(bits, (list, tuple)):
-        (flat_nodes, offsets), (flat_bits, bit_offsets) = concat(nodes), concat(bits)
+        flat_nodes, offsets = concat(nodes, "nodes")
+        flat_bits, bit_offsets = concat(bits, "bits")
         if not np.array_equal(offsets, bit_offsets) or flat_nodes.ndim + flat_bits.ndim != 2:
             raise ValueError("nodes and bits must have the same length for every class")
         flat_nodes = as_integers(flat_nodes, "nodes", IndexError)
@@ -162,6 +163,14 @@ cdef class PathLists:
     def touched(self):
         cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
         return unique_rows(&selection)[0]
+
+    cdef tuple compacted(self):
+        """The touched nodes, and these paths with each node's place among them."""
+        cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
+        cdef PathLists result = new_paths(self.offsets, self.width)
+        rows, result.nodes[:self.entries] = unique_rows(&selection)
+        result.bits[:] = self.bits
+        return rows, result
 
     cdef int check_rows(self, Py_ssize_t rows, str name) except -1:
         if rows >= self.least_rows:

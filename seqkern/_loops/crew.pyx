@@ -25,9 +25,10 @@ cdef void choose_staff(
     """A thread that works alone must get `least_rows`."""
     cdef Py_ssize_t full_lanes = batch.rows // max(1, batch.longest)
     cdef int available = team_size(batch.rows * row_nanoseconds, batch.rows + LARGEST_CREW)
-    cdef int alone = max(1, min(available, batch.sequences, full_lanes + 1, batch.rows // least_rows))
-    cdef Py_ssize_t weight_bytes = 3 * layer.rule.hidden * layer.rule.padded * layer.kernels.itemsize
-    cdef int crew = min(weight_bytes // CREW_SHARE_BYTES, LARGEST_CREW, available)
+    cdef Py_ssize_t shares = min(batch.sequences, full_lanes + 1, batch.rows // least_rows)
+    cdef Py_ssize_t weights = 3 * layer.rule.hidden * layer.rule.padded
+    cdef int alone = max(1, min(available, shares))
+    cdef int crew = min(weights * layer.kernels.itemsize // CREW_SHARE_BYTES, LARGEST_CREW, available)
     staff.crew = crew > alone or crew == alone > 1 and full_lanes < LANES_TO_WORK_ALONE * alone
     staff.threads = crew if staff.crew else alone
     staff.lanes = lanes_per_thread(batch, 1 if staff.crew else alone, layer.kernels.tile_rows)

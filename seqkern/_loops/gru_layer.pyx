@@ -81,8 +81,9 @@ cdef void project_tokens(void* task, Py_ssize_t first, Py_ssize_t stop, int _thr
     cdef uint64_t mode = flush_subnormals()  # as the engine does, for the same bits
     while first < stop:
         product = plain_product(
-            matrix, job.embeddings + first * left_stride, left_stride, min(TABLE_BLOCK, stop - first),
-            job.layer.input_bias, 0, job.table + first * out_stride, out_stride,
+            matrix, job.embeddings + first * left_stride, left_stride,
+            min(TABLE_BLOCK, stop - first), job.layer.input_bias, 0, job.table + first * out_stride,
+            out_stride,
         )
         multiply(matrix, &product)
         first += TABLE_BLOCK

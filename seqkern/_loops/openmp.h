@@ -14,10 +14,18 @@
 
 #if defined(_OPENMP) && !defined(_WIN32)
 #include <dlfcn.h>
-/* Looked up at run time: another package may have loaded a runtime older than OpenMP 5. */
+/* The runtime that this module is bound to, which another package may have supplied. */
+static inline const char *openmp_library(void) {
+    Dl_info library;
+    return dladdr((void *)omp_get_max_threads, &library) ? library.dli_fname : "";
+}
+
+/* Looked up at run time, since that runtime may be older than OpenMP 5. */
 static inline int release_openmp_pool(void) {
-    int (*pause)(int) = (int (*)(int))dlsym(RTLD_DEFAULT, "omp_pause_resource_all");
+    void *library = dlopen(openmp_library(), RTLD_LAZY | RTLD_NOLOAD);
+    int (*pause)(int) = library ? (int (*)(int))dlsym(library, "omp_pause_resource_all") : NULL;
     if (pause) pause(1 /* omp_pause_soft */);
+    if (library) dlclose(library);
     return pause != NULL;
 }
 #else

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from seqkern._loops.memory cimport Status
 
@@ -7,6 +7,7 @@ cdef struct Team:
     int64_t stopped  # by a signal handler's exception, which is then pending
     int64_t finished
     int64_t arrivals
+    uint64_t float_mode  # the caller's, for signal handlers to run under
     double next_poll
     double unpolled_work
 

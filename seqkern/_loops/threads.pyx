@@ -4,7 +4,9 @@ from cython.parallel cimport parallel, prange
 
 from seqkern._loops.memory cimport DONE, INTERRUPTED
 from seqkern._loops.platform cimport (
+    get_float_mode,
     seconds_now,
+    set_float_mode,
     shared_add,
     shared_read,
     sleep_briefly,
@@ -93,14 +95,18 @@ cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
 
 cdef void poll_signals(Team* team) noexcept nogil:
     cdef double now = seconds_now()
+    cdef uint64_t mode
     if team.next_poll == 0:
         team.next_poll = now + POLL_SECONDS
     elif now > team.next_poll and not team.stopped:
         team.next_poll = now + POLL_SECONDS
         if PyThread_get_thread_ident() == main_thread:
+            mode = get_float_mode()
+            set_float_mode(team.float_mode)
             with gil:
                 if PyErr_CheckSignals() != 0:
                     shared_add(&team.stopped, 1)
+            set_float_mode(mode)
 
 
 cdef bint keep_going(Member* me, double nanoseconds) noexcept nogil:
@@ -144,7 +150,7 @@ cdef void serve(MemberTask task, void* job, Team* team) noexcept nogil:
 
 
 cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil:
-    cdef Team team = Team(0, 0, 0, 0, 0)
+    cdef Team team = Team(0, 0, 0, get_float_mode(), 0, 0)
     cdef Member alone = Member(&team, 0, 1, 0)
     if size == 1:
         task(job, &alone)
@@ -187,6 +193,8 @@ cdef Status run_watched_chunks(
 ) noexcept nogil:
     """As run_chunks, but Ctrl-C stops it. The chunks are the same at any team size."""
     cdef Py_ssize_t chunk = 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
-    cdef Watched watched = Watched(task, job, chunk, Team(0, 0, 0, 0, 0))
+    cdef Watched watched
+    watched.task, watched.job, watched.chunk = task, job, chunk
+    watched.team = Team(0, 0, 0, get_float_mode(), 0, 0)
     run_chunks(run_and_watch, &watched, count, chunk, size)
     return INTERRUPTED if watched.team.stopped else DONE

@@ -58,7 +58,7 @@ cdef inline void add_to(real* target, vec v) noexcept nogil:
 cdef inline void step_back_with(
     Curve f, Curve g, GateRule rule, BackStep s, bint candidate_only
 ) noexcept nogil:
-    cdef Py_ssize_t hidden = rule.hidden, width = rule.padded, lane, block, at, slot
+    cdef Py_ssize_t hidden = rule.hidden, width = rule.padded, lane, block, at, slot, later
     cdef const real* saved
     cdef const real* upcoming
     cdef real* carried
@@ -68,7 +68,8 @@ cdef inline void step_back_with(
     cdef vec r, z, n, h, dh, dr, dz, dn, dm
     for lane in range(s.count):
         saved = <const real*>s.saved + s.rows[lane] * LANE_SLOTS * hidden
-        upcoming = <const real*>s.saved + s.rows[min(lane + 2, s.rows_known - 1)] * LANE_SLOTS * hidden
+        later = s.rows[min(lane + 2, s.rows_known - 1)]
+        upcoming = <const real*>s.saved + later * LANE_SLOTS * hidden
         carried = <real*>s.lanes + lane * 2 * width
         outer = <real*>(s.gates + lane * s.gate_stride)
         inner = outer + 3 * width + LANES
@@ -111,7 +112,8 @@ cdef inline void step_back(
 ) noexcept nogil:
     if (rule.gate_activation == SIGMOID and rule.activation == TANH and rule.clip == INFINITY
             and rule.reset_after):
-        step_back_with(curve_of(SIGMOID, INFINITY), curve_of(TANH, INFINITY), rule[0], step[0], False)
+        step_back_with(curve_of(SIGMOID, INFINITY), curve_of(TANH, INFINITY), rule[0], step[0],
+                       False)
     else:
         step_back_with(curve_of(rule.gate_activation, rule.clip),
                        curve_of(rule.activation, rule.clip), rule[0], step[0], candidate_only)

@@ -53,7 +53,7 @@ class _Kernel(torch.autograd.Function):
         needed = ctx.needs_input_grad[2:]
         found = ctx.kernel_backward([as_array(grad) for grad in grads], needed)
         # Autograd frees only its own tensors, and users keep losses, with their graphs, for long.
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.kernel_backward = None
         results = [
             as_tensor(gradient, tensor.dtype) if wanted and gradient is not None else None

@@ -54,7 +54,7 @@ class GRU(torch.nn.GRU):
     (torch.Size([10, 32]), torch.Size([4, 2, 16]))
     """
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
