@@ -21,6 +21,8 @@ TARGETS = {"baseline": (16, [])}
 if sysconfig.get_platform().endswith("x86_64") and "arm64" not in os.environ.get("ARCHFLAGS", ""):
     TARGETS["avx2"] = (32, ["-mavx2", "-mfma"])
     TARGETS["avx512"] = (64, ["-mavx2", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512vl"])
+# Each of these targets is compiled once more for float32, with integer dot products.
+VNNI_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni"}
 
 # Without contraction, only an explicit fma() fuses, so every inlined copy of a loop rounds alike.
 FLAGS = ["-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
@@ -50,14 +52,15 @@ def extension(name: str, source: Path, flags: list[str], macros: dict[str, str])
     )
 
 
-def kernel_extension(target: str, bits: int) -> Extension:
+def kernel_extension(target: str, bits: int, vnni: bool = False) -> Extension:
     """The one kernel source, compiled for one instruction set and one float type."""
-    name = f"{target}_float{bits}"
+    name = f"{target}{'_vnni' * vnni}_float{bits}"
     source = GENERATED / f"{name}.pyx"
     if not source.exists():
         source.parent.mkdir(parents=True, exist_ok=True)
         source.write_text('include "seqkern/_simd/kernels.pxi"\n')
     vector_bytes, flags = TARGETS[target]
+    flags = [*flags, VNNI_FLAGS[target]] if vnni else flags
     macros = {
         "VECTOR_BYTES": str(vector_bytes),
         "REAL_BITS": str(bits),
@@ -72,11 +75,14 @@ def extensions() -> list[Extension]:
         for source in sorted(PACKAGE.glob("_loops/*.pyx"))
     ]
     kernels = [kernel_extension(target, bits) for target in TARGETS for bits in (32, 64)]
+    kernels += [
+        kernel_extension(target, 32, vnni=True) for target in TARGETS if target != "baseline"
+    ]
     return [extension("seqkern._core", PACKAGE / "_core.pyx", ["-O2"], {}), *kernels, *loops]
 
 
-class BuildWithOpenMP(build_ext):
-    """Gives the threads module OpenMP if the compiler has it, unless SEQKERN_OPENMP=0."""
+class BuildWhatCompiles(build_ext):
+    """Uses OpenMP (unless SEQKERN_OPENMP=0) and VNNI only if the compiler has them."""
 
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
@@ -86,18 +92,24 @@ class BuildWithOpenMP(build_ext):
             compile_flags, link_flags = ["-Xpreprocessor", "-fopenmp"], ["-lomp"]
         else:
             compile_flags, link_flags = ["-fopenmp"], ["-fopenmp"]
-        if os.environ.get("SEQKERN_OPENMP") != "0" and self.links(compile_flags, link_flags):
+        if os.environ.get("SEQKERN_OPENMP") != "0" and self.builds(
+            OPENMP_PROBE, compile_flags, link_flags
+        ):
             threads = next(e for e in self.extensions if e.name == "seqkern._loops.threads")
             threads.extra_compile_args += compile_flags
             threads.extra_link_args += link_flags
         else:
             self.warn("building without OpenMP: seqkern will run on one thread")
+        for flag in VNNI_FLAGS.values():
+            needing = [e for e in self.extensions if flag in e.extra_compile_args]
+            if needing and not self.builds("int probe;", [flag], []):
+                self.extensions[:] = [e for e in self.extensions if e not in needing]
         super().build_extensions()
 
-    def links(self, compile_flags: list[str], link_flags: list[str]) -> bool:
+    def builds(self, code: str, compile_flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
-            source.write_text(OPENMP_PROBE)
+            source.write_text(code)
             try:
                 objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
                 self.compiler.link_shared_object(
@@ -112,5 +124,5 @@ setup(
     ext_modules=cythonize(
         extensions(), build_dir=str(GENERATED), include_path=["."], compiler_directives=DIRECTIVES
     ),
-    cmdclass={"build_ext": BuildWithOpenMP},
+    cmdclass={"build_ext": BuildWhatCompiles},
 )

@@ -1,11 +1,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern._types import Array, Int64Array
 
 TARGET: str
+VNNI: bool
 TARGETS: tuple[str, ...]
 ACTIVATIONS: tuple[str, ...]
 
@@ -29,6 +31,8 @@ def transpose_batch(
 class Cell:
     @property
     def weights(self) -> tuple[Array, Array, Array | None, Array | None]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
     def options(self) -> dict[str, Any]: ...
 
 def make_cell(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from seqkern import _core
 from seqkern._types import Activation, Array
 
-Precision: TypeAlias = Literal["full"]
+Precision: TypeAlias = Literal["full", "int16", "int8"]
 Level: TypeAlias = "GRU | tuple[GRU, GRU]"
 _Gradients = TypeVar("_Gradients", covariant=True)
 
@@ -218,7 +218,9 @@ class GRU(_FeatureModel):
         Bounds the arguments of f and g, as ONNX's ``clip`` does.
     reverse : bool
         Walk each sequence from its end. `y` stays in input order.
-    precision : {"full"}
+    precision : {"full", "int16", "int8"}
+        The integer precisions are for faster, approximate inference, and need no calibration.
+        States and gates are then float32, and there is no `vjp`.
 
     Examples
     --------
@@ -291,7 +293,7 @@ class GRU(_FeatureModel):
     @property
     def dtype(self) -> np.dtype[Any]:
         """float32 or float64: the type of all arithmetic and results."""
-        return self._weights.weight_hh.dtype
+        return self._levels[0][0].dtype
 
     def vjp(
         self, x: ArrayLike, offsets: ArrayLike | None = None, h0: ArrayLike | None = None
@@ -352,8 +354,8 @@ class GRU(_FeatureModel):
 
         Examples
         --------
-        >>> sk.GRU(np.ones((3, 1)), np.ones((3, 1))).with_precision("full").precision
-        'full'
+        >>> sk.GRU(np.ones((3, 1)), np.ones((3, 1))).with_precision("int8")
+        GRU(input_size=1, hidden_size=1, dtype=float32, precision='int8')
         """
         return type(self)(**{**self.__getstate__(), "precision": name})
 
@@ -478,8 +480,8 @@ class GRUStack(_FeatureModel):
         Examples
         --------
         >>> stack = sk.GRUStack([sk.GRU(np.ones((3, 1)), np.ones((3, 1)))])
-        >>> stack.with_precision("full").layers[0].precision
-        'full'
+        >>> stack.with_precision("int16").layers[0].precision
+        'int16'
         """
         return type(self)(
             layer.with_precision(name)

@@ -61,12 +61,12 @@ def info() -> dict[str, Any]:
         ``target`` is the instruction set in use, out of the ``targets`` that this CPU can run.
         ``threads`` is `get_num_threads`, and ``openmp`` is False in a serial build. ``blas`` names
         SciPy's BLAS. ``matmul`` is "blas" if that computes the GRU's products, or "tile" if
-        seqkern's own register tile does.
+        seqkern's own register tile does. ``vnni`` says whether the integer precisions use VNNI.
 
     Examples
     --------
     >>> sorted(sk.info())
-    ['blas', 'matmul', 'openmp', 'target', 'targets', 'threads']
+    ['blas', 'matmul', 'openmp', 'target', 'targets', 'threads', 'vnni']
     """
     return {
         "target": _core.TARGET,
@@ -75,6 +75,7 @@ def info() -> dict[str, Any]:
         "openmp": threads.has_openmp(),
         "blas": f"OpenBLAS ({_blas_core})" if _blas_core else _host.blas_name(),
         "matmul": _matmul,
+        "vnni": _core.VNNI,
     }
 
 

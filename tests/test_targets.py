@@ -12,6 +12,7 @@ ARITHMETIC = [
     "test_recurrent.py",
     "test_paddle_ops.py",
     "test_gradients.py",
+    "test_precision.py",
     "test_indexing.py",
     "test_bitcode.py",
     "test_hsoftmax.py",

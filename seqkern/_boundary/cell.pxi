@@ -8,10 +8,11 @@ from libc.stdlib cimport free
 
 from seqkern._loops.gru_layer cimport FEATURES, TOKENS, Layer, Weights, prepare_layer, project_table
 from seqkern._loops.matmul cimport FEW_ROWS
-from seqkern._loops.memory cimport CACHE_LINE
-from seqkern._simd.table cimport SIGMOID, TANH, Activation, GateRule, Strided
+from seqkern._loops.memory cimport CACHE_LINE, DONE
+from seqkern._simd.table cimport FULL, SIGMOID, TANH, Activation, GateRule, Precision, Strided
 
 cdef tuple WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+cdef tuple PRECISIONS = ("full", "int16", "int8")
 ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
 cdef dict ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
 
@@ -80,6 +81,10 @@ cdef class Cell:
     def __dealloc__(self):
         free(self.layer.allocation)
 
+    @property
+    def dtype(self):
+        return dtype_for(self.kind)
+
     def options(self):
         """The keyword arguments of make_cell(), as plain Python values."""
         cdef GateRule rule = self.layer.rule
@@ -90,7 +95,7 @@ cdef class Cell:
             "activation": ACTIVATIONS[rule.activation],
             "preactivation_clip": None if rule.clip == INFINITY else rule.clip,
             "reverse": self.layer.reverse,
-            "precision": "full",
+            "precision": PRECISIONS[self.layer.precision],
         }
 
     cdef int prepare(self, const Weights* weights, bint few_rows) except -1:
@@ -126,6 +131,9 @@ cdef class Cell:
                     array = frozen_copy(array, name, self.kind)
             kept.append(array)
         self.weights = tuple(kept)
+        if self.layer.precision != FULL:
+            self.kind = NPY_FLOAT32
+            kept = [None if array is None else as_type(array, NPY_FLOAT32) for array in kept]
 
         cdef Weights weights
         self.layer.rule.hidden, weights.inputs = hidden, w.shape[1]
@@ -151,8 +159,9 @@ def make_cell(
     cell.layer.rule.clip = read_clip(preactivation_clip)
     cell.layer.reverse = read_flag(reverse, "reverse")
     cell.layer.feed = FEATURES
-    if not isinstance(precision, str) or precision != "full":
-        raise ValueError(f"precision must be 'full', not {precision!r}")
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    cell.layer.precision = <Precision><int>PRECISIONS.index(precision)
 
     cell.load(weight_ih, weight_hh, bias_ih, bias_hh, True, False)
     return cell
@@ -187,8 +196,10 @@ def embed_cell(Cell cell not None, ndarray table not None):
     )
     cdef char* start = PyArray_BYTES(projected) + -<size_t>PyArray_BYTES(projected) % CACHE_LINE
     cdef const char* embeddings = PyArray_BYTES(table)
+    cdef bint done
     with nogil:
-        project_table(&cell.layer, embeddings, tokens, start)
+        done = project_table(&cell.layer, embeddings, tokens, start)
+    raise_for(DONE if done else OUT_OF_MEMORY)
     cdef Cell result = Cell.__new__(Cell)
     result.layer, result.kind, result.vocabulary = cell.layer, cell.kind, tokens
     result.layer.allocation, result.layer.feed, result.layer.table = NULL, TOKENS, start

@@ -7,7 +7,12 @@ import os
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from numpy cimport NPY_FLOAT32
 
-from seqkern._loops.platform cimport cpu_has_avx2, cpu_has_avx512
+from seqkern._loops.platform cimport (
+    cpu_has_avx2,
+    cpu_has_avx512,
+    cpu_has_avx512_vnni,
+    cpu_has_avx_vnni,
+)
 from seqkern._simd.table cimport Kernels
 
 TARGETS = tuple([
@@ -18,14 +23,20 @@ TARGETS = tuple([
 TARGET = os.environ.get("SEQKERN_TARGET") or TARGETS[len(TARGETS) - 1]
 if TARGET not in TARGETS:
     raise ImportError(f"SEQKERN_TARGET is {TARGET!r}, but this CPU and build can run {TARGETS}")
+# VNNI changes no result, only the speed of the integer precisions.
+VNNI = bool(
+    {"avx2": cpu_has_avx_vnni(), "avx512": cpu_has_avx512_vnni()}.get(TARGET)
+    and os.environ.get("SEQKERN_VNNI") != "0"
+    and importlib.util.find_spec(f"seqkern._simd.{TARGET}_vnni_float32")
+)
 
 
-cdef const Kernels* load_kernels(str dtype) except NULL:
-    module = importlib.import_module(f"seqkern._simd.{TARGET}_{dtype}")
+cdef const Kernels* load_kernels(str variant) except NULL:
+    module = importlib.import_module(f"seqkern._simd.{TARGET}_{variant}")
     return <const Kernels*>PyCapsule_GetPointer(module.table, "seqkern.Kernels")
 
 
-cdef const Kernels* KERNELS32 = load_kernels("float32")
+cdef const Kernels* KERNELS32 = load_kernels("vnni_float32" if VNNI else "float32")
 cdef const Kernels* KERNELS64 = load_kernels("float64")
 
 

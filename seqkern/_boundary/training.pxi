@@ -100,6 +100,10 @@ cdef class Tape:
 
 def record(Network network not None, x, offsets, h0):
     """Run a network of features. Returns y, h and the tape."""
+    for cell in network.cells:
+        if (<Cell>cell).layer.precision != FULL:
+            raise ValueError(f"vjp needs precision 'full', not {cell.options()['precision']!r}; "
+                             "train with_precision('full')")
     cdef Tape tape = Tape.__new__(Tape)
     cdef Call call = network.read_sequences(x, offsets, h0)
     cdef ndarray y = network.new_y(call, None), h = network.new_h(call, None)

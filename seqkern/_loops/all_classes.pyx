@@ -66,7 +66,7 @@ cdef void multiply_block(
     cdef char* bias = lay_out_block(job, &matrix, &arena, nodes)
     cdef Strided weights = Strided(c.weight.data + node * row, size, row)
     cdef Product product
-    fill_matrix(&matrix, &weights)
+    fill_matrix(&matrix, &weights, False)
     if c.bias:
         memcpy(bias, c.bias + node * size, nodes * size)
     else:

@@ -4,6 +4,7 @@ Usually each takes whole sequences. When there are too few to share out, the thr
 all follow the same plan, and each computes some columns of every product.
 """
 
+from seqkern._loops.gru_layer cimport weight_size
 from seqkern._loops.matmul cimport multiply
 from seqkern._loops.memory cimport reserve
 from seqkern._loops.rows cimport copy_rows
@@ -28,7 +29,7 @@ cdef void choose_staff(
     cdef Py_ssize_t shares = min(batch.sequences, full_lanes + 1, batch.rows // least_rows)
     cdef Py_ssize_t weights = 3 * layer.rule.hidden * layer.rule.padded
     cdef int alone = max(1, min(available, shares))
-    cdef int crew = min(weights * layer.kernels.itemsize // CREW_SHARE_BYTES, LARGEST_CREW, available)
+    cdef int crew = min(weights * weight_size(layer) // CREW_SHARE_BYTES, LARGEST_CREW, available)
     staff.crew = crew > alone or crew == alone > 1 and full_lanes < LANES_TO_WORK_ALONE * alone
     staff.threads = crew if staff.crew else alone
     staff.lanes = lanes_per_thread(batch, 1 if staff.crew else alone, layer.kernels.tile_rows)

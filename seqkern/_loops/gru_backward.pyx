@@ -41,7 +41,7 @@ cdef Py_ssize_t BLOCK_ROWS = 192
 # Gate columns per product: they stay in the cache while the panels pass over them.
 cdef Py_ssize_t GATE_BAND = 48
 # A thread that works alone has its own weight gradients, which cost about this many rows to add.
-cdef Py_ssize_t LEAST_ROWS = 16
+cdef Py_ssize_t LEAST_ROWS = 48
 
 cdef struct Job:
     const Backward* run
@@ -144,8 +144,8 @@ cdef inline char* recurrent_gates(const Worker* w, char* gates) noexcept nogil:
     return gates
 
 
-cdef inline void retreat(Worker* w, Py_ssize_t visit, Py_ssize_t live) noexcept nogil:
-    """One GRU step, backwards."""
+cdef inline void retreat(Worker* w, Py_ssize_t visit, Py_ssize_t live, bint last) noexcept nogil:
+    """One GRU step, backwards. After the `last`, nothing reads the states' gradients."""
     cdef const Job* job = w.job
     cdef char* gates = w.gates + visit * w.gate_stride
     cdef BackStep step = BackStep(
@@ -159,6 +159,8 @@ cdef inline void retreat(Worker* w, Py_ssize_t visit, Py_ssize_t live) noexcept 
             &job.candidate, gates, w.gate_stride, live, job.zeros, 0, w.lanes + w.slot, 2 * w.slot
         ))
     w.kernels.step_back(&w.run.layer.rule, &step, False)
+    if last:
+        return
     multiply_together(&w.hand, &job.recurrent, plain_product(
         &job.recurrent, recurrent_gates(w, gates), w.gate_stride, live, w.lanes, 2 * w.slot,
         w.lanes, 2 * w.slot,
@@ -179,7 +181,7 @@ cdef void take_steps(Worker* w) noexcept nogil:
     for index in range(plan.step_count):
         step = plan.steps[index]
         begin_lanes(lanes, step, plan.sequences + visit, w.run.grad_final)
-        retreat(w, visit, step.live)
+        retreat(w, visit, step.live, step.endings == step.live and not w.run.grad_initial.data)
         end_lanes(lanes, step, plan.sequences + visit, ended, results)
         ended, visit, w.hand.odd_step = ended + step.endings, visit + step.live, not w.hand.odd_step
     w.kernels.add_to_row(w.bias_sums, w.block_bias_sums, 4 * w.run.layer.rule.padded)
@@ -204,7 +206,7 @@ cdef void add_outer_products(
     cdef Strided source = Strided(rows, row_stride, size)
     cdef Matrix matrix
     lay_out_matrix(&matrix, &arena, w.kernels, w.hand.plan.visits, sums.width, 1, False)
-    fill_matrix(&matrix, &source)
+    fill_matrix(&matrix, &source, False)
     while low < high:
         product = plain_product(
             &matrix, gates + low * size, size, min(GATE_BAND, high - low), w.job.zeros, 0,
@@ -324,7 +326,7 @@ cdef void lay_out_job(Job* job, Arena* arena) noexcept nogil:
 cdef void fill_from_rows(Matrix* matrix, const char* weight) noexcept nogil:
     cdef Py_ssize_t size = matrix.kernels.itemsize
     cdef Strided source = Strided(weight, matrix.width * size, size)
-    fill_matrix(matrix, &source)
+    fill_matrix(matrix, &source, True)
 
 
 cdef Status run_backward(const Backward* run) noexcept nogil:
@@ -339,7 +341,8 @@ cdef Status run_backward(const Backward* run) noexcept nogil:
         return OUT_OF_MEMORY
     lay_out_job(&job, &arena)
     fill_from_rows(&job.input, run.weight_ih)
-    fill_from_rows(&job.recurrent, run.weight_hh)
+    if run.batch.longest > 1 or run.grad_initial.data:
+        fill_from_rows(&job.recurrent, run.weight_hh)
     fill_from_rows(&job.candidate, run.weight_hh + 2 * hidden * size)
     fill_queue(&job.staff.queue, not run.layer.reverse, False)
     pass_over_empty(&run.batch, run.grad_final, run.grad_initial, size)

@@ -18,7 +18,7 @@ from seqkern._loops.crew cimport (
     next_block,
     scratch_of,
 )
-from seqkern._loops.gru_layer cimport FEATURES, TOKENS, nanoseconds_per_row
+from seqkern._loops.gru_layer cimport FEATURES, TOKENS, layer_workspace, nanoseconds_per_row
 from seqkern._loops.indices cimport Indices, index_at
 from seqkern._loops.matmul cimport Matrix, plain_product
 from seqkern._loops.memory cimport OUT_OF_MEMORY, Arena, allocate, reserve
@@ -27,7 +27,7 @@ from seqkern._loops.rows cimport copy_rows, put_rows, take_rows
 from seqkern._loops.schedule cimport Plan, Step, fill_queue, lay_out_plan
 from seqkern._loops.states cimport LaneStates, begin_lanes, end_lanes, from_layer, pass_over_empty
 from seqkern._loops.threads cimport Member, run_team
-from seqkern._simd.table cimport CANDIDATE, LANE_SLOTS, MIXED, STATE
+from seqkern._simd.table cimport CANDIDATE, LANE_SLOTS, MIXED, STATE, Product
 
 # Rows to project at once: enough to repay fetching the input weights.
 cdef Py_ssize_t BLOCK_ROWS = 64
@@ -45,10 +45,15 @@ cdef struct Worker:
     Py_ssize_t input_stride
     char* projected  # per visit
     char* lanes  # per layer
+    char* workspace
 
 
 cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job) noexcept nogil:
     cdef const Layer* layer = job.run.layers
+    cdef Py_ssize_t workspace = 0, depth
+    for depth in range(job.run.layer_count):
+        workspace = max(workspace, layer_workspace(&layer[depth], job.staff.capacity))
+    w.workspace = reserve(arena, workspace)
     w.run = job.run
     w.slot = layer.rule.padded * layer.kernels.itemsize
     w.state_bytes = layer.rule.hidden * layer.kernels.itemsize
@@ -64,9 +69,9 @@ cdef inline void affine(
     Py_ssize_t rows, char* out, Py_ssize_t out_stride,
 ) noexcept nogil:
     """out = bias + left @ matrix."""
-    multiply_together(
-        &w.hand, matrix, plain_product(matrix, left, left_stride, rows, bias, 0, out, out_stride)
-    )
+    cdef Product product = plain_product(matrix, left, left_stride, rows, bias, 0, out, out_stride)
+    product.workspace = w.workspace
+    multiply_together(&w.hand, matrix, product)
 
 
 cdef void project_inputs(Worker* w, const Layer* layer) noexcept nogil:

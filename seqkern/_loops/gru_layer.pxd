@@ -1,5 +1,5 @@
 from seqkern._loops.matmul cimport Matrix
-from seqkern._simd.table cimport GateRule, Kernels, Strided
+from seqkern._simd.table cimport GateRule, Kernels, Precision, Strided
 
 # What the rows given to a layer are.
 cdef enum Feed:
@@ -20,6 +20,7 @@ cdef struct Layer:
     const Kernels* kernels
     GateRule rule
     bint reverse
+    Precision precision
     Feed feed
     Matrix input
     Matrix recurrent  # all three gates if reset_after, else without the candidate
@@ -30,7 +31,9 @@ cdef struct Layer:
     void* allocation
 
 cdef bint prepare_layer(Layer* layer, const Weights* weights, bint few_rows) noexcept nogil
-cdef void project_table(
+cdef bint project_table(
     const Layer* layer, const char* embeddings, Py_ssize_t tokens, char* table
 ) noexcept nogil
+cdef Py_ssize_t layer_workspace(const Layer* layer, Py_ssize_t rows) noexcept nogil
+cdef Py_ssize_t weight_size(const Layer* layer) noexcept nogil
 cdef double nanoseconds_per_row(const Layer* layer) noexcept nogil

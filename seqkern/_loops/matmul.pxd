@@ -1,5 +1,5 @@
 from seqkern._loops.memory cimport Arena
-from seqkern._simd.table cimport Kernels, Panels, Product, Strided
+from seqkern._simd.table cimport Kernels, Panels, Precision, Product, Strided
 
 cdef enum:
     # Up to this many rows, reading the weights in place for each beats making panels once.
@@ -7,6 +7,7 @@ cdef enum:
 
 cdef enum Backend:
     TILE  # panels, and our register tile
+    INTEGERS  # panels of int16 or int8, and the tile
     GEMM  # panels, and BLAS
     GEMV  # the caller's memory, and BLAS: for so few rows that panels would not repay their copy
 
@@ -19,6 +20,7 @@ cdef struct Matrix:
     int count
     Strided blocks[3]
     bint finite
+    char* workspace  # for filling integer panels
 
 
 cdef inline Product plain_product(
@@ -27,12 +29,13 @@ cdef inline Product plain_product(
 ) noexcept nogil:
     """out = start + left @ matrix, in all columns, for a row-major `left`."""
     return Product(left, left_stride, matrix.kernels.itemsize, rows, start, start_stride, out,
-                   out_stride, 0, matrix.panels.columns, False, False)
+                   out_stride, 0, matrix.panels.columns, False, False, NULL, NULL)
 
 
 cdef void lay_out_matrix(
     Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,
-    int count, bint few_rows,
+    int count, bint few_rows, Precision precision=*,
 ) noexcept nogil
-cdef void fill_matrix(Matrix* matrix, const Strided* blocks) noexcept nogil
+cdef void fill_matrix(Matrix* matrix, const Strided* blocks, bint threaded) noexcept nogil
+cdef Py_ssize_t workspace_bytes(const Matrix* matrix, Py_ssize_t rows) noexcept nogil
 cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil

@@ -35,7 +35,15 @@ static inline double seconds_now(void) {
 #define cpu_has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #define cpu_has_avx512() \
     (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+#define cpu_has_avx512_vnni() __builtin_cpu_supports("avx512vnni")
+#include <cpuid.h>
+static inline int cpu_has_avx_vnni(void) { /* older compilers have no name for it */
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+}
 #else
+#define cpu_has_avx512_vnni() 0
+#define cpu_has_avx_vnni() 0
 #define cpu_has_avx2() 0
 #define cpu_has_avx512() 0
 #endif

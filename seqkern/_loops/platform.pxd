@@ -15,6 +15,8 @@ cdef extern from "seqkern/_loops/platform.h" nogil:
 
     bint cpu_has_avx2()
     bint cpu_has_avx512()
+    bint cpu_has_avx_vnni()
+    bint cpu_has_avx512_vnni()
 
     const uint64_t FLUSH_SUBNORMALS
     uint64_t get_float_mode()

@@ -2,8 +2,18 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 
-from seqkern._simd cimport descent, gate_gradients, gates, packing, ranges, row_math, softplus, tile
-from seqkern._simd.table cimport Kernels
+from seqkern._simd cimport (
+    descent,
+    gate_gradients,
+    gates,
+    packing,
+    quantize,
+    ranges,
+    row_math,
+    softplus,
+    tile,
+)
+from seqkern._simd.table cimport FULL, INT8, INT16, Kernels
 from seqkern._simd.vector cimport LANES, TILE_ROWS, real
 
 cdef Kernels kernels
@@ -12,7 +22,10 @@ kernels.lanes = LANES
 kernels.tile_rows = TILE_ROWS
 kernels.panel_columns = tile.PANEL_COLUMNS
 kernels.pack = packing.pack
-kernels.multiply = tile.multiply
+kernels.quantize = quantize.quantize
+kernels.multiply[<int>FULL] = tile.multiply
+kernels.multiply[<int>INT16] = tile.multiply_int16
+kernels.multiply[<int>INT8] = tile.multiply_int8
 kernels.spin_fma = tile.spin_fma
 kernels.open_gates = gates.open_gates
 kernels.update_state = gates.update_state

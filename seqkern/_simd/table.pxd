@@ -1,7 +1,7 @@
 # What a target offers the loops. There is one table per float type, so pointers are untyped.
 # Strides count bytes; all other sizes count numbers.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint32_t
 
 
 cdef enum Activation:  # Paddle's numbering
@@ -9,6 +9,11 @@ cdef enum Activation:  # Paddle's numbering
     SIGMOID
     TANH
     RELU
+
+cdef enum Precision:
+    FULL
+    INT16
+    INT8
 
 cdef struct GateRule:
     Py_ssize_t hidden
@@ -40,6 +45,23 @@ cdef struct Panels:
     char* data
     Py_ssize_t depth
     Py_ssize_t columns
+    # Integer panels hold words_for(depth) rows of packed words, and per column:
+    Precision precision
+    float* steps  # what one integer is worth
+    int32_t* offsets  # what a sum starts from, to cancel the left side's zero point
+
+# Rows of float32 to be scaled to packed integers.
+cdef struct Quantizing:
+    const char* source
+    Py_ssize_t source_stride
+    Py_ssize_t rows
+    Py_ssize_t depth
+    int zero_point  # added to each integer
+    float least_extent  # scale as if some entry were at least this large
+    char* words  # out; each row is written in whole vectors
+    Py_ssize_t word_stride
+    float* steps  # out, per row: what one integer is worth
+    char* spare  # room for depth + 32 numbers
 
 # out = start + left @ panels, in columns [first, stop). `first` begins a panel.
 cdef struct Product:
@@ -55,6 +77,8 @@ cdef struct Product:
     Py_ssize_t stop
     bint last_panel_first  # changes no result, only what is left in the cache
     bint add_to_out  # add the finished sums to `out`; `start` must then be zeros
+    char* workspace  # for integer panels
+    const float* left_steps  # likewise; `left` is then packed words
 
 # One step of the backward pass, on `count` lanes. Rows are `padded` wide unless stated.
 cdef struct BackStep:
@@ -108,6 +132,7 @@ cdef struct Descent:
     const Split* splits
     char* scratch  # 3 * (classes + 1) vectors; for one sample, 3 * (classes + lanes) numbers
 
+ctypedef void (*ProductKernel)(const Panels* matrix, const Product* product) noexcept nogil
 ctypedef void (*GateKernel)(
     const GateRule* rule, const char* projected, char* lanes, Py_ssize_t count
 ) noexcept nogil
@@ -118,7 +143,8 @@ cdef struct Kernels:
     Py_ssize_t tile_rows
     Py_ssize_t panel_columns
     bint (*pack)(const Panels*, Py_ssize_t, Py_ssize_t, const Strided*) noexcept nogil
-    void (*multiply)(const Panels*, const Product*) noexcept nogil
+    void (*quantize)(Precision, const Quantizing*) noexcept nogil
+    ProductKernel multiply[3]  # by precision
     double (*spin_fma)(Py_ssize_t) noexcept nogil
     GateKernel open_gates
     GateKernel update_state
@@ -134,3 +160,9 @@ cdef struct Kernels:
     void (*descend)(const Descent*) noexcept nogil
     void (*add_rows)(const Additions*) noexcept nogil
     void (*softplus)(const char*, Py_ssize_t, char*, char*, char*) noexcept nogil
+
+
+cdef inline Py_ssize_t words_for(Precision precision, Py_ssize_t depth) noexcept nogil:
+    if precision == FULL:
+        return depth
+    return (depth + 3) // 4 if precision == INT8 else (depth + 1) // 2

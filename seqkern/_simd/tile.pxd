@@ -1,14 +1,24 @@
 # Matrix products on panels, by a tile of sums held in registers.
 #
-# Every sum is one chain of fma() in depth order, whatever the tile's shape. So a row's bits do
-# not depend on the rows beside it. Shapes reach tile() as constants, which unrolls its loops.
+# Every sum is one chain in depth order, whatever the tile's shape. So a row's bits do not depend
+# on the rows beside it. Shape and precision reach tile() as constants, which unrolls its loops.
 
 from seqkern._loops.platform cimport prefetch_far
 from seqkern._loops.rows cimport prefetch_row
-from seqkern._simd.table cimport Panels, Product
+from seqkern._simd.integers cimport (
+    INTEGER_TILE_ROWS,
+    dot_pairs,
+    dot_quads,
+    ints,
+    load_ints,
+    splat_word,
+    to_real,
+)
+from seqkern._simd.table cimport FULL, INT8, INT16, Panels, Precision, Product, words_for
 from seqkern._simd.vector cimport (
     LANES,
     PANEL_VECTORS,
+    REAL_BITS,
     TILE_ROWS,
     fma,
     load,
@@ -33,29 +43,52 @@ cdef struct Cursor:
     char* out
     const char* upcoming  # the next panel, fetched a share by each tile
     Py_ssize_t upcoming_step
+    # for integers
+    const real* offsets
+    const real* column_steps
+    const float* row_steps
 
 
-cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) noexcept nogil:
+cdef inline int tallest(Precision precision) noexcept nogil:
+    return <int>TILE_ROWS if precision == FULL else <int>INTEGER_TILE_ROWS
+
+
+cdef inline ints add_dot(Precision precision, ints total, ints x, ints weight) noexcept nogil:
+    return dot_quads(total, x, weight) if precision == INT8 else dot_pairs(total, x, weight)
+
+
+cdef inline void tile(
+    Precision precision, Product p, Cursor* at, int rows, int panels, int vectors
+) noexcept nogil:
     cdef vec sums[TILE_SUMS]
-    cdef vec weight[TILE_SUMS]
+    cdef ints counts[TILE_SUMS]  # the sums of integers; sharing a type would make GCC spill them
+    cdef const real* weight
     cdef vec x
     cdef real* out
-    cdef int width = panels * vectors, i, j
+    cdef const real* start
+    cdef const real* left
+    cdef int width = panels * vectors, i, j, n
     cdef Py_ssize_t k = 0, end = at.depth * p.left_step, panel_size = at.depth * PANEL_COLUMNS
     cdef const real* weights = at.weights
     for i in range(rows):
+        start = <const real*>(at.start + i * p.start_stride)
         for j in range(width):
-            sums[i * width + j] = load(<const real*>(at.start + i * p.start_stride) + j * LANES)
-    if p.add_to_out:
+            if precision == FULL:
+                sums[i * width + j] = load(start + j * LANES)
+            else:
+                counts[i * width + j] = load_ints(at.offsets + j * LANES)
+    if precision == FULL and p.add_to_out:
         for i in range(rows):
             prefetch_row(at.out + i * p.out_stride, width * LANES * sizeof(real))
     while True:  # a loop that might not run would make GCC spill the sums
-        for j in range(width):
-            weight[j] = load(weights + j // vectors * panel_size + j % vectors * LANES)
         for i in range(rows):
-            x = splat((<const real*>(at.left + i * p.left_stride + k))[0])
+            left = <const real*>(at.left + i * p.left_stride + k)
             for j in range(width):
-                sums[i * width + j] = fma(x, weight[j], sums[i * width + j])
+                weight, n = weights + j // vectors * panel_size + j % vectors * LANES, i * width + j
+                if precision == FULL:
+                    sums[n] = fma(splat(left[0]), load(weight), sums[n])
+                else:
+                    counts[n] = add_dot(precision, counts[n], splat_word(left), load_ints(weight))
         weights += vectors * LANES
         if rows > 2:
             prefetch_far(at.upcoming)
@@ -64,72 +97,86 @@ cdef inline void tile(Product p, Cursor* at, int rows, int panels, int vectors) 
         if k == end:
             break
     for i in range(rows):
+        start = <const real*>(at.start + i * p.start_stride)
+        out = <real*>(at.out + i * p.out_stride)
         for j in range(width):
-            out = <real*>(at.out + i * p.out_stride) + j * LANES
-            store(out, load(out) + sums[i * width + j] if p.add_to_out else sums[i * width + j])
+            if precision != FULL:
+                x = to_real(counts[i * width + j]) * load(at.column_steps + j * LANES)
+                x = fma(x, splat(at.row_steps[i]), load(start + j * LANES))
+            elif p.add_to_out:
+                x = sums[i * width + j] + load(out + j * LANES)
+            else:
+                x = sums[i * width + j]
+            store(out + j * LANES, x)
     at.left += rows * p.left_stride
     at.start += rows * p.start_stride
     at.out += rows * p.out_stride
+    if precision != FULL:
+        at.row_steps += rows
 
 
 cdef inline void tiles(
-    Product p, Cursor* at, Py_ssize_t count, int rows, int vectors
+    Precision precision, Product p, Cursor* at, Py_ssize_t count, int rows, int vectors
 ) noexcept nogil:
-    if rows <= TILE_ROWS and vectors <= PANEL_VECTORS:
+    if rows <= tallest(precision) and vectors <= PANEL_VECTORS:
         for _ in range(count):
-            tile(p, at, rows, 1, vectors)
+            tile(precision, p, at, rows, 1, vectors)
 
 
 cdef inline void tiles_of_height(
-    Product p, Cursor* at, Py_ssize_t count, Py_ssize_t rows, int vectors
+    Precision precision, Product p, Cursor* at, Py_ssize_t count, Py_ssize_t rows, int vectors
 ) noexcept nogil:
     if rows == 6:
-        tiles(p, at, count, 6, vectors)
+        tiles(precision, p, at, count, 6, vectors)
     elif rows == 5:
-        tiles(p, at, count, 5, vectors)
+        tiles(precision, p, at, count, 5, vectors)
     elif rows == 4:
-        tiles(p, at, count, 4, vectors)
+        tiles(precision, p, at, count, 4, vectors)
     elif rows == 3:
-        tiles(p, at, count, 3, vectors)
+        tiles(precision, p, at, count, 3, vectors)
     elif rows == 2:
-        tiles(p, at, count, 2, vectors)
+        tiles(precision, p, at, count, 2, vectors)
     else:
-        tiles(p, at, count, 1, vectors)
+        tiles(precision, p, at, count, 1, vectors)
 
 
 cdef inline void tiles_of_shape(
-    Product p, Cursor* at, Py_ssize_t count, Py_ssize_t rows, Py_ssize_t vectors
+    Precision precision, Product p, Cursor* at, Py_ssize_t count, Py_ssize_t rows,
+    Py_ssize_t vectors,
 ) noexcept nogil:
     if vectors == 4:
-        tiles_of_height(p, at, count, rows, 4)
+        tiles_of_height(precision, p, at, count, rows, 4)
     elif vectors == 3:
-        tiles_of_height(p, at, count, rows, 3)
+        tiles_of_height(precision, p, at, count, rows, 3)
     elif vectors == 2:
-        tiles_of_height(p, at, count, rows, 2)
+        tiles_of_height(precision, p, at, count, rows, 2)
     else:
-        tiles_of_height(p, at, count, rows, 1)
+        tiles_of_height(precision, p, at, count, rows, 1)
 
 
-cdef inline void flat_tile(Product p, Cursor* at, Py_ssize_t panels) noexcept nogil:
-    """One or two rows have too few sums to hide the FMA's latency, so take panels side by side."""
-    if p.rows == 2 and TILE_ROWS >= 4:
-        tile(p, at, 2, 2, PANEL_VECTORS)
+cdef inline void flat_tile(
+    Precision precision, Product p, Cursor* at, Py_ssize_t panels
+) noexcept nogil:
+    """One or two rows have too few sums to hide their latency, so take panels side by side."""
+    if p.rows == 2 and tallest(precision) >= 4:
+        tile(precision, p, at, 2, 2, PANEL_VECTORS)
     elif panels == 3:
-        tile(p, at, 1, 3, PANEL_VECTORS)
+        tile(precision, p, at, 1, 3, PANEL_VECTORS)
     else:
-        tile(p, at, 1, 2, PANEL_VECTORS)
+        tile(precision, p, at, 1, 2, PANEL_VECTORS)
 
 
 cdef inline void multiply_band(
-    const Panels* matrix, Product p, Py_ssize_t top, Py_ssize_t depth
+    Precision precision, const Panels* matrix, Product p, Py_ssize_t top, Py_ssize_t depth
 ) noexcept nogil:
     """The part of a product that uses `depth` rows of the matrix from `top` on."""
     cdef Cursor at
-    cdef Py_ssize_t group = 3 if p.rows == 1 else 2 if p.rows == 2 and TILE_ROWS >= 4 else 1
+    cdef Py_ssize_t stored = words_for(precision, matrix.depth), most = tallest(precision)
+    cdef Py_ssize_t group = 3 if p.rows == 1 else 2 if p.rows == 2 and most >= 4 else 1
     cdef Py_ssize_t whole = (p.stop - p.first) // PANEL_COLUMNS
-    cdef Py_ssize_t panel_bytes = matrix.depth * PANEL_COLUMNS * sizeof(real)
+    cdef Py_ssize_t panel_bytes = stored * PANEL_COLUMNS * sizeof(real)
     # Rows are shared out evenly, since a short last tile would wait on latency.
-    cdef Py_ssize_t count = (p.rows + TILE_ROWS - 1) // TILE_ROWS
+    cdef Py_ssize_t count = (p.rows + most - 1) // most
     cdef Py_ssize_t height = (p.rows + count - 1) // count
     cdef Py_ssize_t tall = p.rows - count * (height - 1)
     cdef Py_ssize_t low = p.first, high = p.stop, column, panels, columns, part
@@ -147,20 +194,23 @@ cdef inline void multiply_band(
         else:
             column = low
             low += columns
-        at.weights = <const real*>matrix.data + column * matrix.depth + top * columns
+        at.weights = <const real*>matrix.data + column * stored + top * columns
         at.upcoming = <const char*>at.weights + (
             -panel_bytes if p.last_panel_first else panel_bytes
         )
         at.left = p.left + top * p.left_step
         at.start = p.start + column * sizeof(real)
         at.out = p.out + column * sizeof(real)
+        at.offsets, at.column_steps, at.row_steps = NULL, NULL, p.left_steps
+        if precision != FULL:
+            at.offsets = <const real*>(matrix.offsets + column)
+            at.column_steps = <const real*>(matrix.steps + column)
         if panels > 1:
-            flat_tile(p, &at, panels)
+            flat_tile(precision, p, &at, panels)
         else:
             for part in range(1 + (tall < count)):
-                tiles_of_shape(
-                    p, &at, count - tall if part else tall, height - part, columns // LANES
-                )
+                tiles_of_shape(precision, p, &at, count - tall if part else tall, height - part,
+                               columns // LANES)
 
 
 cdef inline void multiply(const Panels* matrix, const Product* product) noexcept nogil:
@@ -170,9 +220,19 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
         bands = (matrix.depth + BAND_DEPTH - 1) // BAND_DEPTH
     while bands:
         depth = (matrix.depth - top) // bands
-        multiply_band(matrix, p, top, depth)
+        multiply_band(FULL, matrix, p, top, depth)
         p.start, p.start_stride = p.out, p.out_stride
         top, bands = top + depth, bands - 1
+
+
+cdef inline void multiply_int16(const Panels* matrix, const Product* product) noexcept nogil:
+    if REAL_BITS == 32:
+        multiply_band(INT16, matrix, product[0], 0, words_for(INT16, matrix.depth))
+
+
+cdef inline void multiply_int8(const Panels* matrix, const Product* product) noexcept nogil:
+    if REAL_BITS == 32:
+        multiply_band(INT8, matrix, product[0], 0, words_for(INT8, matrix.depth))
 
 
 cdef inline double spin_fma(Py_ssize_t rounds) noexcept nogil:

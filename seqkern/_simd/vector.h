@@ -94,19 +94,20 @@ static CYTHON_INLINE vec interleave(vec a, vec b, int half) {
     return result;
 }
 
-static CYTHON_INLINE vec add_lanes_apart(vec v, int distance) {
+static CYTHON_INLINE vec fold(vec v, int distance, int add) {
     vec other = v;
     SHUFFLE(other, v, v, i ^ distance);
-    return distance ? v + other : v;
+    return !distance ? v : add ? v + other : (vec)at_least(v, other);
 }
 
-static CYTHON_INLINE real vec_total(vec v) {
+static CYTHON_INLINE real fold_lanes(vec v, int add) {
     real first;
-    v = add_lanes_apart(add_lanes_apart(v, LANES / 2), LANES / 4);
-    v = add_lanes_apart(add_lanes_apart(v, LANES / 8), LANES / 16);
+    v = fold(fold(fold(fold(v, LANES / 2, add), LANES / 4, add), LANES / 8, add), LANES / 16, add);
     memcpy(&first, &v, sizeof first);
     return first;
 }
+#define vec_total(v) fold_lanes(v, 1)
+#define vec_largest(v) fold_lanes(v, 0)
 
 static CYTHON_INLINE vec low_bits_as_exponent(vec v) {
     vec_bits bits;

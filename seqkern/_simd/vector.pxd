@@ -20,4 +20,5 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     vec if_less(vec a, vec b, vec yes, vec no)
     vec interleave(vec a, vec b, int half)
     real total "vec_total"(vec v)
+    real largest "vec_largest"(vec v)
     vec low_bits_as_exponent(vec v)
