@@ -19,6 +19,8 @@ SECTIONS = {
     "gru_unit": "paddle_ops.gru_unit",
     "layout": "layout.copies",
     "reverse": "layout.scalar_reverse",
+    "precision": "precision.speed",
+    "accuracy": "precision.accuracy",
     "training": "training.batches",
     "torch_small": "training.small_calls",
     "scaling": "training.scaling",
@@ -30,6 +32,8 @@ SECTIONS = {
     "g2p": "examples.g2p",
     "tagger": "tagger.tagger",
     "startup": "startup.startup",
+    "sweep": "sweep.worst",
+    "schedule": "schedule.occupancy",
 }
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -41,33 +45,38 @@ def cpu_name() -> str:
     return names[0] if names else platform.processor()
 
 
-def run_section(section: str, threads: int) -> None:
+def run_section(section: str, threads: int, chart: Path | None) -> None:
     module, function = SECTIONS[section].split(".")
     table = getattr(importlib.import_module(f"bench.peers.{module}"), function)(threads)
     table.title += ", one thread" if threads == 1 else f", {threads} threads"
     print(f"\n{table.markdown()}", flush=True)
+    if chart:
+        importlib.import_module("bench.chart").draw(table, cpu_name(), chart)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--chart", type=Path, help="draw the first table into this image file")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
     if args.here:
-        return run_section(args.sections[0], args.threads[0])
+        return run_section(args.sections[0], args.threads[0], args.chart)
 
     import seqkern as sk
 
     print(f"{cpu_name()}; {sk.info()}", flush=True)
     # Each table gets a process, since some peers read their thread count only at start-up.
+    chart = ["--chart", str(args.chart)] if args.chart else []
     for section in args.sections or SECTIONS:
         for threads in map(str, args.threads):
-            command = [sys.executable, "-m", "bench.compare", section, "--here"]
+            command = [sys.executable, "-m", "bench.compare", section, "--here", *chart]
             environment = os.environ | dict.fromkeys(THREAD_VARIABLES, threads)
             subprocess.run([*command, "--threads", threads], env=environment, check=True)
+            chart = []
 
 
 if __name__ == "__main__":

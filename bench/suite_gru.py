@@ -8,13 +8,14 @@ from .workloads import WIDTHS, WORKLOADS, gru_weights, normal
 
 
 class Inference:
-    params = (list(WORKLOADS | WIDTHS), ["float32", "float64"], [1, 2])
+    params = (list(WORKLOADS | WIDTHS), ["float32", "float64", "int16", "int8"], [1, 2])
     param_names = ("workload", "dtype", "threads")
 
     def setup(self, name: str, dtype: str, threads: int) -> None:
         sk.set_num_threads(threads)
+        precision, dtype = (dtype, "float32") if "int" in dtype else ("full", dtype)
         weights, self.x, self.offsets = (WORKLOADS | WIDTHS)[name].build(dtype)
-        self.gru = sk.GRU(*weights)
+        self.gru = sk.GRU(*weights, precision=precision)
 
     def time_call(self, *_: object) -> None:
         self.gru(self.x, self.offsets)
@@ -39,14 +40,16 @@ class Training:
 
 
 class Error:
-    params = (list(WORKLOADS),)
-    param_names = ("workload",)
+    params = (list(WORKLOADS), ["full", "int16", "int8"])
+    param_names = ("workload", "precision")
     unit = "largest difference from float64"
 
-    def track_state(self, name: str) -> float:
+    def track_state(self, name: str, precision: str) -> float:
         weights, x, offsets = WORKLOADS[name].build()
         exact = sk.GRU(*(w.astype(np.float64) for w in weights))
-        return float(abs(sk.GRU(*weights)(x, offsets).y - exact(x, offsets).y).max())
+        return float(
+            abs(sk.GRU(*weights, precision=precision)(x, offsets).y - exact(x, offsets).y).max()
+        )
 
 
 class Latency:

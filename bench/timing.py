@@ -16,7 +16,7 @@ Key = TypeVar("Key", bound=Hashable)
 SETTLE_SECONDS = 0.12
 
 
-def _best_seconds(call: Call, budget: float) -> float:
+def best_seconds(call: Call, budget: float) -> float:
     best, repeats, end = math.inf, 1, time.perf_counter() + budget
     for sample in range(10**6):
         start = time.perf_counter()
@@ -36,13 +36,13 @@ def race(calls: Mapping[Key, Call], rounds: int = 4, budget: float = 0.1) -> dic
     for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(SETTLE_SECONDS)
-            best[name] = min(best[name], _best_seconds(call, budget))
+            best[name] = min(best[name], best_seconds(call, budget))
     return best
 
 
 def fastest(calls: Iterable[Call]) -> Call:
     """The quickest of several ways to use one library."""
-    return min(calls, key=lambda call: _best_seconds(call, 0.03))
+    return min(calls, key=lambda call: best_seconds(call, 0.03))
 
 
 def fma_peak(threads: int) -> float:
@@ -70,11 +70,13 @@ class Table:
     title: str
     rows: list[dict[str, str]] = field(default_factory=list)
     speedups: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, Mapping[str, float]] = field(default_factory=dict)
     note: str = ""
 
     def add(self, case: str, seconds: Mapping[str, float], **more: str) -> None:
         """One row: everyone's time, and seqkern's speed-up over the best of the others."""
         peers = [value for name, value in seconds.items() if not name.startswith("seqkern")]
+        self.seconds[case] = seconds
         self.speedups[case] = min(peers) / seconds["seqkern"]
         times = {name: duration(value) for name, value in seconds.items()}
         self.rows.append({"case": case, **times, "speed-up": f"{self.speedups[case]:.2f}x", **more})

@@ -78,9 +78,10 @@ def viterbi(emission: np.ndarray, offsets: np.ndarray, crf: np.ndarray) -> np.nd
 
 
 class Tagger:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, precision: str = "full") -> None:
         parameters = load_parameters(folder)
-        self.encoder = build_stack(parameters).with_embedding(parameters["word_emb"])
+        stack = build_stack(parameters).with_precision(precision)
+        self.encoder = stack.with_embedding(parameters["word_emb"])
         self.output_weight, self.output_bias = parameters["fc_4.w_0"], parameters["fc_4.b_0"]
         self.crf = parameters["crfw"]
 
@@ -135,12 +136,13 @@ def main() -> None:
     parser.add_argument("--file", type=Path, help="a text file with a sentence on each line")
     parser.add_argument("--encoding", default="utf-8-sig", help="the file's; UTF-8 by default")
     parser.add_argument("--batch", type=int, default=512, help="sentences tagged together")
+    parser.add_argument("--precision", choices=["full", "int16", "int8"], default="full")
     args = parser.parse_args()
     if args.batch < 1:
         parser.error("--batch must be at least 1")
     given = args.sentences or ([] if args.file else DEFAULT_TEXT)
     sentences = read_sentences(given, args.file, args.encoding)
-    tag = Tagger(model_folder())
+    tag = Tagger(model_folder(), args.precision)
     sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may have no Chinese
 
     start = time.perf_counter()

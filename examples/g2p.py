@@ -54,10 +54,10 @@ def spell(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Pronouncer:
-    def __init__(self, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, weights: Mapping[str, np.ndarray], precision: str = "full") -> None:
         def model(part: str) -> sk.EmbeddedGRU:
             gru = sk.GRU(*(weights[f"{part}_{name}"] for name in ("w_ih", "w_hh", "b_ih", "b_hh")))
-            return gru.with_embedding(weights[f"{part}_emb"])
+            return gru.with_precision(precision).with_embedding(weights[f"{part}_emb"])
 
         self.encoder, self.decoder = model("enc"), model("dec")
         self.output_weight, self.output_bias = weights["fc_w"].T.copy(), weights["fc_b"]
@@ -104,11 +104,12 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="words to pronounce; a few are built in")
     parser.add_argument("--file", type=Path, help="a UTF-8 text file of more words")
     parser.add_argument("--batch", type=int, default=1024, help="words decoded together")
+    parser.add_argument("--precision", choices=["full", "int16", "int8"], default="full")
     args = parser.parse_args()
     if args.batch < 1:
         parser.error("--batch must be at least 1")
     words = read_words(args.words or ([] if args.file else DEFAULT_WORDS), args.file)
-    pronounce = Pronouncer(load_weights())
+    pronounce = Pronouncer(load_weights(), args.precision)
 
     seconds = 0.0
     # NumPy's BLAS threads spin after each product, on the cores that the GRU needs.

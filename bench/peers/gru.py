@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.nn.utils.rnn import PackedSequence
 
 import seqkern as sk
 
@@ -66,7 +66,9 @@ def bucketings(x: np.ndarray, offsets: np.ndarray) -> Iterator[list[Bucket]]:
 
 
 def packed(x: np.ndarray, offsets: np.ndarray) -> PackedSequence:
-    return pack_sequence([torch.tensor(s) for s in sk.split(x, offsets)], enforce_sorted=False)
+    # pack_sequence would pad on the way, which one long sequence among many makes impossible.
+    rows, steps, order = map(torch.tensor, sk.to_time_major(x, offsets))
+    return PackedSequence(rows, steps.diff(), order)
 
 
 def float_peers(

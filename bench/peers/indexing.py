@@ -42,7 +42,7 @@ def contenders(shape: tuple[int, int], index: np.ndarray, axis: int) -> dict[str
         spread = scipy.sparse.csc_array((ones, index, starts), (shape[axis], len(index)))
         return grad @ spread.T if axis else spread @ grad
 
-    spread_index = tindex.expand(tgrad.shape) if axis else tindex
+    spread_index = tindex.long().expand(tgrad.shape) if axis else tindex.long()
     other_torch = axis == 1 or len(shape) == 1
     return {
         "gather": [

@@ -26,7 +26,7 @@ def through_module(module: torch.nn.GRU, batches: list[torch.Tensor | PackedSequ
         return batch.data if isinstance(batch, PackedSequence) else batch
 
     inputs = [rows(batch).requires_grad_() for batch in batches]
-    upstream = [torch.randn(*x.shape[:-1], module.hidden_size) for x in inputs]
+    upstream = [torch.randn(*x.shape[:-1], module.hidden_size, dtype=x.dtype) for x in inputs]
     wanted = [*inputs, *module.parameters()]
     return lambda: torch.autograd.grad([rows(module(b)[0]) for b in batches], wanted, upstream)
 

@@ -30,8 +30,8 @@ cdef void lay_out_layer(
     lay_out_matrix(&layer.input, arena, kernels, inputs, hidden, 3, few_rows, layer.precision)
     lay_out_matrix(&layer.recurrent, arena, kernels, hidden, hidden, 2 + layer.rule.reset_after,
                    few_rows, layer.precision)
-    lay_out_matrix(&layer.candidate, arena, kernels, hidden, 0 if layer.rule.reset_after else hidden,
-                   1, few_rows, layer.precision)
+    lay_out_matrix(&layer.candidate, arena, kernels, hidden,
+                   0 if layer.rule.reset_after else hidden, 1, few_rows, layer.precision)
 
 
 cdef void fill_bias(const Layer* layer, char* bias, const char* const* gates) noexcept nogil:

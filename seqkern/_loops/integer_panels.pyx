@@ -56,7 +56,8 @@ cdef bint fill(
         kernels.quantize(panels.precision, &q)
         panel = column - column % kernels.panel_columns
         width = min(kernels.panel_columns, panels.columns - panel)
-        copy_rows(panels.data + 4 * (panel * words + column - panel), 4 * width, q.words, 4, words, 4)
+        copy_rows(panels.data + 4 * (panel * words + column - panel), 4 * width,
+                  q.words, 4, words, 4)
         panels.steps[column], panels.offsets[column] = q.steps[0], 0
         finite &= not isnan(q.steps[0])
         if panels.precision == INT8:

@@ -28,6 +28,7 @@ cdef struct Plan:
     int members
     Py_ssize_t dealt  # -1 once the queue is empty
     Py_ssize_t claimed, claim_stop  # places in the queue that are ours but not begun
+    Py_ssize_t allowance  # rows left of this thread's share
     Py_ssize_t lanes
     Py_ssize_t capacity  # visits in a block
     # per lane

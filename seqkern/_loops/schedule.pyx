@@ -58,12 +58,13 @@ cdef void lay_out_plan(
 cdef void begin_plan(Plan* plan, Queue* queue, int member, int members) noexcept nogil:
     plan.queue, plan.member, plan.members = queue, member, members
     plan.dealt = plan.live = plan.claimed = plan.claim_stop = 0
+    plan.allowance = queue.batch.rows // members
 
 
 cdef inline Py_ssize_t next_place(Plan* plan) noexcept nogil:
-    """Where in the queue this thread's next sequence is."""
-    # Half a set of lanes: the threads still end together, and seldom touch the shared count.
-    cdef Py_ssize_t claim = (plan.lanes + 1) // 2
+    """Where in the queue this thread's next sequence is, or -1 if it has enough for now."""
+    # A quarter of the lanes: the threads still end together, and seldom touch the shared count.
+    cdef Py_ssize_t claim = (plan.lanes + 3) // 4
     # The first sequences are always dealt, so that no thread takes all the longest. Dealing to
     # and fro evens out the totals.
     if plan.dealt < plan.lanes or plan.members == 1 or not plan.queue.first_come:
@@ -71,6 +72,8 @@ cdef inline Py_ssize_t next_place(Plan* plan) noexcept nogil:
             plan.members - 1 - plan.member if plan.dealt % 2 else plan.member
         )
     if plan.claimed == plan.claim_stop:
+        if plan.allowance <= 0:
+            return -1
         plan.claimed = plan.lanes * plan.members + shared_add(&plan.queue.taken, claim)
         plan.claim_stop = plan.claimed + claim
     plan.claimed += 1
@@ -83,6 +86,8 @@ cdef inline void refill_lanes(Plan* plan) noexcept nogil:
     cdef int64_t sequence, first, stop
     while plan.live < plan.lanes and plan.dealt >= 0:
         place = next_place(plan)
+        if place < 0:
+            return
         if place >= queue.count:
             plan.dealt = -1
             return
@@ -93,6 +98,7 @@ cdef inline void refill_lanes(Plan* plan) noexcept nogil:
         plan.end_row[plan.live] = first - 1 if queue.reverse else stop
         plan.live += 1
         plan.dealt += 1
+        plan.allowance -= stop - first
 
 
 cdef bint plan_block(Plan* plan) noexcept nogil:
@@ -101,6 +107,9 @@ cdef bint plan_block(Plan* plan) noexcept nogil:
     cdef int64_t* ended = plan.ended_lanes
     cdef Py_ssize_t carried, live, lane, endings, i, visits = 0
     plan.step_count = 0
+    if plan.live == 0 and plan.allowance <= 0:
+        # This thread is ahead of the others, so it takes on a little of their work.
+        plan.allowance = 1 + plan.queue.batch.rows // (16 * plan.members)
     while visits + (plan.live if plan.dealt < 0 else plan.lanes) <= plan.capacity:
         carried = plan.live
         refill_lanes(plan)

@@ -16,6 +16,8 @@ cdef double VISIT_NANOSECONDS = 50
 cdef double SEARCH_SHARE = 0.4
 # If the search gives up on all these first samples, it gives up much sooner on the others.
 cdef Py_ssize_t TRIAL_SAMPLES = 8
+# Up to this k, shifting a sorted list beats a heap, whose branches are harder to predict.
+cdef Py_ssize_t MOST_TO_INSERT = 128
 
 cdef struct Candidate:
     double log_prob
@@ -157,28 +159,44 @@ cdef void search_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread
         search_sample(job, job.skipped + sample, Heap(job.heaps + thread * job.heap_capacity, 0))
 
 
-cdef void select_row(const Job* job, Py_ssize_t row, Heap heap) noexcept nogil:
-    """The heap holds the best k so far, with both fields negated so that the worst comes first."""
+cdef inline void insert_sorted(Heap* heap, Candidate item, Py_ssize_t most) noexcept nogil:
+    """Keep the best `most` in order, for items that come in rising order of label."""
+    cdef Py_ssize_t place = min(heap.size, most - 1)
+    heap.size = place + 1
+    while place and item.log_prob > heap.items[place - 1].log_prob:
+        heap.items[place] = heap.items[place - 1]
+        place -= 1
+    heap.items[place] = item
+
+
+cdef inline Candidate negated(Candidate item) noexcept nogil:
+    """A heap of these has the worst first."""
+    return Candidate(-item.log_prob, ~item.vertex)
+
+
+cdef void select_row(const Job* job, Py_ssize_t row, Heap best) noexcept nogil:
     cdef const Search* s = &job.search
-    cdef Py_ssize_t sample = job.samples[row], classes = s.tree.classes, label, rank
-    cdef double value, worst = NAN
+    cdef Py_ssize_t sample = job.samples[row], classes = s.tree.classes, k = s.k, label, rank
+    cdef bint in_order = k <= MOST_TO_INSERT
+    cdef double worst = NAN
     cdef Candidate item
     for label in range(classes):
-        value = number_at(s, job.all_log_probs, row * classes + label)
-        if value <= worst:
+        item = Candidate(number_at(s, job.all_log_probs, row * classes + label), ~label)
+        if item.log_prob <= worst:
             continue
-        if isnan(value):
+        if isnan(item.log_prob):
             report_nan(s, sample)
             return
-        if heap.size < s.k:
-            push(&heap, Candidate(-value, label))
+        if in_order:
+            insert_sorted(&best, item, k)
+        elif best.size < k:
+            push(&best, negated(item))
         else:
-            replace_first(&heap, Candidate(-value, label))
-        if heap.size == s.k:
-            worst = -heap.items[0].log_prob
-    for rank in range(s.k - 1, -1, -1):
-        item = pop(&heap)
-        report(s, sample, rank, Candidate(-item.log_prob, ~item.vertex))
+            replace_first(&best, negated(item))
+        if best.size == k:
+            worst = best.items[k - 1].log_prob if in_order else -best.items[0].log_prob
+    for rank in range(k - 1, -1, -1):
+        report(s, sample, rank, best.items[rank] if in_order else negated(pop(&best)))
 
 
 cdef void select_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:

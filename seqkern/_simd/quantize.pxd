@@ -33,7 +33,8 @@ cdef inline Extent measure(const real* row, Py_ssize_t count, real factor) noexc
     while parts > 1:
         parts //= 2
         for j in range(parts):
-            squares[j], tops[j] = squares[j] + squares[j + parts], at_least(tops[j], tops[j + parts])
+            squares[j] = squares[j] + squares[j + parts]
+            tops[j] = at_least(tops[j], tops[j + parts])
     return Extent(largest(tops[0]), total(squares[0]))
 
 

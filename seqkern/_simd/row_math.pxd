@@ -116,14 +116,16 @@ cdef inline void add_row(
 ) noexcept nogil:
     # Not fused, so that the result is NumPy's to the bit.
     cdef Py_ssize_t done = 0, k
-    cdef real held[LANES]
-    while done + LANES <= width:
+    if width < LANES:
+        for k in range(width):
+            target[k] += factor * source[k]
+        return
+    # The last vector may overlap the one before, so it is read first and written last.
+    cdef vec last = load(target + width - LANES) + splat(factor) * load(source + width - LANES)
+    while done + LANES < width:
         store(target + done, load(target + done) + splat(factor) * load(source + done))
         done += LANES
-    for k in range(width % LANES):
-        held[k] = target[done + k] + factor * source[done + k]
-    for k in range(width % LANES):
-        target[done + k] = held[k]
+    store(target + width - LANES, last)
 
 
 cdef inline void add_to_row(char* target, const char* source, Py_ssize_t width) noexcept nogil:

@@ -1,0 +1,46 @@
+"""Plays the real scheduler against a clock, for more threads than the machine has."""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport free
+
+from seqkern._loops.batch cimport Batch
+from seqkern._loops.memory cimport Arena, allocate, reserve
+from seqkern._loops.schedule cimport (
+    Plan,
+    Queue,
+    begin_plan,
+    fill_queue,
+    lanes_per_thread,
+    lay_out_plan,
+    lay_out_queue,
+    plan_block,
+)
+
+
+def finish_times(const int64_t[::1] offsets, Py_ssize_t longest, int threads):
+    """When each thread is done, if every row takes one tick."""
+    cdef Batch batch = Batch(&offsets[0], len(offsets) - 1, offsets[len(offsets) - 1], longest, NULL)
+    cdef Py_ssize_t lanes = lanes_per_thread(&batch, threads, 4)
+    cdef Arena arena = Arena(NULL, 0)
+    cdef Queue queue
+    cdef Plan sizing
+    cdef Plan* plans
+    for real in (False, True):
+        plans = <Plan*>reserve(&arena, threads * sizeof(Plan))
+        lay_out_queue(&queue, &arena, &batch)
+        for i in range(threads):
+            lay_out_plan(&plans[i] if real else &sizing, &arena, lanes, max(lanes, 64))
+        if not real and not allocate(&arena):
+            raise MemoryError()
+    fill_queue(&queue, False, True)
+    clocks, running = [0] * threads, set(range(threads))
+    for i in range(threads):
+        begin_plan(&plans[i], &queue, i, threads)
+    while running:
+        i = min(running, key=clocks.__getitem__)
+        if plan_block(&plans[i]):
+            clocks[i] += plans[i].visits
+        else:
+            running.remove(i)
+    free(arena.allocation)
+    return clocks
