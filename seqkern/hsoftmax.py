@@ -133,7 +133,7 @@ def topk(
     """Find each sample's `k` likeliest classes, exactly.
 
     It searches best first, which on a trained model visits few nodes. Where that would not pay,
-    it scores all classes instead.
+    it scores all classes instead. A NaN weight spoils a sample only if its node is reached.
 
     Parameters
     ----------

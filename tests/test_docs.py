@@ -5,6 +5,7 @@ import importlib.util
 import os
 import pkgutil
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -54,3 +55,16 @@ def test_manual(page, tmp_path, monkeypatch):
     for block in python_blocks(page):
         need_imports(block)
         exec(compile(block, page.name, "exec"), namespace)
+
+
+def test_the_reference_is_current():
+    optional("torch")
+    generator = runpy.run_path(str(TESTS.parent / "docs/make_reference.py"))
+    written = generator["PAGE"].read_text("utf-8")
+    assert written == generator["reference"](), "run python docs/make_reference.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\(([\w./]+\.\w+)[#)]", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target

@@ -1,6 +1,7 @@
 """Seeded random shapes for the public functions, each beside a peer. It lists the worst cases."""
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +11,7 @@ import torch
 import seqkern as sk
 from seqkern import bitcode, hsoftmax
 
-from ..timing import Call, Table, best_seconds, duration, geometric_mean
+from ..timing import SETTLE_SECONDS, Call, Table, best_seconds, duration, geometric_mean
 from ..workloads import gru_weights, normal
 from .gru import onnx_session, packed, torch_gru
 from .indexing import contenders
@@ -166,7 +167,7 @@ def worst(threads: int) -> Table:
     for number, (family, draw) in enumerate(FAMILIES.items()):
         for case in range(CASES):
             name, ours, peers = draw(np.random.default_rng([SEED, number, case]), threads)
-            # seqkern goes first, before a peer's idle threads begin to spin.
+            time.sleep(SETTLE_SECONDS * (threads > 1))
             mine, *theirs = (best_seconds(call, 0.02) for call in (ours, *peers))
             results.append((min(theirs) / mine, name, mine, min(theirs)))
         means.append(f"{family} {geometric_mean(r[0] for r in results[-CASES:]):.1f}x")

@@ -140,7 +140,8 @@ cdef Status find_log_probs(
     cdef Py_ssize_t node_blocks = (classes - 1 + NODE_BLOCK - 1) // NODE_BLOCK
     cdef Py_ssize_t blocks = node_blocks * ((samples + SAMPLE_BLOCK - 1) // SAMPLE_BLOCK)
     cdef Py_ssize_t lanes = classifier.kernels.lanes
-    cdef Py_ssize_t group_size = 1 if 3 * samples <= lanes else lanes
+    # A vector of samples costs about as much as a third of them, or three, taken singly.
+    cdef Py_ssize_t group_size = 1 if samples < 3 or 3 * samples <= lanes else lanes
     cdef Job job = Job(
         classifier[0], samples, splits, classes, node_blocks, group_size, out, NULL, 0
     )
