@@ -2,6 +2,8 @@
 
 import importlib
 
+from seqkern import _fork  # noqa: F401 (it must look before _core loads OpenMP)
+
 try:
     importlib.import_module("seqkern._core")
 except ModuleNotFoundError as error:

@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from seqkern import _core, _host
+from seqkern import _core, _fork, _host
 from seqkern._loops import matmul, threads
 from seqkern.recurrent import GRU
 
-# OpenMP aborts the process if it cannot start a thread, so absurd counts are refused.
-_MOST_THREADS = 1024
 # The OpenBLAS kernels whose small-matrix path runs at the FMA peak.
 _PEAK_GEMM_CORES = ("skylakex", "cooperlake", "sapphirerapids")
 
@@ -36,8 +34,8 @@ def set_num_threads(n: int | None) -> None:
     if n is not None:
         if isinstance(n, bool) or not hasattr(n, "__index__"):
             raise TypeError(f"n must be an integer or None, not {n!r}")
-        if not 1 <= operator.index(n) <= _MOST_THREADS:
-            raise ValueError(f"n must be from 1 to {_MOST_THREADS}, not {n}")
+        if not 1 <= operator.index(n) <= threads.MOST_THREADS:
+            raise ValueError(f"n must be from 1 to {threads.MOST_THREADS}, not {n}")
     threads.set_threads(n or 0)
 
 
@@ -113,12 +111,14 @@ def _in_forked_child() -> None:
         threads.forbid_teams()
 
 
+if _fork.POOL_MAY_BE_DEAD:
+    threads.forbid_teams()
 _blas_core = _host.openblas_core()
 _matmul = _choose_matmul()
 _pool_released = False
 matmul.prefer_gemm(_matmul == "blas")
 threads.set_main_thread(threading.main_thread().ident or 0)
 if not os.environ.get("OMP_NUM_THREADS"):
-    threads.cap_default(_host.cpu_quota() or _MOST_THREADS)
+    threads.cap_default(_host.cpu_quota() or threads.MOST_THREADS)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

@@ -31,3 +31,29 @@ static inline int release_openmp_pool(void) {
 #else
 #define release_openmp_pool() 1
 #endif
+
+#if defined(_OPENMP) && defined(__linux__)
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+/* Up to `count`. OpenMP ends the process if a memory cap leaves no room for a new thread's stack. */
+static inline int threads_that_fit(int count) {
+    struct rlimit cap;
+    pthread_attr_t defaults;
+    size_t stack;
+    if (count <= 1 || getrlimit(RLIMIT_AS, &cap) || cap.rlim_cur == RLIM_INFINITY) return count;
+    pthread_attr_init(&defaults);
+    pthread_attr_getstacksize(&defaults, &stack);
+    pthread_attr_destroy(&defaults);
+    for (; count > 1; count /= 2) {
+        /* The caller needs no new stack, so its share covers guard pages and OpenMP's records. */
+        void *room = mmap(NULL, count * stack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (room == MAP_FAILED) continue;
+        munmap(room, count * stack);
+        break;
+    }
+    return count;
+}
+#else
+#define threads_that_fit(count) (count)
+#endif

@@ -7,6 +7,7 @@ cdef struct Team:
     int64_t stopped  # by a signal handler's exception, which is then pending
     int64_t finished
     int64_t arrivals
+    int64_t last_meeting  # the one after which a stopped team leaves together
     uint64_t float_mode  # the caller's, for signal handlers to run under
     double next_poll
     double unpolled_work
@@ -25,6 +26,8 @@ cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil
 cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil
 cdef bint keep_going(Member* me, double nanoseconds) noexcept nogil
 cdef void meet(Member* me) noexcept nogil
+cdef bint keep_going_together(Member* me, double nanoseconds) noexcept nogil
+cdef void meet_at_last(Member* me) noexcept nogil
 cdef Status run_watched_chunks(
     ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size
 ) noexcept nogil

@@ -22,6 +22,7 @@ cdef extern from "seqkern/_loops/openmp.h" nogil:
     int omp_get_num_threads()
     int omp_get_thread_num()
     bint release_openmp_pool()
+    int threads_that_fit(int count)
 
 cdef extern from "Python.h":
     unsigned long PyThread_get_thread_ident() nogil
@@ -35,6 +36,9 @@ cdef double POLL_SECONDS = 0.1
 cdef double NANOSECONDS_PER_LOOK = 1e5
 # Tens of microseconds. A member later than that has probably lost its core.
 cdef int SPINS_BEFORE_YIELD = 2000
+# OpenMP aborts the process if it cannot start a thread, so absurd counts are never asked for.
+cdef int LARGEST_TEAM = 1024
+MOST_THREADS = LARGEST_TEAM
 
 cdef int chosen_threads = 0
 cdef int default_cap = 0
@@ -69,7 +73,8 @@ def set_main_thread(unsigned long ident) -> None:
 
 def release_pool() -> bool:
     """End this thread's idle OpenMP workers. False if the runtime cannot."""
-    return release_openmp_pool()
+    # Ending a pool that a fork has emptied would wait for ever.
+    return teams_work and release_openmp_pool()
 
 
 def forbid_teams() -> None:
@@ -84,7 +89,7 @@ cdef int thread_limit() noexcept nogil:
         return chosen_threads
     if default_cap:
         return min(omp_get_max_threads(), omp_get_num_procs(), default_cap)
-    return omp_get_max_threads()
+    return min(omp_get_max_threads(), LARGEST_TEAM)
 
 
 cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
@@ -132,26 +137,47 @@ cdef void meet(Member* me) noexcept nogil:
             yield_cpu()
 
 
+cdef bint keep_going_together(Member* me, double nanoseconds) noexcept nogil:
+    """Meet, and give every member the same answer to keep_going(), however late it looks."""
+    if not keep_going(me, nanoseconds) and me.index == 0:
+        shared_add(&me.team.last_meeting, me.meetings + 1)
+    meet(me)
+    return shared_read(&me.team.last_meeting) != me.meetings
+
+
+cdef void watch_until(Team* team, int64_t* counter, int64_t goal) noexcept nogil:
+    """Only the caller can see Ctrl-C, so it keeps looking while it waits for the others."""
+    # It sleeps only once a nap is short beside the wait so far.
+    cdef double patience = seconds_now() + 0.005
+    while shared_read(counter) < goal:
+        poll_signals(team)
+        if seconds_now() < patience:
+            yield_cpu()
+        else:
+            sleep_briefly()
+
+
+cdef void meet_at_last(Member* me) noexcept nogil:
+    """A last meeting, for which the wait may be long."""
+    if me.index or me.count == 1:
+        meet(me)
+    else:
+        shared_add(&me.team.arrivals, 1)
+        watch_until(me.team, &me.team.arrivals, (me.meetings + 1) * me.count)
+
+
 cdef void serve(MemberTask task, void* job, Team* team) noexcept nogil:
     cdef Member me = Member(team, omp_get_thread_num(), omp_get_num_threads(), 0)
-    cdef double patience
     task(job, &me)
     shared_add(&team.finished, 1)
     if me.index == 0:
-        # Only the caller can see Ctrl-C, so it watches until the others are done. It sleeps only
-        # once a nap is short beside the wait so far.
-        patience = seconds_now() + 0.005
-        while shared_read(&team.finished) < me.count:
-            poll_signals(team)
-            if seconds_now() < patience:
-                yield_cpu()
-            else:
-                sleep_briefly()
+        watch_until(team, &team.finished, me.count)
 
 
 cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil:
-    cdef Team team = Team(0, 0, 0, get_float_mode(), 0, 0)
+    cdef Team team = Team(0, 0, 0, 0, get_float_mode(), 0, 0)
     cdef Member alone = Member(&team, 0, 1, 0)
+    size = threads_that_fit(size)
     if size == 1:
         task(job, &alone)
     else:
@@ -165,6 +191,7 @@ cdef void run_chunks(
 ) noexcept nogil:
     """Cover [0, count) in ranges of `chunk`, in any order, or in one range on one thread."""
     cdef Py_ssize_t part
+    size = threads_that_fit(size)
     if size > 1:
         for part in prange((count + chunk - 1) // chunk, num_threads=size, schedule="dynamic"):
             task(job, part * chunk, min(count, (part + 1) * chunk), omp_get_thread_num())
@@ -195,6 +222,6 @@ cdef Status run_watched_chunks(
     cdef Py_ssize_t chunk = 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
     cdef Watched watched
     watched.task, watched.job, watched.chunk = task, job, chunk
-    watched.team = Team(0, 0, 0, get_float_mode(), 0, 0)
+    watched.team = Team(0, 0, 0, 0, get_float_mode(), 0, 0)
     run_chunks(run_and_watch, &watched, count, chunk, size)
     return INTERRUPTED if watched.team.stopped else DONE
