@@ -9,7 +9,7 @@ from seqkern._loops.matmul cimport multiply
 from seqkern._loops.memory cimport reserve
 from seqkern._loops.rows cimport copy_rows
 from seqkern._loops.schedule cimport begin_plan, lanes_per_thread, lay_out_queue, plan_block
-from seqkern._loops.threads cimport keep_going, meet, team_size
+from seqkern._loops.threads cimport keep_going, keep_going_together, meet, team_size
 
 # A crew member's least share of the recurrent weights: it must take longer than a meeting.
 cdef Py_ssize_t CREW_SHARE_BYTES = 96 * 1024
@@ -70,10 +70,7 @@ cdef bint next_block(Hand* hand) noexcept nogil:
     cdef double nanoseconds = hand.plan.visits * hand.staff.row_nanoseconds
     if not hand.staff.crew:
         return keep_going(hand.me, nanoseconds)
-    # A crew must stop at the same block, so the others look only after the caller has.
-    keep_going(hand.me, nanoseconds)
-    meet(hand.me)
-    return keep_going(hand.me, 0)
+    return keep_going_together(hand.me, nanoseconds)
 
 
 cdef void multiply_together(Hand* hand, const Matrix* matrix, Product p) noexcept nogil:

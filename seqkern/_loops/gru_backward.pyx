@@ -33,7 +33,7 @@ from seqkern._loops.platform cimport flush_subnormals, set_float_mode
 from seqkern._loops.rows cimport copy_rows, put_rows, take_rows
 from seqkern._loops.schedule cimport Plan, Step, fill_queue, find_rows, lay_out_plan
 from seqkern._loops.states cimport LaneStates, begin_lanes, end_lanes, pass_over_empty, read_state
-from seqkern._loops.threads cimport Member, keep_going, meet, run_team
+from seqkern._loops.threads cimport Member, keep_going, meet_at_last, run_team
 from seqkern._simd.table cimport LANE_SLOTS, MIXED, STATE, BackStep, Kernels, Product, Strided
 
 # Rows per block: each block reads and writes all the weight gradients once.
@@ -298,7 +298,7 @@ cdef void work(void* task, Member* me) noexcept nogil:
         gather_block(&w)
         take_steps(&w)
         finish_block(&w)
-    meet(me)
+    meet_at_last(me)
     if keep_going(me, 0):
         add_up_members(&w)
     set_float_mode(mode)
