@@ -7,6 +7,7 @@ import sys
 import numpy as np
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport INT64_MAX, int64_t
 from numpy cimport NPY_FLOAT32, NPY_FLOAT64, NPY_INT64, PyArray_BYTES, ndarray, npy_intp
 
@@ -25,6 +26,11 @@ cdef int raise_for(Status status) except -1:
         raise MemoryError("no memory for scratch space")
     # After an interruption, the signal handler's exception is already set.
     return -1 if status == INTERRUPTED else 0
+
+
+cdef int check_between_passes() except -1:
+    """Each of a call's many passes may be too short to look for Ctrl-C itself."""
+    return PyErr_CheckSignals()
 
 
 cdef inline tuple shape_of(ndarray array):
@@ -106,10 +112,17 @@ cdef ndarray as_plain(ndarray array):
     return np.asarray(array, native_dtype(array), order="C")
 
 
+cdef ndarray converted(ndarray array, int kind):
+    try:
+        return cnp.PyArray_FROM_OTF(array, kind, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+    except ValueError:  # as in new_array(); a broadcast array can be that large
+        raise MemoryError(f"cannot convert an array of shape {shape_of(array)}") from None
+
+
 cdef inline ndarray as_type(ndarray array, int kind):
     if is_ready(array, kind):
         return array
-    return cnp.PyArray_FROM_OTF(array, kind, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
+    return converted(array, kind)
 
 
 cdef int arithmetic_type(ndarray array, str name) except -1:

@@ -1,7 +1,5 @@
 # The hierarchical softmax.
 
-from cpython.exc cimport PyErr_CheckSignals
-
 from seqkern._loops cimport tree_search
 from seqkern._loops.all_classes cimport find_log_probs
 from seqkern._loops.tree_search cimport Search
@@ -129,7 +127,7 @@ cdef int settle(const Search* search, ndarray samples, ndarray x, TreeTables tre
         with nogil:
             status = tree_search.select_best(search, listed, count, score_data)
         raise_for(status)
-        PyErr_CheckSignals()
+        check_between_passes()
     return 0
 
 

@@ -224,6 +224,7 @@ cdef class Network:
                 if saved is not None:
                     run.saved = PyArray_BYTES(saved[index])
                 forward(&run)
+                check_between_passes()
                 index += 1
             below = above  # keeps these rows alive while the next level reads them
             run.x, run.x_stride = data_of(below), width * size

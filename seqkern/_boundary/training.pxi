@@ -51,6 +51,7 @@ cdef class Tape:
         with nogil:
             status = run_backward(run)
         raise_for(status)
+        check_between_passes()
         return (weight_ih, weight_hh, None if cell.weights[2] is None else bias_ih,
                 None if cell.weights[3] is None else bias_hh)
 

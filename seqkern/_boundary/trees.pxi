@@ -1,6 +1,6 @@
 # Code trees, and the paths of a batch.
 
-from libc.stdint cimport UINT32_MAX, uint8_t
+from libc.stdint cimport INT32_MAX, uint8_t
 
 from seqkern._path_links import link_paths
 
@@ -27,8 +27,8 @@ cdef class TreeTables:
         cdef ndarray splits
         cdef Split* data
         if self.splits is None:
-            if self.classes > UINT32_MAX:
-                raise ValueError(f"cannot list {self.classes} classes; the limit is {UINT32_MAX}")
+            if self.classes > INT32_MAX:  # BLAS takes the stride of the results as a C int
+                raise ValueError(f"cannot list {self.classes} classes; the limit is {INT32_MAX}")
             splits = new_matrix(self.classes, sizeof(Split), UINT8)
             data = <Split*>PyArray_BYTES(splits)
             with nogil:

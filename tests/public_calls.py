@@ -1,0 +1,357 @@
+"""A random valid call of every public kernel, beside a reference that takes the same arguments."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import seqkern as sk
+from reference import gru as gru_reference
+from reference import trees as tree_reference
+from support import random_gru, random_stack
+
+# What an argument holds goes by its name. The others are real numbers.
+INDICES = {"index", "ids", "labels", "table"}
+BOUNDS = {"offsets", "lengths"}
+COPIED = {"values"}
+WRITTEN = {"out", "target"}
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    reference: Callable[..., Any]
+    arguments: dict[str, Any]
+    tolerance: float | None = None
+
+
+def pieces(values, offsets):
+    assert offsets[0] == 0 and offsets[-1] == len(values) and (np.diff(offsets) >= 0).all()
+    return [values[first:stop] for first, stop in pairwise(offsets)]
+
+
+def layout_calls(rng, real, size):
+    lengths = rng.integers(0, 5, size())
+    offsets, row = np.cumsum([0, *lengths]), [size() for _ in range(rng.integers(3))]
+    batch = {"values": real(offsets[-1], *row), "offsets": offsets}
+
+    def join(parts, like):
+        return np.concatenate([like[:0], *parts])
+
+    def pad(values, offsets):
+        parts = pieces(values, offsets)
+        result = np.zeros((len(parts), max(map(len, parts), default=0), *values.shape[1:]))
+        for line, part in zip(result, parts, strict=True):
+            line[: len(part)] = part
+        return result
+
+    def unpad(values, lengths):
+        assert len(values) == len(lengths) and all(0 <= n <= values.shape[1] for n in lengths)
+        return values[np.arange(values.shape[1]) < lengths[:, None]], np.cumsum([0, *lengths])
+
+    def time_major_rows(values, offsets):
+        parts = sorted(pieces(np.arange(len(values)), offsets), key=len, reverse=True)
+        return np.array([p[t] for t in range(len(values)) for p in parts if t < len(p)], int)
+
+    return {
+        "concat": Call(
+            lambda values: sk.concat([values, values]),
+            lambda values: (join([values] * 2, values), np.arange(3) * len(values)),
+            {"values": batch["values"]},
+        ),
+        "split": Call(sk.split, pieces, batch),
+        "offsets_from_lengths": Call(
+            sk.offsets_from_lengths, lambda lengths: np.cumsum([0, *lengths]), {"lengths": lengths}
+        ),
+        "pad": Call(sk.pad, pad, batch),
+        "unpad": Call(
+            lambda values, lengths: sk.unpad(values, lengths),
+            unpad,
+            {"values": real(len(lengths), 5, *row), "lengths": lengths},
+        ),
+        "sequence_reverse": Call(
+            lambda values, offsets, out: sk.sequence_reverse(values, offsets, out=out),
+            lambda values, offsets, out: join([p[::-1] for p in pieces(values, offsets)], values),
+            batch | {"out": real(offsets[-1], *row)},
+        ),
+        "to_time_major": Call(
+            lambda values, offsets: sk.to_time_major(values, offsets).values,
+            lambda values, offsets: values[time_major_rows(values, offsets)],
+            batch,
+        ),
+        "from_time_major": Call(
+            sk.from_time_major,
+            lambda values, offsets: values[np.argsort(time_major_rows(values, offsets))],
+            batch,
+        ),
+    }
+
+
+def indexing_calls(rng, real, size):
+    shape, axis, count = (size(1), size(1), size()), int(rng.integers(2)), size()
+    index = rng.integers(-shape[axis], shape[axis], count)
+    pairs = rng.integers(0, shape[:2], (count, 2))
+    picked = np.take(np.empty(shape), index, axis).shape
+
+    def added(target, where, updates):
+        result = np.array(target, float)
+        assert result[where].shape == updates.shape or not updates.size
+        np.add.at(result, where, updates.reshape(result[where].shape))
+        return result
+
+    def along(index):
+        return (*[slice(None)] * axis, index.ravel())
+
+    def leading(array, index):
+        whole = np.broadcast_to(0, index.shape[:-1])
+        return array[None], (whole, *np.moveaxis(index, -1, 0))
+
+    return {
+        "gather": Call(
+            lambda values, index, out: sk.gather(values, index, axis, out=out),
+            lambda values, index, out: values[along(index)],
+            {"values": real(*shape), "index": index, "out": real(*picked)},
+        ),
+        "gather_nd": Call(
+            lambda values, index: sk.gather_nd(values, index),
+            lambda values, index: np.ndarray.__getitem__(*leading(values, index)),
+            {"values": real(*shape), "index": pairs},
+        ),
+        "gather_grad": Call(
+            lambda grad, index: sk.gather_grad(grad, index, shape, axis),
+            lambda grad, index: added(np.zeros(shape), along(index), grad),
+            {"grad": real(*picked), "index": index},
+        ),
+        "gather_nd_grad": Call(
+            lambda grad, index: sk.gather_nd_grad(grad, index, shape),
+            lambda grad, index: added(*leading(np.zeros(shape), index), grad)[0],
+            {"grad": real(count, shape[2]), "index": pairs},
+        ),
+        "scatter_add": Call(
+            lambda target, index, updates: sk.scatter_add(target, index, updates, axis),
+            lambda target, index, updates: added(target, along(index), updates),
+            {"target": real(*shape), "index": index, "updates": real(*picked)},
+        ),
+    }
+
+
+def gru_calls(rng, real, size):
+    dtype, precision = real().dtype, str(rng.choice(["full", "int16", "int8"]))
+    # The wide sizes are those at which integers and BLAS take over.
+    inputs, hidden = (int(rng.choice([size(least), 65])) for least in (0, 1))
+    lengths = rng.integers(0, 4, size())
+    offsets, count = np.cumsum([0, *lengths]), len(lengths)
+    exact = random_gru(rng, inputs, hidden, dtype, reset_after=bool(rng.integers(2)))
+    gru = exact.with_precision(precision)
+    stack = random_stack(rng, ["both", "reverse"], inputs, hidden, dtype).with_precision(precision)
+    tolerance = {"full": None, "int16": 2e-3, "int8": 0.2}[precision]
+    embedding, x, h0 = real(7, inputs), real(offsets[-1], inputs), real(count, hidden)
+
+    def run(model, x, offsets, h0=None):
+        pieces(x, offsets)
+        runner = gru_reference.run if isinstance(model, sk.GRU) else gru_reference.run_stack
+        return runner(model, x, offsets, h0 if h0 is None or h0.size else None)
+
+    def step(x, h, out):
+        rows = np.atleast_2d(x)
+        return run(gru, rows, np.arange(len(rows) + 1), h)[1].reshape(out.shape)
+
+    def directional(x, offsets, h0, grad_y, grad_h):
+        """The derivative as x, h0 and all the weights grow in proportion."""
+        totals = []
+        for factor in (1 + 1e-6, 1 - 1e-6):
+            model = exact.with_weights(*(w.astype(float) * factor for w in exact.weights))
+            y, h = run(model, x.astype(float) * factor, offsets, h0.astype(float) * factor)
+            totals.append(np.vdot(y, grad_y) + np.vdot(h, grad_h))
+        return np.array((totals[0] - totals[1]) / 2e-6)
+
+    def vjp(x, offsets, h0, grad_y, grad_h):
+        gradients = exact.vjp(x, offsets, h0).backward(grad_y, grad_h)
+        pairs = zip(gradients, (x, h0, *exact.weights), strict=True)
+        return np.array(sum(np.vdot(g, np.asarray(a, float)) for g, a in pairs))
+
+    def paddle_gru(weight, bias):
+        size = len(weight)
+        swap = np.arange(3 * size).reshape(3, -1)[[1, 0, 2]].ravel()
+        gates, candidate = np.split(weight.ravel(), [2 * size * size])
+        recurrent = np.vstack([gates.reshape(size, -1).T, candidate.reshape(size, -1).T])
+        weights = np.eye(3 * size)[swap], recurrent[swap], bias.ravel()[swap]
+        return sk.GRU(*weights, reset_after=False, update_keeps_state=False)
+
+    def grnn(wi, wh):
+        return sk.GRU(*(np.vstack(w[[1, 2, 0]]) for w in (wi, wh)))
+
+    batch, scale = {"x": x, "offsets": offsets}, dtype.type(1 / 16)
+    paddle = {"weight": real(hidden, 3 * hidden) * scale, "bias": real(3 * hidden)}
+    y = np.zeros((len(x), hidden), gru.dtype)
+    return {
+        "GRU": Call(
+            lambda w, u, b: sk.GRU(w, u, b, precision=precision)(x, offsets),
+            lambda w, u, b: run(sk.GRU(w, u, b), x, offsets),
+            dict(zip("wub", map(np.copy, exact.weights), strict=False)),
+            tolerance,
+        ),
+        "gru": Call(
+            gru,
+            lambda out, **given: run(gru, **given),
+            batch | {"h0": h0, "out": y},
+            tolerance,
+        ),
+        "step": Call(
+            gru.step,
+            step,
+            {"x": real(count, inputs), "h": h0, "out": h0.astype(gru.dtype)},
+            tolerance,
+        ),
+        "stack.final_state": Call(
+            stack.final_state,
+            lambda **given: run(stack, **given)[1],
+            batch | {"h0": real(3, count, hidden)},
+            tolerance,
+        ),
+        "with_embedding": Call(
+            lambda rows, ids, offsets: stack.with_embedding(rows)(ids, offsets),
+            lambda rows, ids, offsets: run(stack, rows[ids], offsets),
+            {"rows": embedding, "ids": rng.integers(0, 7, len(x)), "offsets": offsets},
+            tolerance,
+        ),
+        "gru.vjp": Call(
+            vjp,
+            directional,
+            batch | {"h0": h0, "grad_y": real(*y.shape), "grad_h": real(count, hidden)},
+            1e-3 if dtype == np.float32 else 1e-6,
+        ),
+        "search_grnn": Call(
+            sk.search_grnn,
+            lambda x, offsets, wi, wh: run(grnn(wi, wh), x, offsets)[0],
+            batch | {"wi": real(3, hidden, inputs) * scale, "wh": real(3, hidden, hidden) * scale},
+        ),
+        "dynamic_gru": Call(
+            sk.dynamic_gru,
+            lambda input, offsets, h0, **given: run(paddle_gru(**given), input, offsets, h0)[0],
+            paddle | {"input": real(len(x), 3 * hidden), "offsets": offsets, "h0": h0},
+        ),
+        "gru_unit": Call(
+            lambda **given: sk.gru_unit(**given).hidden,
+            lambda input, hidden_prev, **given: run(
+                paddle_gru(**given), input, np.arange(len(input) + 1), hidden_prev
+            )[0],
+            paddle | {"input": real(count, 3 * hidden), "hidden_prev": h0},
+        ),
+    }
+
+
+def tree_calls(rng, real, size):
+    classes, count, width = size(2), size(), size()
+    tree = rng.choice([sk.CodeTree.balanced(classes), sk.CodeTree.huffman(rng.random(classes))])
+    labels = rng.integers(0, classes, count)
+    paths = tree.paths(labels)
+    x, weight, bias = real(count, width), real(classes - 1, width), real(classes - 1)
+    model, tmat = {"x": x, "weight": weight, "bias": bias}, real(count, paths.width)
+    pairs = tree_reference.as_pairs(paths)
+    entries = [(i, j, *pair) for i, path in enumerate(pairs) for j, pair in enumerate(path)]
+
+    def scores(x, weight, bias):
+        return tree_reference.log_probs(x.reshape(len(x), weight.shape[1]), tree, weight, bias)
+
+    def vjp(x, weight, bias, grad):
+        loss, backward = sk.hsoftmax.vjp(x, paths, weight, bias)
+        grad_x, grad_weight, grad_bias = backward(grad)
+        return loss, grad_x, grad_weight, grad_bias.ravel()
+
+    def in_place(function, formula, target, **inputs):
+        def reference(target, **inputs):
+            result = target.astype(float)
+            for entry in entries:
+                where, amount = formula(*entry, **inputs)
+                result[where] += amount
+            return result
+
+        return Call(
+            lambda target, **inputs: function(target, paths, **inputs),
+            reference,
+            {"target": target.copy(), **inputs},
+        )
+
+    def bit_sums(tmat):
+        terms = [[tmat[i, j] * bit for j, (_, bit) in enumerate(p)] for i, p in enumerate(pairs)]
+        return np.array([sum(each) for each in terms], float)
+
+    bitcode = sk.bitcode
+    return {
+        "Paths": Call(
+            lambda table, code: sk.Paths(table, code).lengths,
+            lambda table, code: np.cumprod(table >= 0, axis=-1).sum(-1),
+            {"table": paths.path_table.copy(), "code": paths.path_code.copy()},
+        ),
+        "huffman": Call(
+            lambda counts: np.array(
+                sk.CodeTree.huffman(counts).paths(range(len(counts))).lengths
+                @ np.asarray(counts, float)
+            ),
+            lambda counts: tree_reference.huffman_cost(counts.tolist()),
+            {"counts": abs(bias)},
+        ),
+        "loss": Call(
+            lambda labels, x, **given: sk.hsoftmax.loss(x, tree.paths(labels), **given),
+            lambda labels, **given: -scores(**given)[np.arange(labels.size), labels.ravel()],
+            model | {"labels": labels},
+        ),
+        "hsoftmax.vjp": Call(
+            vjp,
+            lambda x, weight, bias, grad: tree_reference.loss_and_gradients(
+                x, paths, weight, bias, np.broadcast_to(grad.ravel(), count)
+            ),
+            model | {"grad": real(count)},
+        ),
+        "log_probs": Call(lambda **given: sk.hsoftmax.log_probs(tree=tree, **given), scores, model),
+        "topk": Call(
+            lambda **given: sk.hsoftmax.topk(tree=tree, k=2, **given).log_probs,
+            lambda **given: -np.sort(-scores(**given))[:, :2],
+            model,
+        ),
+        "sample": Call(
+            lambda **given: np.isin(sk.hsoftmax.sample(tree=tree, **given), range(classes)),
+            lambda **given: np.ones(len(scores(**given))),
+            model,
+        ),
+        "add": in_place(bitcode.add, lambda i, j, n, _, vec: ((i, j), vec.flat[n]), tmat, vec=bias),
+        "sub": in_place(bitcode.sub, lambda i, j, _, bit: ((i, j), -bit), tmat),
+        "add_grad": in_place(
+            bitcode.add_grad, lambda i, j, n, _, tmat: (n, tmat[i, j]), bias, tmat=tmat
+        ),
+        "mul": in_place(
+            bitcode.mul,
+            lambda i, j, n, _, weight, x: ((i, j), weight[n].astype(float) @ x[i]),
+            tmat,
+            weight=weight,
+            x=x,
+        ),
+        "mul_grad_weight": in_place(
+            bitcode.mul_grad_weight,
+            lambda i, j, n, _, tmat, x: (n, float(tmat[i, j]) * x[i].astype(float)),
+            weight,
+            tmat=tmat,
+            x=x,
+        ),
+        "mul_grad_error": in_place(
+            bitcode.mul_grad_error,
+            lambda i, j, n, _, tmat, weight: (i, float(tmat[i, j]) * weight[n].astype(float)),
+            x,
+            tmat=tmat,
+            weight=weight,
+        ),
+        "sum": Call(lambda tmat: bitcode.sum(tmat, paths), bit_sums, {"tmat": tmat}),
+    }
+
+
+def calls_of(family, rng):
+    dtype = rng.choice([np.float32, np.float64])
+    return family(
+        rng,
+        lambda *shape: np.asarray(rng.uniform(-1, 1, shape), dtype),
+        lambda least=0: int(rng.choice([least, least + 1, least + 2, 5, 9, 17])),
+    )
+
+
+FAMILIES = [layout_calls, indexing_calls, gru_calls, tree_calls]
