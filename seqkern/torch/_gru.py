@@ -106,6 +106,11 @@ class GRU(torch.nn.GRU):
         if not self._drops_out():
             y, h = run(x, hx, *weights)
             return y, h
+        if hx is not None and hx.shape[:1] != (self.num_layers * directions,):
+            # The kernels see only a layer's slice of it.
+            raise ValueError(
+                f"h0 must have {self.num_layers * directions} layers, not shape {tuple(hx.shape)}"
+            )
         states = []
         for first in range(0, self.num_layers * directions, directions):
             x = torch.nn.functional.dropout(x, self.dropout) if first else x

@@ -101,7 +101,7 @@ class HierarchicalSoftmax(torch.nn.Module):
         arrays = as_array(x), self.tree, as_array(self.weight), as_array(self.bias)
         labels, log_probs = hsoftmax.topk(*arrays, k=k)
         found = as_tensor(log_probs, self.weight.dtype)
-        if torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad):
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
             # The search's own values, with the gradients of the loss.
             losses = self.forward(x.repeat_interleave(k, 0), labels.clip(0).ravel()).view(-1, k)
             found = found + (losses.detach() - losses).nan_to_num(0)
