@@ -106,6 +106,8 @@ def count_leaks():
             with contextlib.suppress(ValueError, IndexError):
                 function(**arguments)
         gc.collect()
+        # The interpreter keeps up to thousands of attribute names for a while.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         counts = mallinfo().counts
         mapped, in_heap = counts[4], counts[7]
         return np.array(
