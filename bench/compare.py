@@ -35,6 +35,8 @@ SECTIONS = {
     "sweep": "sweep.worst",
     "schedule": "schedule.occupancy",
 }
+# By default, only these are measured on two threads as well as on one.
+THREADED = ("gru", "training", "gather", "tree_loss", "language_model", "g2p", "tagger", "sweep")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -57,7 +59,7 @@ def run_section(section: str, threads: int, chart: Path | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--threads", type=int, nargs="+", help="default 1, and 2 for some sections")
     parser.add_argument("--chart", type=Path, help="draw the first table into this image file")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -72,7 +74,7 @@ def main() -> None:
     # Each table gets a process, since some peers read their thread count only at start-up.
     chart = ["--chart", str(args.chart)] if args.chart else []
     for section in args.sections or SECTIONS:
-        for threads in map(str, args.threads):
+        for threads in map(str, args.threads or ([1, 2] if section in THREADED else [1])):
             command = [sys.executable, "-m", "bench.compare", section, "--here", *chart]
             environment = os.environ | dict.fromkeys(THREAD_VARIABLES, threads)
             subprocess.run([*command, "--threads", threads], env=environment, check=True)

@@ -17,6 +17,7 @@ from support import (
     random_batch,
     random_gru,
     random_stack,
+    run_code,
     seeds,
     stack_kinds,
     widths,
@@ -179,3 +180,15 @@ def test_five_numbers_are_saved_per_unit_and_row(rng):
     tracemalloc.stop()
     assert kept < 1.01 * 4 * 5000 * 5 * 20 * 4
     assert backward().x.shape == x.shape
+
+
+def test_gradients_keep_their_bits_when_fewer_threads_come():
+    code = """
+        import numpy as np, seqkern as sk, zlib
+        sk.set_num_threads(3)
+        rng = np.random.default_rng(0)
+        for shape in (300, 9, 32), (1, 200, 200):
+            gru, x = sk.GRU(*rng.normal(0, 0.1, (2, 3 * shape[2], shape[2]))), rng.normal(size=shape)
+            print([zlib.crc32(g) for g in gru.vjp(x).backward(x) if g is not None])
+    """
+    assert run_code(code).stdout == run_code(code, OMP_THREAD_LIMIT="2").stdout

@@ -84,8 +84,9 @@ def test_gradients_match_finite_differences(rng):
             assert (totals[0] - totals[1]) / 2e-6 == pytest.approx(gradient[place], abs=1e-8)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 4e-6), (np.float64, 2e-15)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-6), (np.float64, 2e-15)])
 def test_losses_keep_their_relative_accuracy(dtype, tolerance):
+    # Without a fused multiply-add, float32 loses as much as rounding the logit would: 80 * 6e-8.
     logits = np.linspace(-80, 80, 20_001).astype(dtype)[:, None]
     paths, one = sk.CodeTree.balanced(2).paths([0] * len(logits)), np.ones((1, 1), dtype)
     loss, backward = hsoftmax.vjp(logits, paths, one)

@@ -112,7 +112,9 @@ def concat(sequences, str name="sequences"):
             first, text = part, cnp.PyArray_ISSTRING(part)
         elif is_blank(part):
             continue
-        elif part.ndim != first.ndim or part.ndim > 1 and shape_of(part)[1:] != shape_of(first)[1:]:
+        elif part.ndim != first.ndim or not cnp.PyArray_CompareLists(
+            part.shape + 1, first.shape + 1, part.ndim - 1
+        ):
             raise ValueError(f"{name}[{len(lengths) - 1}] has rows of shape "
                              f"{shape_of(part)[1:]}, but earlier ones {shape_of(first)[1:]}")
         elif cnp.PyArray_ISSTRING(part) != text:

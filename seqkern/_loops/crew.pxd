@@ -34,6 +34,6 @@ cdef void lay_out_staff(
     Staff* staff, Arena* arena, const Layer* layer, const Batch* batch, Py_ssize_t scratch_bytes
 ) noexcept nogil
 cdef Arena scratch_of(const Staff* staff, int member) noexcept nogil
-cdef void join(Hand* hand, Staff* staff, Member* me) noexcept nogil
+cdef void join(Hand* hand, Staff* staff, Member* me, int share, int shares) noexcept nogil
 cdef bint next_block(Hand* hand) noexcept nogil
 cdef void multiply_together(Hand* hand, const Matrix* matrix, Product product) noexcept nogil

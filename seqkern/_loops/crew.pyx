@@ -53,14 +53,14 @@ cdef Arena scratch_of(const Staff* staff, int member) noexcept nogil:
     return Arena(NULL, <size_t>(staff.scratch + member * staff.scratch_bytes))
 
 
-cdef void join(Hand* hand, Staff* staff, Member* me) noexcept nogil:
-    """Start a hand whose plan is laid out."""
+cdef void join(Hand* hand, Staff* staff, Member* me, int share, int shares) noexcept nogil:
+    """Start a hand whose plan is laid out, on one share of the sequences unless in a crew."""
     hand.staff, hand.me, hand.odd_step = staff, me, False
     hand.writes = me.index == 0 or not staff.crew
     if staff.crew:
         begin_plan(&hand.plan, &staff.queue, 0, 1)
     else:
-        begin_plan(&hand.plan, &staff.queue, me.index, me.count)
+        begin_plan(&hand.plan, &staff.queue, share, shares)
 
 
 cdef bint next_block(Hand* hand) noexcept nogil:

@@ -270,7 +270,7 @@ cdef void add_up_members(Worker* w) noexcept nogil:
     cdef Worker other
     cdef int member
     cdef Py_ssize_t size = w.state_bytes, gate, slot
-    for member in range(1 if w.job.staff.crew else w.hand.me.count):
+    for member in range(1 if w.job.staff.crew else w.job.staff.threads):
         other = worker_of(w.job, member)
         collect(w, w.run.grad_weight_ih, other.input_sums, other.started[0], member == 0)
         collect(w, w.run.grad_weight_hh, other.recurrent_sums, other.started[0], member == 0)
@@ -282,14 +282,12 @@ cdef void add_up_members(Worker* w) noexcept nogil:
         memcpy(w.run.grad_bias_hh + gate * size, w.bias_sums + slot * w.slot, size)
 
 
-cdef void work(void* task, Member* me) noexcept nogil:
-    cdef Job* job = <Job*>task
-    cdef Worker w = worker_of(job, me.index), leader
-    cdef uint64_t mode = flush_subnormals()
+cdef void work_on_share(Job* job, Member* me, int share) noexcept nogil:
+    cdef Worker w = worker_of(job, share), leader
     if job.staff.crew:  # its members fill different rows of one sum
         leader = worker_of(job, 0)
         w.input_sums, w.recurrent_sums = leader.input_sums, leader.recurrent_sums
-    join(&w.hand, &job.staff, me)
+    join(&w.hand, &job.staff, me, share, job.staff.threads)
     w.started[0] = False
     memset(w.bias_sums, 0, 4 * w.slot)
     memset(w.grad_y, 0, job.staff.capacity * w.slot)
@@ -298,8 +296,20 @@ cdef void work(void* task, Member* me) noexcept nogil:
         gather_block(&w)
         take_steps(&w)
         finish_block(&w)
+
+
+cdef void work(void* task, Member* me) noexcept nogil:
+    cdef Job* job = <Job*>task
+    cdef Worker w = worker_of(job, me.index)
+    cdef uint64_t mode = flush_subnormals()
+    cdef int share = me.index
+    # The shares stay the same if fewer threads came, and so do the bits.
+    while share < (me.count if job.staff.crew else job.staff.threads):
+        work_on_share(job, me, share)
+        share += me.count
     meet_at_last(me)
     if keep_going(me, 0):
+        w.hand.me = me
         add_up_members(&w)
     set_float_mode(mode)
 

@@ -167,7 +167,7 @@ cdef void work(void* task, Member* me) noexcept nogil:
     cdef Py_ssize_t depth
     cdef uint64_t mode = flush_subnormals()
     lay_out_worker(&w, &arena, job)
-    join(&w.hand, &job.staff, me)
+    join(&w.hand, &job.staff, me, me.index, me.count)
     if layers.feed != FEATURES and w.slot != w.state_bytes:
         memset(w.projected, 0, job.staff.capacity * 3 * w.slot)
     while next_block(&w.hand):

@@ -1,6 +1,19 @@
 /* OpenMP, or what a serial build does in its place. */
 #pragma once
 
+#ifdef _WIN32 /* Its thread times move in steps of 16 ms, so count all time as work. */
+#include "seqkern/_loops/platform.h"
+#define cpu_nanoseconds() ((int64_t)(seconds_now() * 1e9))
+#else
+#include <stdint.h>
+#include <time.h>
+static inline int64_t cpu_nanoseconds(void) {
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    return used.tv_sec * (int64_t)1000000000 + used.tv_nsec;
+}
+#endif
+
 #ifdef _OPENMP
 #include <omp.h>
 #define HAS_OPENMP 1

@@ -23,6 +23,7 @@ cdef extern from "seqkern/_loops/openmp.h" nogil:
     int omp_get_thread_num()
     bint release_openmp_pool()
     int threads_that_fit(int count)
+    int64_t cpu_nanoseconds()
 
 cdef extern from "Python.h":
     unsigned long PyThread_get_thread_ident() nogil
@@ -39,7 +40,14 @@ cdef int SPINS_BEFORE_YIELD = 2000
 # OpenMP aborts the process if it cannot start a thread, so absurd counts are never asked for.
 cdef int LARGEST_TEAM = 1024
 MOST_THREADS = LARGEST_TEAM
+# OpenMP's threads spin for each other, so a team that shares its cores, say with NumPy's idle BLAS
+# threads, loses a time slice or two in every region. Once teams have lost this much against serial
+# work, calls run alone for a while: long enough that trying again costs a few percent.
+cdef double TOLERATED_LOSS = 0.01
+cdef double SECONDS_ALONE = 0.3
 
+cdef double recent_loss = 0  # Python threads may race on these two, which only shifts a pause
+cdef double alone_until = 0
 cdef int chosen_threads = 0
 cdef int default_cap = 0
 cdef bint teams_work = HAS_OPENMP
@@ -96,6 +104,20 @@ cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
     """Threads worth starting for about that much serial work, in at most `parts` pieces."""
     cdef double worthwhile = min(nanoseconds / NANOSECONDS_PER_THREAD, <double>parts)
     return 1 if worthwhile < 2 else <int>min(worthwhile, <double>thread_limit())
+
+
+cdef int threads_now(int size) noexcept nogil:
+    if size == 1 or not chosen_threads and seconds_now() < alone_until:
+        return 1
+    return threads_that_fit(size)
+
+
+cdef void judge_region(double start, int64_t work_nanoseconds) noexcept nogil:
+    global alone_until, recent_loss
+    cdef double now = seconds_now()
+    recent_loss = max(0, recent_loss + (now - start) - 1e-9 * work_nanoseconds)
+    if recent_loss > TOLERATED_LOSS:
+        alone_until, recent_loss = now + SECONDS_ALONE, 0.9 * TOLERATED_LOSS
 
 
 cdef void poll_signals(Team* team) noexcept nogil:
@@ -166,9 +188,11 @@ cdef void meet_at_last(Member* me) noexcept nogil:
         watch_until(me.team, &me.team.arrivals, (me.meetings + 1) * me.count)
 
 
-cdef void serve(MemberTask task, void* job, Team* team) noexcept nogil:
+cdef void serve(MemberTask task, void* job, Team* team, int64_t* work) noexcept nogil:
     cdef Member me = Member(team, omp_get_thread_num(), omp_get_num_threads(), 0)
+    shared_add(work, -cpu_nanoseconds())
     task(job, &me)
+    shared_add(work, cpu_nanoseconds())
     shared_add(&team.finished, 1)
     if me.index == 0:
         watch_until(team, &team.finished, me.count)
@@ -177,24 +201,49 @@ cdef void serve(MemberTask task, void* job, Team* team) noexcept nogil:
 cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil:
     cdef Team team = Team(0, 0, 0, 0, get_float_mode(), 0, 0)
     cdef Member alone = Member(&team, 0, 1, 0)
-    size = threads_that_fit(size)
+    cdef int64_t work = 0
+    cdef double start
+    size = threads_now(size)
     if size == 1:
         task(job, &alone)
     else:
+        start = seconds_now()
         with parallel(num_threads=size):
-            serve(task, job, &team)
+            serve(task, job, &team, &work)
+        judge_region(start, work)
     return INTERRUPTED if team.stopped else DONE
+
+
+cdef struct Chunks:
+    ChunkTask task
+    void* job
+    Py_ssize_t count
+    Py_ssize_t size
+    int64_t taken
+    int64_t work
+
+
+cdef void take_chunks(Chunks* chunks, int thread) noexcept nogil:
+    cdef int64_t began = cpu_nanoseconds(), first = shared_add(&chunks.taken, chunks.size)
+    while first < chunks.count:
+        chunks.task(chunks.job, first, min(chunks.count, first + chunks.size), thread)
+        first = shared_add(&chunks.taken, chunks.size)
+    shared_add(&chunks.work, cpu_nanoseconds() - began)
 
 
 cdef void run_chunks(
     ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
 ) noexcept nogil:
     """Cover [0, count) in ranges of `chunk`, in any order, or in one range on one thread."""
-    cdef Py_ssize_t part
-    size = threads_that_fit(size)
+    cdef Chunks chunks = Chunks(task, job, count, chunk, 0, 0)
+    cdef double start
+    cdef int thread
+    size = threads_now(size)
     if size > 1:
-        for part in prange((count + chunk - 1) // chunk, num_threads=size, schedule="dynamic"):
-            task(job, part * chunk, min(count, (part + 1) * chunk), omp_get_thread_num())
+        start = seconds_now()
+        for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
+            take_chunks(&chunks, thread)
+        judge_region(start, chunks.work)
     elif count > 0:
         task(job, 0, count, 0)
 
