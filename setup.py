@@ -13,8 +13,12 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 PACKAGE = Path("seqkern")
-GENERATED = Path("build", "cython")
 MSVC = sysconfig.get_platform().startswith("win")
+CHECKED = os.environ.get("SEQKERN_CHECKED") == "1"
+OPENMP = os.environ.get("SEQKERN_OPENMP") != "0"
+GENERATED = Path("build", "cython-checked" if CHECKED else "cython")
+# Every module depends on this file, because setuptools looks at dates and never at flags.
+SETTINGS = Path("build", "settings.txt")
 
 # target: (bytes in a vector, compiler flags). Only the target in use is ever imported.
 TARGETS = {"baseline": (16, [])}
@@ -27,12 +31,16 @@ VNNI_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni"}
 # Without contraction, only an explicit fma() fuses, so every inlined copy of a loop rounds alike.
 FLAGS = ["-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 
+SANITIZERS = ["-fsanitize=address,undefined"] if CHECKED else []
+# Python's own flags have -fwrapv, which would hide signed overflow from UBSan.
+CHECKED_FLAGS = ["-O1", "-g1", "-fno-wrapv", "-fno-sanitize-recover=all", *SANITIZERS]
+
 # Loops are specialised by inlining them with constant sizes, which must not be left to chance.
 FORCE_INLINE = "__forceinline" if MSVC else "inline __attribute__((always_inline))"
 
 DIRECTIVES = {
     "language_level": 3,
-    "boundscheck": False,
+    "boundscheck": CHECKED,
     "wraparound": False,
     "cdivision": True,
     "auto_pickle": False,
@@ -41,13 +49,22 @@ DIRECTIVES = {
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
 
 
+def record_settings() -> None:
+    compiler = [os.environ.get(name) for name in ("CC", "CFLAGS", "LDFLAGS")]
+    settings = f"{CHECKED=} {OPENMP=} {compiler=}\n"
+    if not SETTINGS.exists() or SETTINGS.read_text("utf-8") != settings:
+        SETTINGS.parent.mkdir(exist_ok=True)
+        SETTINGS.write_text(settings, "utf-8")
+
+
 def extension(name: str, source: Path, flags: list[str], macros: dict[str, str]) -> Extension:
     return Extension(
         name,
         [str(source)],
         include_dirs=[".", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"), *macros.items()],
-        extra_compile_args=[] if MSVC else FLAGS + flags,
+        extra_compile_args=[] if MSVC else FLAGS + flags + CHECKED_FLAGS * CHECKED,
+        extra_link_args=list(SANITIZERS),
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
     )
 
@@ -85,6 +102,9 @@ class BuildWhatCompiles(build_ext):
     """Uses OpenMP (unless SEQKERN_OPENMP=0) and VNNI only if the compiler has them."""
 
     def build_extensions(self) -> None:
+        record_settings()
+        for module in self.extensions:
+            module.depends = [*module.depends, str(SETTINGS)]
         self.parallel = self.parallel or os.cpu_count()
         if MSVC:
             compile_flags, link_flags = ["/openmp"], []
@@ -92,9 +112,7 @@ class BuildWhatCompiles(build_ext):
             compile_flags, link_flags = ["-Xpreprocessor", "-fopenmp"], ["-lomp"]
         else:
             compile_flags, link_flags = ["-fopenmp"], ["-fopenmp"]
-        if os.environ.get("SEQKERN_OPENMP") != "0" and self.builds(
-            OPENMP_PROBE, compile_flags, link_flags
-        ):
+        if OPENMP and self.builds(OPENMP_PROBE, compile_flags, link_flags):
             threads = next(e for e in self.extensions if e.name == "seqkern._loops.threads")
             threads.extra_compile_args += compile_flags
             threads.extra_link_args += link_flags
