@@ -36,7 +36,8 @@ SANITIZERS = ["-fsanitize=address,undefined"] if CHECKED else []
 CHECKED_FLAGS = ["-O1", "-g1", "-fno-wrapv", "-fno-sanitize-recover=all", *SANITIZERS]
 
 # Loops are specialised by inlining them with constant sizes, which must not be left to chance.
-FORCE_INLINE = "__forceinline" if MSVC else "inline __attribute__((always_inline))"
+# Clang warns of each of Cython's helpers that is neither called nor marked `unused`.
+FORCE_INLINE = "__forceinline" if MSVC else "inline __attribute__((always_inline, unused))"
 
 DIRECTIVES = {
     "language_level": 3,
