@@ -45,13 +45,14 @@ def test_bad_thread_count(n, error):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")
-def test_the_default_follows_affinity():
+def test_the_default_follows_affinity(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     code = """
         import os, seqkern
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         print(seqkern.get_num_threads())
     """
-    assert run_code(code, OMP_NUM_THREADS="").stdout == "1\n"
+    assert run_code(code).stdout == "1\n"
 
 
 @pytest.mark.parametrize(
