@@ -54,6 +54,7 @@ def assert_same_behaviour(results, original):
 
 
 @pytest.mark.parametrize("name", examples())
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 cannot open NumPy 2's pickles")
 def test_old_pickles_open(name):
     loaded, fresh = pickle.loads((FOLDER / f"{name}.pickle").read_bytes()), examples()[name]
     assert (type(loaded), repr(loaded)) == (type(fresh), repr(fresh))
