@@ -1,1 +1,0 @@
-"""Each module yields tables that time seqkern beside other libraries."""
