@@ -188,7 +188,8 @@ def test_gradients_keep_their_bits_when_fewer_threads_come():
         sk.set_num_threads(3)
         rng = np.random.default_rng(0)
         for shape in (300, 9, 32), (1, 200, 200):
-            gru, x = sk.GRU(*rng.normal(0, 0.1, (2, 3 * shape[2], shape[2]))), rng.normal(size=shape)
+            gru = sk.GRU(*rng.normal(0, 0.1, (2, 3 * shape[2], shape[2])))
+            x = rng.normal(size=shape)
             print([zlib.crc32(g) for g in gru.vjp(x).backward(x) if g is not None])
     """
     assert run_code(code).stdout == run_code(code, OMP_THREAD_LIMIT="2").stdout

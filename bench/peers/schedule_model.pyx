@@ -19,7 +19,8 @@ from seqkern._loops.schedule cimport (
 
 def finish_times(const int64_t[::1] offsets, Py_ssize_t longest, int threads):
     """When each thread is done, if every row takes one tick."""
-    cdef Batch batch = Batch(&offsets[0], len(offsets) - 1, offsets[len(offsets) - 1], longest, NULL)
+    cdef Py_ssize_t sequences = len(offsets) - 1
+    cdef Batch batch = Batch(&offsets[0], sequences, offsets[sequences], longest, NULL)
     cdef Py_ssize_t lanes = lanes_per_thread(&batch, threads, 4)
     cdef Arena arena = Arena(NULL, 0)
     cdef Queue queue
