@@ -21,7 +21,9 @@ ARITHMETIC = [
 info = sk.info()
 SETTINGS = [{"SEQKERN_TARGET": name} for name in info["targets"] if name != info["target"]]
 SETTINGS.append({"SEQKERN_MATMUL": "blas" if info["matmul"] == "tile" else "tile"})
-if "avx2" in info["targets"] and "OPENBLAS_CORETYPE" not in os.environ:
+# Most laptops run these kernels. Where they are the default, the other tests have covered them.
+haswell_is_new = "Haswell" not in info["blas"] and "OPENBLAS_CORETYPE" not in os.environ
+if "avx2" in info["targets"] and haswell_is_new:
     SETTINGS.append({"OPENBLAS_CORETYPE": "Haswell"})
 
 
