@@ -1,22 +1,24 @@
 """The one scatter-add, and the bookkeeping that makes its result sparse.
 
-Each number of the target belongs to one thread, which adds to it in index order. So the sums
+Each row of the target belongs to one thread, which adds to it in index order. So the sums
 have the same bits at any thread count, with no locks and no partial copies.
 """
 
-from libc.stdint cimport uint32_t
+from libc.stdlib cimport qsort
 from libc.string cimport memset
 
 from seqkern._loops.indices cimport ROW_BUFFER, resolve
-from seqkern._loops.memory cimport CACHE_LINE, NEAR_CACHE_BYTES, round_up
+from seqkern._loops.memory cimport CACHE_LINE, NEAR_CACHE_BYTES
 from seqkern._loops.rows cimport run_copy
 from seqkern._loops.threads cimport run_chunks, team_size
 from seqkern._simd.table cimport Additions
 
-# Narrow rows are owned a page at a time, so that threads seldom write to one cache line.
-cdef Py_ssize_t PAGE_BYTES = 4096
-# Rows with this much for each owner are split by columns, which balances any indices.
-cdef Py_ssize_t STRIP_BYTES = 1024
+cdef enum:
+    PAGE_BYTES = 4096
+    # Indices sampled per owner to balance the ranges, which is good to about a tenth.
+    SAMPLES_PER_OWNER = 64
+    MOST_OWNERS = 32
+
 # Every owner reads all the indices, at about this cost each.
 cdef double NANOSECONDS_TO_SKIP = 2
 
@@ -25,15 +27,37 @@ cdef struct Job:
     Py_ssize_t row_bytes
     bint cold
     int owners
-    int shift
-    Py_ssize_t strip  # columns per owner, or 0 if they own rows
+    # Each owns one range of rows. Interleaved rows would have the threads fight over cache lines.
+    int64_t bounds[MOST_OWNERS + 1]
+
+
+cdef int compare_rows(const void* a, const void* b) noexcept nogil:
+    cdef int64_t first = (<const int64_t*>a)[0], second = (<const int64_t*>b)[0]
+    return (first > second) - (first < second)
+
+
+cdef void divide_rows(Job* job) noexcept nogil:
+    """Give the owners ranges that about equally many indices fall in."""
+    cdef const Selection* selection = &job.scatter.selection
+    cdef int64_t samples[MOST_OWNERS * SAMPLES_PER_OWNER]
+    cdef int count = job.owners * SAMPLES_PER_OWNER, i
+    cdef double place = 0
+    for i in range(count):
+        # Steps of the golden ratio never fall in with a period of the indices, such as a path's.
+        place += 0.6180339887498949
+        place -= <int>place
+        samples[i] = resolve(selection, <Py_ssize_t>(place * selection.count), 1, &samples[i])[0]
+    qsort(samples, count, sizeof(int64_t), compare_rows)
+    job.bounds[0], job.bounds[job.owners] = 0, selection.rows
+    for i in range(1, job.owners):
+        job.bounds[i] = samples[i * SAMPLES_PER_OWNER]
 
 
 cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t first) noexcept nogil:
     """The additions of one block from entry `first` on, with their target rows still to be set."""
     cdef const Scatter* s = &job.scatter
     cdef Additions a = Additions(
-        s.target + block * s.selection.rows * job.row_bytes, s.source, s.width, s.width, 0, NULL,
+        s.target + block * s.selection.rows * job.row_bytes, s.source, s.width, 0, NULL,
         NULL, NULL, NULL, s.scale, job.cold,
     )
     if s.source_rows:
@@ -46,23 +70,18 @@ cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t fir
 
 
 cdef inline Py_ssize_t keep_owned(
-    const Job* job, uint64_t owner, const int64_t* rows, Py_ssize_t count, int64_t* kept,
-    int64_t* entries,
+    const int64_t* bounds, const int64_t* rows, Py_ssize_t count, int64_t* kept, int64_t* entries
 ) noexcept nogil:
     cdef Py_ssize_t i, found = 0
-    cdef uint64_t owners = job.owners
-    cdef uint32_t mixed
-    cdef int shift = job.shift
+    cdef uint64_t low = bounds[0], span = bounds[1] - bounds[0]
     for i in range(count):
         kept[found], entries[found] = rows[i], i
-        # Fibonacci hashing spreads neighbouring runs, such as frequent tokens, over the owners.
-        mixed = <uint32_t>(rows[i] >> shift) * 2654435769U
-        found += mixed * owners >> 32 == owner
+        found += <uint64_t>rows[i] - low < span
     return found
 
 
 cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) noexcept nogil:
-    """A part is one owner's share of one block."""
+    """A part is one owner's share of one block. High rows, usually the slowest, go first."""
     cdef const Job* job = <const Job*>task
     cdef const Selection* selection = &job.scatter.selection
     cdef int64_t buffer[ROW_BUFFER]
@@ -80,13 +99,9 @@ cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) no
                 rows, resolved = resolve(selection, first, count, buffer), first
             a = additions(job, block, first)
             a.target_rows, a.count = rows, count
-            if job.strip:
-                a.width = max(0, min(job.strip, a.pitch - owner * job.strip))
-                a.target += owner * job.strip * job.scatter.kernels.itemsize
-                a.source += owner * job.strip * job.scatter.kernels.itemsize
-            elif job.owners > 1:
+            if job.owners > 1:
                 a.target_rows, a.entries = kept, entries
-                a.count = keep_owned(job, owner, rows, count, kept, entries)
+                a.count = keep_owned(&job.bounds[job.owners - 1 - owner], rows, count, kept, entries)
             job.scatter.kernels.add_rows(&a)
             first += count
         owner += 1
@@ -95,20 +110,21 @@ cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) no
 
 
 cdef void scatter_add(const Scatter* scatter) noexcept nogil:
-    cdef Job job = Job(scatter[0], scatter.width * scatter.kernels.itemsize, False, 1, 0, 0)
+    cdef Job job
+    job.scatter, job.row_bytes = scatter[0], scatter.width * scatter.kernels.itemsize
     if job.row_bytes == 0 or scatter.selection.count == 0 or scatter.blocks == 0:
         return
     job.cold = scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
     cdef double each = 0.5 + (job.row_bytes + CACHE_LINE * job.cold) / 24.0
     cdef Py_ssize_t count = scatter.blocks * scatter.selection.count
-    cdef int threads = team_size(count * each, count)
-    if scatter.blocks < threads:
-        job.owners = max(1, <int>min(each / NANOSECONDS_TO_SKIP, threads // scatter.blocks))
-        # Wide rows share only their end lines, and single rows balance the threads best.
-        while job.row_bytes < 4 * CACHE_LINE and job.row_bytes << job.shift < PAGE_BYTES:
-            job.shift += 1
-        if job.row_bytes >= job.owners * STRIP_BYTES:
-            job.strip = round_up((scatter.width + job.owners - 1) // job.owners, 16)
+    # Threads pay later than for a copy, as the target's lines must move between their caches.
+    cdef int threads = team_size(count * each / 3, count)
+    cdef double most = min(each / NANOSECONDS_TO_SKIP, <double>MOST_OWNERS)
+    job.owners = max(1, min(<int>most, threads // scatter.blocks))
+    if job.owners > 1:
+        # Rare rows miss the cache, so equal counts are not equal times. More ranges even that out.
+        job.owners = max(job.owners, min(<int>most // 2, 2 * job.owners))
+        divide_rows(&job)
     cdef Py_ssize_t parts = scatter.blocks * job.owners
     run_chunks(add_part, &job, parts, 1 + parts // (8 * threads), min(threads, parts))
 

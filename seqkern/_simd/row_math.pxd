@@ -132,7 +132,7 @@ cdef inline void add_to_row(char* target, const char* source, Py_ssize_t width) 
     add_row(<real*>target, <const real*>source, 1, width)
 
 
-cdef inline void add_rows_of_width(Additions a, Py_ssize_t width, Py_ssize_t pitch) noexcept nogil:
+cdef inline void add_rows_of_width(Additions a, Py_ssize_t width) noexcept nogil:
     cdef real* target = <real*>a.target
     cdef const real* source = <const real*>a.source
     cdef Py_ssize_t size = width * sizeof(real), i, entry, row
@@ -140,15 +140,15 @@ cdef inline void add_rows_of_width(Additions a, Py_ssize_t width, Py_ssize_t pit
     cdef real factor = a.scale
     for i in range(a.count):
         if a.cold and i + ahead < a.count:
-            prefetch_row(<char*>(target + a.target_rows[i + ahead] * pitch), size)
+            prefetch_row(<char*>(target + a.target_rows[i + ahead] * width), size)
         # The hardware cannot follow a source of which only some rows are ours.
         if a.entries and not a.source_rows and i + ahead < a.count:
-            prefetch_row(<char*>(source + a.entries[i + ahead] * pitch), size)
+            prefetch_row(<char*>(source + a.entries[i + ahead] * width), size)
         entry = a.entries[i] if a.entries else i
         row = a.source_rows[entry] if a.source_rows else entry
         if a.factors:
             factor = (<const real*>a.factors)[entry]
-        add_row(target + a.target_rows[i] * pitch, source + row * pitch, factor, width)
+        add_row(target + a.target_rows[i] * width, source + row * width, factor, width)
 
 
 cdef inline void add_scalars(Additions a, bint cold) noexcept nogil:
@@ -169,20 +169,20 @@ cdef inline void add_scalars(Additions a, bint cold) noexcept nogil:
 cdef inline void add_rows(const Additions* additions) noexcept nogil:
     cdef Additions a = additions[0]
     # Constant widths spare the narrowest rows a loop that would cost more than their arithmetic.
-    if a.pitch == 1 and not (a.entries or a.source_rows or a.factors):
+    if a.width == 1 and not (a.entries or a.source_rows or a.factors):
         if a.cold:
             add_scalars(a, True)
         else:
             add_scalars(a, False)
-    elif a.pitch == 1:
-        add_rows_of_width(a, 1, 1)
-    elif a.pitch == 2:
-        add_rows_of_width(a, 2, 2)
-    elif a.pitch == 4:
-        add_rows_of_width(a, 4, 4)
-    elif a.pitch == 8:
-        add_rows_of_width(a, 8, 8)
-    elif a.pitch == 16:
-        add_rows_of_width(a, 16, 16)
+    elif a.width == 1:
+        add_rows_of_width(a, 1)
+    elif a.width == 2:
+        add_rows_of_width(a, 2)
+    elif a.width == 4:
+        add_rows_of_width(a, 4)
+    elif a.width == 8:
+        add_rows_of_width(a, 8)
+    elif a.width == 16:
+        add_rows_of_width(a, 16)
     else:
-        add_rows_of_width(a, a.width, a.pitch)
+        add_rows_of_width(a, a.width)

@@ -108,7 +108,6 @@ cdef struct Additions:
     char* target
     const char* source
     Py_ssize_t width
-    Py_ssize_t pitch  # numbers from one row to the next, on both sides
     Py_ssize_t count
     const int64_t* target_rows
     const int64_t* entries
