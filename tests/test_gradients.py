@@ -18,6 +18,7 @@ from support import (
     random_gru,
     random_stack,
     run_code,
+    same_bits,
     seeds,
     stack_kinds,
     widths,
@@ -182,6 +183,7 @@ def test_five_numbers_are_saved_per_unit_and_row(rng):
     assert backward().x.shape == x.shape
 
 
+@same_bits
 def test_gradients_keep_their_bits_when_fewer_threads_come():
     code = """
         import numpy as np, seqkern as sk, zlib
