@@ -20,14 +20,18 @@ ARITHMETIC = [
 
 info = sk.info()
 SETTINGS = [{"SEQKERN_TARGET": name} for name in info["targets"] if name != info["target"]]
-SETTINGS.append({"SEQKERN_MATMUL": "blas" if info["matmul"] == "tile" else "tile"})
+if info["matmul"] == "tile":
+    # A forced BLAS may round a row by its neighbours, and only one thread always picks the same.
+    SETTINGS.append({"SEQKERN_MATMUL": "blas", "OMP_NUM_THREADS": "1"})
+else:
+    SETTINGS.append({"SEQKERN_MATMUL": "tile"})
 # Most laptops run these kernels. Where they are the default, the other tests have covered them.
 haswell_is_new = "Haswell" not in info["blas"] and "OPENBLAS_CORETYPE" not in os.environ
 if "avx2" in info["targets"] and haswell_is_new:
     SETTINGS.append({"OPENBLAS_CORETYPE": "Haswell"})
 
 
-@pytest.mark.parametrize("setting", SETTINGS, ids=lambda s: "=".join(*s.items()))
+@pytest.mark.parametrize("setting", SETTINGS, ids=lambda s: "=".join(next(iter(s.items()))))
 def test_arithmetic(setting):
     result = run_python("-m", "pytest", "-x", "-p", "no:cacheprovider", *ARITHMETIC, **setting)
     assert " passed" in result.stdout
