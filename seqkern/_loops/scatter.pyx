@@ -117,7 +117,7 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
     job.cold = scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
     cdef double each = 0.5 + (job.row_bytes + CACHE_LINE * job.cold) / 24.0
     cdef Py_ssize_t count = scatter.blocks * scatter.selection.count
-    # Threads pay later than for a copy, as the target's lines must move between their caches.
+    # Threads pay later than for a copy, as the target's lines must move between caches.
     cdef int threads = team_size(count * each / 3, count)
     cdef double most = min(each / NANOSECONDS_TO_SKIP, <double>MOST_OWNERS)
     job.owners = max(1, min(<int>most, threads // scatter.blocks))
