@@ -101,7 +101,9 @@ cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) no
             a.target_rows, a.count = rows, count
             if job.owners > 1:
                 a.target_rows, a.entries = kept, entries
-                a.count = keep_owned(&job.bounds[job.owners - 1 - owner], rows, count, kept, entries)
+                a.count = keep_owned(
+                    &job.bounds[job.owners - 1 - owner], rows, count, kept, entries
+                )
             job.scatter.kernels.add_rows(&a)
             first += count
         owner += 1
