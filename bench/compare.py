@@ -53,7 +53,7 @@ def run_section(section: str, threads: int, chart: Path | None) -> None:
     table.title += ", one thread" if threads == 1 else f", {threads} threads"
     print(f"\n{table.markdown()}", flush=True)
     if chart:
-        importlib.import_module("bench.chart").draw(table, cpu_name(), chart)
+        importlib.import_module("bench.peers.chart").draw(table, cpu_name(), chart)
 
 
 def main() -> None:
