@@ -32,7 +32,7 @@ SECTIONS = {
     "g2p": "examples.g2p",
     "tagger": "tagger.tagger",
     "startup": "startup.startup",
-    "sweep": "sweep.worst",
+    "sweep": "sweep.report.worst",
     "schedule": "schedule.occupancy",
 }
 # By default, only these are measured on two threads as well as on one.
@@ -48,7 +48,7 @@ def cpu_name() -> str:
 
 
 def run_section(section: str, threads: int, chart: Path | None) -> None:
-    module, function = SECTIONS[section].split(".")
+    module, function = SECTIONS[section].rsplit(".", 1)
     table = getattr(importlib.import_module(f"bench.peers.{module}"), function)(threads)
     table.title += ", one thread" if threads == 1 else f", {threads} threads"
     print(f"\n{table.markdown()}", flush=True)

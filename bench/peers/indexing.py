@@ -28,15 +28,14 @@ def cases() -> Iterator[tuple[str, tuple[int, int], np.ndarray, int]]:
         yield f"last axis, {place}", (size // 4096, 1024), rng.integers(0, 1024, 512), 1
 
 
-def contenders(shape: tuple[int, int], index: np.ndarray, axis: int) -> dict[str, list[Call]]:
+def contenders(x: np.ndarray, index: np.ndarray, axis: int) -> dict[str, list[Call]]:
     """For each operation, seqkern's call and then the peers'."""
-    x = normal(shape)
-    grad = x.take(index, axis)
+    grad, shape = x.take(index, axis), x.shape
     if shape[1] == 1:  # NumPy and PyTorch are quicker on vectors than on columns
         x, grad, shape = x[:, 0], grad[:, 0], shape[:1]
     tx, tgrad, tindex = map(torch.from_numpy, (x, grad, index))
     where = (slice(None),) * axis + (index,)
-    ones, starts = np.ones(len(index), np.float32), np.arange(len(index) + 1)
+    ones, starts = np.ones(len(index), x.dtype), np.arange(len(index) + 1)
 
     def with_scipy() -> np.ndarray:
         spread = scipy.sparse.csc_array((ones, index, starts), (shape[axis], len(index)))
@@ -44,35 +43,38 @@ def contenders(shape: tuple[int, int], index: np.ndarray, axis: int) -> dict[str
 
     spread_index = tindex.long().expand(tgrad.shape) if axis else tindex.long()
     other_torch = axis == 1 or len(shape) == 1
+    target = x.copy()
+    ttarget = torch.from_numpy(target)
     return {
         "gather": [
             partial(sk.gather, x, index, axis),
             partial(x.take, index, axis),
+            partial(x.__getitem__, where),
             partial(tx.index_select, axis, tindex),
             *[partial(tx.gather, axis, spread_index)] * other_torch,
         ],
         "gather_grad": [
             partial(sk.gather_grad, grad, index, shape, axis),
             with_scipy,
-            lambda: np.add.at(np.zeros(shape, np.float32), where, grad),
-            lambda: torch.zeros(shape).index_add_(axis, tindex, tgrad),
-            *[lambda: torch.zeros(shape).scatter_add_(axis, spread_index, tgrad)] * other_torch,
+            lambda: np.add.at(np.zeros(shape, x.dtype), where, grad),
+            lambda: tx.new_zeros(shape).index_add_(axis, tindex, tgrad),
+            *[lambda: tx.new_zeros(shape).scatter_add_(axis, spread_index, tgrad)] * other_torch,
         ],
         "scatter_add": [
-            partial(sk.scatter_add, x, index, grad, axis),
-            lambda: np.add(x, with_scipy(), out=x),
-            partial(np.add.at, x, where, grad),
-            partial(tx.index_add_, axis, tindex, tgrad),
-            *[partial(tx.scatter_add_, axis, spread_index, tgrad)] * other_torch,
+            partial(sk.scatter_add, target, index, grad, axis),
+            lambda: np.add(target, with_scipy(), out=target),
+            partial(np.add.at, target, where, grad),
+            partial(ttarget.index_add_, axis, tindex, tgrad),
+            *[partial(ttarget.scatter_add_, axis, spread_index, tgrad)] * other_torch,
         ],
     }
 
 
 def grid(threads: int) -> Table:
     table, speedups = Table("Gathers: speed-up over the best of NumPy, SciPy and PyTorch"), []
-    for name, *case in cases():
+    for name, shape, index, axis in cases():
         table.rows.append({"case": name})
-        for operation, (ours, *peers) in contenders(*case).items():
+        for operation, (ours, *peers) in contenders(normal(shape), index, axis).items():
             seconds = race({"seqkern": ours, "peer": fastest(peers)}, rounds=2, budget=0.04)
             speedups.append(seconds["peer"] / seconds["seqkern"])
             table.rows[-1][operation] = f"{speedups[-1]:.2f}x"

@@ -18,6 +18,23 @@ from ..timing import Call, Table, race
 from ..workloads import TREE_SIZES, normal, trained_tree, tree_problem, zipf_indices
 
 
+def torch_loss(
+    x: np.ndarray, paths: sk.Paths, weight: np.ndarray, bias: np.ndarray, backward: bool
+) -> Call:
+    """PyTorch gets its paths for free."""
+    nodes, used = torch.tensor(paths.path_table).clamp(min=0), torch.tensor(paths.path_table >= 0)
+    tx, tw, tb = (torch.tensor(a, requires_grad=backward) for a in (x, weight, bias.reshape(-1, 1)))
+    signs = torch.tensor(2 * paths.path_code - 1, dtype=tx.dtype)
+    lookup = partial(torch.nn.functional.embedding, nodes, sparse=True)
+
+    def call() -> object:
+        logits = torch.baddbmm(lookup(tb), lookup(tw), tx[:, :, None])[:, :, 0]
+        loss = -(torch.nn.functional.logsigmoid(signs * logits) * used).sum(1)
+        return torch.autograd.grad(loss.sum(), [tx, tw, tb]) if backward else loss
+
+    return call
+
+
 def loss_calls(classes: int, columns: int, samples: int, backward: bool) -> dict[str, Call]:
     x, labels, weight, bias = tree_problem(classes, columns, samples)
     tree = sk.CodeTree.balanced(classes)
@@ -35,18 +52,7 @@ def loss_calls(classes: int, columns: int, samples: int, backward: bool) -> dict
         loss = paddle.nn.functional.hsigmoid_loss(px, plabels, classes, pw, pb)
         return paddle.grad(loss.sum(), [px, pw, pb]) if backward else loss
 
-    # PyTorch gets its paths for free.
-    paths = tree.paths(labels)
-    nodes, used = torch.tensor(paths.path_table).clamp(min=0), torch.tensor(paths.path_table >= 0)
-    signs = torch.tensor(2 * paths.path_code - 1, dtype=torch.float32)
-    tx, tw, tb = (torch.tensor(a, requires_grad=backward) for a in (x, weight, bias))
-    lookup = partial(torch.nn.functional.embedding, nodes, sparse=True)
-
-    def with_torch() -> object:
-        logits = torch.baddbmm(lookup(tb), lookup(tw), tx[:, :, None])[:, :, 0]
-        loss = -(torch.nn.functional.logsigmoid(signs * logits) * used).sum(1)
-        return torch.autograd.grad(loss.sum(), [tx, tw, tb]) if backward else loss
-
+    with_torch = torch_loss(x, tree.paths(labels), weight, bias, backward)
     if not backward:
         np.testing.assert_allclose(ours(), with_torch(), rtol=1e-4)
     return {"seqkern": ours, "Paddle": with_paddle, "PyTorch": with_torch}
