@@ -1,6 +1,4 @@
-# One GRU's options and weights, checked and prepared.
-
-import numbers
+# One GRU's weights, checked and prepared.
 
 cimport cython
 from libc.math cimport INFINITY
@@ -12,44 +10,6 @@ from seqkern._loops.memory cimport CACHE_LINE, DONE
 from seqkern._simd.table cimport FULL, SIGMOID, TANH, Activation, GateRule, Precision, Strided
 
 cdef tuple WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-cdef tuple PRECISIONS = ("full", "int16", "int8")
-ACTIVATIONS = ("identity", "sigmoid", "tanh", "relu")
-cdef dict ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIVATIONS)}
-
-
-cdef int read_activation(value, str name, bint numbered) except -1:
-    if isinstance(value, str):
-        if value in ACTIVATION_NUMBERS:
-            return ACTIVATION_NUMBERS[value]
-    elif numbered and isinstance(value, numbers.Integral) and type(value) is not bool:
-        if 0 <= value < len(ACTIVATIONS):
-            return value
-    numbers_too = ", or its number from 0 to 3" if numbered else ""
-    raise ValueError(f"{name} must be one of {ACTIVATIONS}{numbers_too}, not {value!r}")
-
-
-cdef bint read_flag(value, str name) except -1:
-    if value is True or value is False:
-        return value
-    # Any other object has a truth value too, but "False" must not mean True.
-    if isinstance(value, (numbers.Integral, np.bool_, np.ndarray)) and np.ndim(value) == 0:
-        if value == 0 or value == 1:
-            return value
-    raise ValueError(f"{name} must be True or False, not {value!r}")
-
-
-cdef double read_clip(value) except -1:
-    if value is None:
-        return INFINITY
-    if not isinstance(value, numbers.Real) or type(value) is bool or not value > 0:
-        raise ValueError(f"preactivation_clip must be a positive number or None, not {value!r}")
-    return INFINITY if value > sys.float_info.max else value
-
-
-cdef ndarray frozen_copy(ndarray array, str name, int kind):
-    """A copy that cannot be made writable again, since its memory belongs to a bytes object."""
-    array = as_real(array, name, kind)
-    return np.frombuffer(array.tobytes(), array.dtype).reshape(shape_of(array))
 
 
 cdef void by_gate(Strided* blocks, ndarray weight, Py_ssize_t hidden, int shift) noexcept:
@@ -159,10 +119,7 @@ def make_cell(
     cell.layer.rule.clip = read_clip(preactivation_clip)
     cell.layer.reverse = read_flag(reverse, "reverse")
     cell.layer.feed = FEATURES
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
-    cell.layer.precision = <Precision><int>PRECISIONS.index(precision)
-
+    cell.layer.precision = <Precision>read_precision(precision)
     cell.load(weight_ih, weight_hh, bias_ih, bias_hh, True, False)
     return cell
 

@@ -3,10 +3,11 @@
 from libc.string cimport memmove
 
 from seqkern._loops cimport gather as gather_loop
-from seqkern._loops cimport scatter
+from seqkern._loops cimport scatter, zeros
 from seqkern._loops.gather cimport Gather
 from seqkern._loops.indices cimport Selection, first_unresolvable, resolve
-from seqkern._loops.scatter cimport Marks, Scatter
+from seqkern._loops.scatter cimport Scatter
+from seqkern._loops.unique cimport Marks, mark_rows, rank_rows
 
 # A bitmap of the table finds the unique rows fastest, while it is small beside the indices.
 cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
@@ -153,13 +154,13 @@ cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
     cdef bint mostly_used = size // BYTES_PER_UPDATE <= job.blocks * job.selection.count
     if mostly_used and size < FRESH_BYTES:
         with nogil:
-            scatter.clear(data, size)
+            zeros.clear(data, size)
     else:
         target = np.zeros(shape_of(target), dtype)
         data = PyArray_BYTES(target)
         if mostly_used:
             with nogil:
-                scatter.touch_pages(data, size)
+                zeros.touch_pages(data, size)
     scatter_into(target, job)
     return target
 
@@ -177,11 +178,11 @@ cdef tuple unique_rows(const Selection* selection):
     cdef ndarray bitmap = np.zeros((selection.rows + 63) // 64 * 2, INT64)
     cdef Marks* marks = <Marks*>PyArray_BYTES(bitmap)
     with nogil:
-        count = scatter.mark_rows(selection, marks)
+        count = mark_rows(selection, marks)
     cdef ndarray unique = new_vector(count, INT64)
     cdef int64_t* unique_data = int64_data(unique)
     with nogil:
-        scatter.rank_rows(selection, marks, unique_data, rank_data)
+        rank_rows(selection, marks, unique_data, rank_data)
     return unique, ranks
 
 

@@ -94,7 +94,14 @@ cdef class Network:
     def __dealloc__(self):
         PyMem_Free(self.layers)
 
-    cdef Call read_x(self, x, int least_axes, int most_axes, str forms):
+    cdef str describe_x(self, tuple forms):
+        """Such as '(steps, 8) or (sequences, steps, 8)', for messages."""
+        row = () if self.tokens else (str(self.inputs),)
+        shapes = [(*form, *row) for form in forms]
+        return " or ".join([f"({', '.join(axes)}{',' * (len(axes) == 1)})" for axes in shapes])
+
+    cdef Call read_x(self, x, tuple forms, str condition=""):
+        """`forms` names the axes that may count rows, fewest first."""
         cdef Call call = Call.__new__(Call)
         call.given_x = call.x = as_array(x, "x", IndexError if self.tokens else None)
         if self.tokens:
@@ -104,12 +111,11 @@ cdef class Network:
             if is_blank(call.x) and self.inputs:
                 call.x = call.x.reshape(0, self.inputs)
             call.row_axes = call.x.ndim - 1
-        if not least_axes <= call.row_axes <= most_axes or (
+        if not len(<tuple>forms[0]) <= call.row_axes <= len(<tuple>forms[len(forms) - 1]) or (
             not self.tokens and call.x.shape[call.row_axes] != self.inputs
         ):
-            wanted = forms.format("" if self.tokens else f" {self.inputs}")
-            wanted = wanted.replace(f"( {self.inputs})", f"({self.inputs},)")
-            raise ValueError(f"x must have shape {wanted}, not {shape_of(call.x)}")
+            raise ValueError(f"x must have shape {self.describe_x(forms)}{condition}, "
+                             f"not {shape_of(call.x)}")
         if self.tokens:
             check_range(call.x, "x", 0, self.vocabulary, "tokens")
         else:
@@ -128,7 +134,7 @@ cdef class Network:
         cdef Call call
         cdef npy_intp* dims
         if offsets is not None:
-            call = self.read_x(x, 1, 1, "(rows,{}) when offsets are given")
+            call = self.read_x(x, (("rows",),), " when offsets are given")
             if type(offsets) is Offsets:
                 call.offsets = offsets
                 if call.offsets.batch.rows != call.x.shape[0]:
@@ -138,7 +144,7 @@ cdef class Network:
                 call.offsets = read_offsets(offsets, call.x.shape[0], "x")
             call.batch, call.batched = call.offsets.batch, True
         else:
-            call = self.read_x(x, 1, 2, "(steps,{0}) or (sequences, steps,{0})")
+            call = self.read_x(x, (("steps",), ("sequences", "steps")))
             dims, call.batched = call.x.shape, call.row_axes == 2
             call.batch = Batch(NULL, dims[0] if call.batched else 1, 0, dims[call.batched], NULL)
             call.batch.rows = call.batch.sequences * call.batch.longest
@@ -253,7 +259,7 @@ cdef class Network:
                              "since those begin at a sequence's end")
         if h is None:
             raise TypeError("h must be an array of states, not None; begin with zeros")
-        cdef Call call = self.read_x(x, 0, 1, "({0}) or (sequences,{0})")
+        cdef Call call = self.read_x(x, ((), ("sequences",)))
         call.batched = call.row_axes
         call.batch = Batch(NULL, call.x.shape[0] if call.batched else 1, 0, 1, NULL)
         call.batch.rows = call.batch.sequences

@@ -1,20 +1,18 @@
-"""The one scatter-add, and the bookkeeping that makes its result sparse.
+"""The one scatter-add.
 
 Each row of the target belongs to one thread, which adds to it in index order. So the sums
 have the same bits at any thread count, with no locks and no partial copies.
 """
 
+from libc.stdint cimport uint64_t
 from libc.stdlib cimport qsort
-from libc.string cimport memset
 
 from seqkern._loops.indices cimport ROW_BUFFER, resolve
 from seqkern._loops.memory cimport CACHE_LINE, NEAR_CACHE_BYTES
-from seqkern._loops.rows cimport run_copy
 from seqkern._loops.threads cimport run_chunks, team_size
 from seqkern._simd.table cimport Additions
 
 cdef enum:
-    PAGE_BYTES = 4096
     # Indices sampled per owner to balance the ranges, which is good to about a tenth.
     SAMPLES_PER_OWNER = 64
     MOST_OWNERS = 32
@@ -129,79 +127,3 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
         divide_rows(&job)
     cdef Py_ssize_t parts = scatter.blocks * job.owners
     run_chunks(add_part, &job, parts, 1 + parts // (8 * threads), min(threads, parts))
-
-
-cdef void clear_range(void* data, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    memset(<char*>data + first, 0, stop - first)
-
-
-cdef void clear(char* data, Py_ssize_t size) noexcept nogil:
-    run_copy(clear_range, data, size, 1)
-
-
-cdef void touch_range(void* data, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    cdef Py_ssize_t page
-    for page in range(first, stop):
-        (<char*>data)[page * PAGE_BYTES] = 0
-
-
-cdef void touch_pages(char* zeros, Py_ssize_t size) noexcept nogil:
-    """Fault pages in by writing. An addition reads first, which would fault each page twice."""
-    cdef Py_ssize_t pages = size // PAGE_BYTES
-    # A chunk spans a few huge pages, so that two threads seldom wait for the same one.
-    run_chunks(touch_range, zeros, pages, 2048, team_size(pages * 200.0, pages // 2048))
-
-
-cdef inline int64_t count_bits(uint64_t bits) noexcept nogil:
-    bits -= bits >> 1 & 0x5555555555555555ULL
-    bits = (bits & 0x3333333333333333ULL) + (bits >> 2 & 0x3333333333333333ULL)
-    return (bits + (bits >> 4) & 0x0F0F0F0F0F0F0F0FULL) * 0x0101010101010101ULL >> 56
-
-
-cdef Py_ssize_t mark_rows(const Selection* selection, Marks* marks) noexcept nogil:
-    """Fill zeroed marks for the selection's table. Returns how many different rows it names."""
-    cdef int64_t buffer[ROW_BUFFER]
-    cdef const int64_t* rows
-    cdef Py_ssize_t first = 0, count, i, total = 0
-    while first < selection.count:
-        count = min(<Py_ssize_t>ROW_BUFFER, selection.count - first)
-        rows = resolve(selection, first, count, buffer)
-        for i in range(count):
-            marks[rows[i] >> 6].bits |= 1ULL << (rows[i] & 63)
-        first += count
-    for i in range((selection.rows + 63) // 64):
-        marks[i].before = total
-        total += count_bits(marks[i].bits)
-    return total
-
-
-cdef struct Ranking:
-    const Selection* selection
-    const Marks* marks
-    int64_t* ranks
-
-
-cdef void rank_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    cdef Ranking job = (<Ranking*>task)[0]
-    cdef const int64_t* rows = resolve(job.selection, first, stop - first, job.ranks + first)
-    cdef Marks marks
-    cdef Py_ssize_t i
-    for i in range(stop - first):
-        marks = job.marks[rows[i] >> 6]
-        job.ranks[first + i] = marks.before + count_bits(marks.bits & (1ULL << (rows[i] & 63)) - 1)
-
-
-cdef void rank_rows(
-    const Selection* selection, const Marks* marks, int64_t* unique, int64_t* ranks
-) noexcept nogil:
-    """List the marked rows in `unique`, and give each entry's place in that list in `ranks`."""
-    cdef Ranking job = Ranking(selection, marks, ranks)
-    cdef Py_ssize_t word
-    cdef uint64_t bits
-    for word in range((selection.rows + 63) // 64):
-        bits = marks[word].bits
-        while bits:
-            unique[0] = 64 * word + count_bits((bits - 1) & ~bits)
-            unique += 1
-            bits &= bits - 1
-    run_copy(rank_range, &job, selection.count, 32)  # a rank takes as long as copying 32 bytes

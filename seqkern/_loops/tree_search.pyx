@@ -6,6 +6,16 @@ from libc.string cimport memcpy, memset
 
 from seqkern._loops.all_classes cimport nanoseconds_per_class
 from seqkern._loops.bitcode cimport find_logits, nanoseconds_per_node
+from seqkern._loops.heap cimport (
+    Candidate,
+    Heap,
+    insert_sorted,
+    negated,
+    pop,
+    precedes,
+    push,
+    replace_first,
+)
 from seqkern._loops.memory cimport CACHE_LINE, DONE, OUT_OF_MEMORY, round_up
 from seqkern._loops.threads cimport ChunkTask, run_watched_chunks, team_size
 from seqkern._loops.trees cimport child_of
@@ -19,14 +29,6 @@ cdef Py_ssize_t TRIAL_SAMPLES = 8
 # Up to this k, shifting a sorted list beats a heap, whose branches are harder to predict.
 cdef Py_ssize_t MOST_TO_INSERT = 128
 
-cdef struct Candidate:
-    double log_prob
-    int64_t vertex
-
-cdef struct Heap:
-    Candidate* items
-    Py_ssize_t size
-
 cdef struct Job:
     Search search
     Py_ssize_t most_visits
@@ -36,41 +38,6 @@ cdef struct Job:
     const int64_t* samples
     const char* all_log_probs
     const double* uniforms
-
-
-cdef inline bint precedes(Candidate a, Candidate b) noexcept nogil:
-    # In a tie, inner nodes come first, as they may hide a lower label; then the lower label.
-    return (a.log_prob > b.log_prob) | (a.log_prob == b.log_prob) & (a.vertex > b.vertex)
-
-
-cdef inline void rise(Heap* heap, Py_ssize_t place, Candidate item) noexcept nogil:
-    while place and precedes(item, heap.items[(place - 1) // 2]):
-        heap.items[place] = heap.items[(place - 1) // 2]
-        place = (place - 1) // 2
-    heap.items[place] = item
-
-
-cdef inline void push(Heap* heap, Candidate item) noexcept nogil:
-    heap.size += 1
-    rise(heap, heap.size - 1, item)
-
-
-cdef inline Candidate replace_first(Heap* heap, Candidate item) noexcept nogil:
-    # The gap sinks to the bottom first, which needs no unpredictable branch.
-    cdef Candidate first = heap.items[0]
-    cdef Py_ssize_t place = 0, child = 1
-    while child < heap.size:
-        if child + 1 < heap.size:
-            child += precedes(heap.items[child + 1], heap.items[child])
-        heap.items[place] = heap.items[child]
-        place, child = child, 2 * child + 1
-    rise(heap, place, item)
-    return first
-
-
-cdef inline Candidate pop(Heap* heap) noexcept nogil:
-    heap.size -= 1
-    return replace_first(heap, heap.items[heap.size])
 
 
 cdef inline double number_at(const Search* s, const char* array, Py_ssize_t i) noexcept nogil:
@@ -157,21 +124,6 @@ cdef void search_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread
     cdef Py_ssize_t sample
     for sample in range(first, stop):
         search_sample(job, job.skipped + sample, Heap(job.heaps + thread * job.heap_capacity, 0))
-
-
-cdef inline void insert_sorted(Heap* heap, Candidate item, Py_ssize_t most) noexcept nogil:
-    """Keep the best `most` in order, for items that come in rising order of label."""
-    cdef Py_ssize_t place = min(heap.size, most - 1)
-    heap.size = place + 1
-    while place and item.log_prob > heap.items[place - 1].log_prob:
-        heap.items[place] = heap.items[place - 1]
-        place -= 1
-    heap.items[place] = item
-
-
-cdef inline Candidate negated(Candidate item) noexcept nogil:
-    """A heap of these has the worst first."""
-    return Candidate(-item.log_prob, ~item.vertex)
 
 
 cdef void select_row(const Job* job, Py_ssize_t row, Heap best) noexcept nogil:
