@@ -26,7 +26,8 @@ def through_module(module: torch.nn.GRU, batches: list[torch.Tensor | PackedSequ
         return batch.data if isinstance(batch, PackedSequence) else batch
 
     inputs = [rows(batch).requires_grad_() for batch in batches]
-    upstream = [torch.randn(*x.shape[:-1], module.hidden_size, dtype=x.dtype) for x in inputs]
+    width = (1 + module.bidirectional) * module.hidden_size
+    upstream = [torch.randn(*x.shape[:-1], width, dtype=x.dtype) for x in inputs]
     wanted = [*inputs, *module.parameters()]
     return lambda: torch.autograd.grad([rows(module(b)[0]) for b in batches], wanted, upstream)
 
