@@ -104,6 +104,29 @@ def test_any_memory_layout_gives_the_same_result(rng, count):
             )
 
 
+@given(seeds, st.lists(st.sampled_from([1, 2, 5, 13, 300]), min_size=1, max_size=3), st.data())
+def test_views_are_gathered_through_their_strides(rng, shape, data):
+    shape = [size if size < 300 or i == np.argmax(shape) else 7 for i, size in enumerate(shape)]
+    x = rng.integers(0, 100, (*shape, 4)).astype(rng.choice(["u1", "f4", "f8", "S3"]))
+    steps = rng.choice([1, 1, 2, -1], x.ndim)
+    x = x[*[slice(None, None, step) for step in steps]].transpose(rng.permutation(x.ndim))
+    x = [x, x[..., 0], np.broadcast_to(x, (3, *x.shape))][rng.integers(3)]
+    axis, count = rng.integers(x.ndim), data.draw(st.integers(1, 14))
+    index = rng.integers(-x.shape[axis], x.shape[axis], count)
+    assert_same(sk.gather(x, index, axis), x.take(index, axis))
+    tuples = rng.integers(0, x.shape[: axis + 1], (count, axis + 1))
+    assert_same(sk.gather_nd(x, tuples), x[*tuples.T])
+
+
+@given(seeds, st.integers(0, 300))
+def test_a_few_rows_of_a_huge_table_are_found_by_sorting(rng, count):
+    index, grad = rng.choice(rng.integers(0, 10**9, 40), count), rng.standard_normal(count)
+    rows, ranks = np.unique(index, return_inverse=True)
+    got = sk.gather_grad(grad, index, (10**9,), sparse=True)
+    assert_same(got.rows, rows)
+    assert_same(got.values, add_at(len(rows), ranks, grad))
+
+
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("count", [1, 9])
 def test_byte_swapped_fields_keep_their_values(step, count):

@@ -1,4 +1,4 @@
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pytest
@@ -83,6 +83,28 @@ def test_any_memory_layout_gives_the_same_result(rng):
             assert_same(call(held, offsets), call(x, offsets))
         for held in (*disguises(offsets).values(), *map(offsets.astype, "bBhHiILQ")):
             assert_same(call(x, held), call(x, offsets))
+
+
+@given(st.lists(st.lists(st.integers(-(2**63), 2**63 - 1), max_size=5), max_size=6))
+def test_lists_of_ids_are_joined(lists):
+    values, offsets = sk.concat([[7], *lists])
+    assert_same(values, np.array([7, *chain(*lists)], np.int64))
+    assert np.diff(offsets).tolist() == [1, *map(len, lists)]
+
+
+@pytest.mark.parametrize("odd", [[0.5], [True], (3,), [], np.ones(2, "f4"), np.ones(4, "i8")[::2]])
+def test_one_sequence_of_another_kind_is_joined_as_numpy_would(odd):
+    for usual in ([1, 2], np.array([1, 2])):
+        expected = np.concatenate([usual, odd, usual] if len(odd) else [usual, usual])
+        assert_same(sk.concat([usual, odd, usual]).values, expected)
+    assert_same(sk.concat([[2**63], [2**64 - 1]]).values, np.array([2**63, 2**64 - 1], "u8"))
+
+
+@pytest.mark.parametrize("fill", [0, 3])
+def test_a_result_large_enough_for_fresh_pages_is_padded(fill):
+    padded = sk.pad(np.ones(100_099, "f4"), [0, *range(100_000, 100_100)], fill)
+    assert padded.nbytes > 2**25
+    assert (padded[0] == 1).all() and (padded[1:, 0] == 1).all() and (padded[1:, 1:] == fill).all()
 
 
 def test_split_gives_views():

@@ -71,14 +71,16 @@ cdef ndarray as_array(value, str name, too_large=None):
     return array
 
 
+cdef inline bint is_native(ndarray array) except -1:
+    return cnp.PyArray_ISNOTSWAPPED(array) if cnp.PyArray_ISNUMBER(array) else array.descr.isnative
+
+
 cdef inline cnp.dtype native_dtype(ndarray array):
-    if cnp.PyArray_ISNOTSWAPPED(array) if cnp.PyArray_ISNUMBER(array) else array.descr.isnative:
-        return array.descr
-    return array.descr.newbyteorder("=")
+    return array.descr if is_native(array) else array.descr.newbyteorder("=")
 
 
 cdef inline bint is_plain(ndarray array) except -1:
-    return cnp.PyArray_IS_C_CONTIGUOUS(array) and native_dtype(array) is array.descr
+    return cnp.PyArray_IS_C_CONTIGUOUS(array) and is_native(array)
 
 
 cdef inline bint is_ready(ndarray array, int kind) except -1:

@@ -7,15 +7,15 @@ from seqkern._loops cimport scatter, zeros
 from seqkern._loops.gather cimport Gather
 from seqkern._loops.indices cimport Selection, first_unresolvable, resolve
 from seqkern._loops.scatter cimport Scatter
-from seqkern._loops.unique cimport Marks, mark_rows, rank_rows
+from seqkern._loops.unique cimport Marks, mark_rows, rank_rows, rank_sorted
 
 # A bitmap of the table finds the unique rows fastest, while it is small beside the indices.
 cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
 # With this many bytes of table per update or fewer, most pages will be used. Writing to them in
 # order is then faster than faulting them in at random.
 cdef Py_ssize_t BYTES_PER_UPDATE = 65536
-# From this size on, malloc always takes new pages from the system, which are zero already.
-cdef Py_ssize_t FRESH_BYTES = 32 << 20
+# A gather this small takes about as long as releasing the GIL.
+cdef Py_ssize_t BYTES_UNDER_GIL = 16384
 
 
 @cython.final
@@ -69,6 +69,19 @@ cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
     return result
 
 
+cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept:
+    """A selection of int64 row numbers that are known to be in range."""
+    return Selection(indices_of(rows), count, 1, NULL, table_rows, False)
+
+
+cdef ndarray row_numbers(const Selection* selection):
+    cdef ndarray numbers = new_vector(selection.count, INT64)
+    cdef int64_t* data = int64_data(numbers)
+    with nogil:
+        memmove(data, resolve(selection, 0, selection.count, data), selection.count * 8)
+    return numbers
+
+
 cdef Lookup new_lookup(index, const npy_intp* dims, int ndim):
     cdef Lookup lookup = Lookup.__new__(Lookup)
     extend(&lookup.table, dims, ndim)
@@ -79,13 +92,15 @@ cdef Lookup new_lookup(index, const npy_intp* dims, int ndim):
 
 cdef Lookup along_axis(index, const npy_intp* dims, int ndim, axis):
     cdef Lookup lookup = new_lookup(index, dims, ndim)
-    axis = read_integer(axis, "axis")
-    if not -ndim <= axis < ndim:
-        raise np.exceptions.AxisError(axis, ndim)
+    cdef int number = read_axis(axis, ndim)
     lookup.index = as_column(
         lookup.index, "index", "K", "; for other shapes, use gather_nd(x, index[..., None])"
     )
-    lookup.finish(axis % ndim, 1, 1)
+    lookup.finish(number, 1, 1)
+    if lookup.blocks > 1 and (lookup.selection.negative or not lookup.selection.indices.wide):
+        # Once, not for every block.
+        lookup.index = row_numbers(&lookup.selection)
+        lookup.selection = select_rows(lookup.index, lookup.selection.count, lookup.selection.rows)
     return lookup
 
 
@@ -102,25 +117,50 @@ cdef Lookup along_leading_axes(index, const npy_intp* dims, int ndim):
     return lookup
 
 
+cdef bint merge_axes(ndarray array, int first, int stop, Py_ssize_t* stride) noexcept:
+    """Whether one stride steps through all these axes in order."""
+    cdef Py_ssize_t covered = 1
+    cdef int axis
+    stride[0] = 0
+    for axis in range(stop - 1, first - 1, -1):
+        if covered == 1:
+            stride[0] = array.strides[axis]
+        elif array.shape[axis] > 1 and array.strides[axis] != stride[0] * covered:
+            return False
+        covered *= array.shape[axis]
+    return True
+
+
+cdef bint read_in_place(Gather* job, ndarray x, int axis) noexcept:
+    """Point the job at x, if three strides describe it."""
+    cdef int after = axis + job.selection.depth
+    job.source = PyArray_BYTES(x)
+    return (merge_axes(x, 0, axis, &job.block_stride)
+            and merge_axes(x, axis, after, &job.row_stride)
+            and merge_axes(x, after, x.ndim, &job.item_stride))
+
+
 cdef object take(ndarray x, Lookup lookup, out):
     cdef ndarray target = output(out, &lookup.result, native_dtype(x))
     if out is not None:
         check_apart(target, "out", x, "x")
         check_apart(target, "out", lookup.given, "index")
-    if not is_plain(x) and cnp.PyArray_SIZE(target) < cnp.PyArray_SIZE(x):
-        # Repacking the whole table would cost more than the gather, so NumPy follows the strides.
+    cdef Gather job = Gather(lookup.selection, lookup.blocks, lookup.width,
+                             cnp.PyArray_ITEMSIZE(x), NULL, 0, 0, 0, PyArray_BYTES(target))
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
+    if size >= cnp.PyArray_NBYTES(x):  # so repacking the table costs less than the gather
+        x = as_plain(x)
+    if size == 0:
+        pass
+    elif not (is_native(x) and read_in_place(&job, x, lookup.axis)):
         columns = lookup.index.reshape(lookup.selection.count, lookup.selection.depth).T
         picked = x[(*[slice(None)] * lookup.axis, *columns)]
-        if cnp.PyArray_SIZE(target):
-            target[...] = np.reshape(picked, shape_of(target))
-        return target if out is None else out
-    x = as_plain(x)
-    cdef Gather job = Gather(
-        lookup.selection, lookup.blocks, lookup.width * cnp.PyArray_ITEMSIZE(x), PyArray_BYTES(x),
-        PyArray_BYTES(target),
-    )
-    with nogil:
+        target[...] = np.reshape(picked, shape_of(target))
+    elif size < BYTES_UNDER_GIL:
         gather_loop.gather(&job)
+    else:
+        with nogil:
+            gather_loop.gather(&job)
     return target if out is None else out
 
 
@@ -147,48 +187,42 @@ cdef void scatter_into(ndarray target, Scatter job) noexcept:
 
 
 cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
-    cdef cnp.dtype dtype = FLOAT32 if job.kernels.itemsize == 4 else FLOAT64
-    cdef ndarray target = new_array(shape, dtype)
-    cdef char* data = PyArray_BYTES(target)
+    cdef ndarray target = new_array(shape, FLOAT32 if job.kernels.itemsize == 4 else FLOAT64)
     cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
-    cdef bint mostly_used = size // BYTES_PER_UPDATE <= job.blocks * job.selection.count
-    if mostly_used and size < FRESH_BYTES:
-        with nogil:
-            zeros.clear(data, size)
-    else:
-        target = np.zeros(shape_of(target), dtype)
-        data = PyArray_BYTES(target)
-        if mostly_used:
-            with nogil:
-                zeros.touch_pages(data, size)
-    scatter_into(target, job)
+    if size >= FRESH_BYTES:
+        target = np.zeros(shape_of(target), target.descr)
+    job.target = PyArray_BYTES(target)
+    with nogil:
+        if size < FRESH_BYTES:
+            zeros.clear(job.target, size)
+        elif size // BYTES_PER_UPDATE <= job.blocks * job.selection.count:
+            zeros.touch_pages(job.target, size)
+        scatter.scatter_add(&job)
     return target
 
 
 cdef tuple unique_rows(const Selection* selection):
     """The sorted rows that a selection names, and each entry's place among them."""
-    cdef ndarray ranks = new_vector(selection.count, INT64)
-    cdef int64_t* rank_data = int64_data(ranks)
-    cdef const int64_t* rows
-    cdef Py_ssize_t count
     if selection.rows // MOST_ROWS_PER_INDEX > selection.count:
-        rows = resolve(selection, 0, selection.count, rank_data)
-        memmove(rank_data, rows, selection.count * sizeof(int64_t))
-        return np.unique(ranks, return_inverse=True)
+        return unique_by_sorting(row_numbers(selection))
     cdef ndarray bitmap = np.zeros((selection.rows + 63) // 64 * 2, INT64)
     cdef Marks* marks = <Marks*>PyArray_BYTES(bitmap)
+    cdef Py_ssize_t count
     with nogil:
         count = mark_rows(selection, marks)
-    cdef ndarray unique = new_vector(count, INT64)
+    cdef ndarray unique = new_vector(count, INT64), ranks = new_vector(selection.count, INT64)
     cdef int64_t* unique_data = int64_data(unique)
+    cdef int64_t* rank_data = int64_data(ranks)
     with nogil:
         rank_rows(selection, marks, unique_data, rank_data)
     return unique, ranks
 
 
-cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept:
-    """A selection of int64 row numbers that are known to be in range."""
-    return Selection(indices_of(rows), count, 1, NULL, table_rows, False)
+cdef tuple unique_by_sorting(ndarray rows):
+    """It turns `rows` into the ranks. np.unique takes 20 µs for even one row."""
+    cdef ndarray order = as_type(rows.argsort(), NPY_INT64)
+    cdef Py_ssize_t count = rank_sorted(int64_data(rows), int64_data(order), rows.shape[0])
+    return order[:count].copy(), rows
 
 
 cdef ndarray read_updates(ndarray updates, str name, Lookup lookup):

@@ -4,6 +4,7 @@ import contextlib
 import numbers
 import operator
 
+from cpython.long cimport PyLong_AsLongAndOverflow
 from libc.math cimport INFINITY
 
 cdef tuple PRECISIONS = ("full", "int16", "int8")
@@ -27,6 +28,15 @@ cdef object read_integer(value, str name):
         with contextlib.suppress(TypeError):
             return operator.index(value)
     raise TypeError(f"{name} must be an integer, not {value!r}")
+
+
+cdef int read_axis(value, int ndim) except -1:
+    cdef int overflow
+    value = read_integer(value, "axis")
+    cdef long axis = PyLong_AsLongAndOverflow(value, &overflow)
+    if overflow or not -ndim <= axis < ndim:
+        raise np.exceptions.AxisError(value, ndim)
+    return axis + ndim if axis < 0 else axis
 
 
 cdef int read_activation(value, str name, bint numbered) except -1:

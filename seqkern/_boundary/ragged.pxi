@@ -96,40 +96,6 @@ def time_major_offsets(batch_sizes):
     return result
 
 
-def concat(sequences, str name="sequences"):
-    cdef list parts = [], lengths = []
-    cdef ndarray part, first = None
-    cdef bint text = False
-    for sequence in sequences:
-        if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence) and sequence.ndim:
-            part = sequence
-        else:
-            part = as_rows(sequence, f"{name}[{len(lengths)}]")
-        lengths.append(part.shape[0])
-        if is_blank(part) and not hasattr(sequence, "dtype"):
-            continue
-        if first is None or is_blank(first):
-            first, text = part, cnp.PyArray_ISSTRING(part)
-        elif is_blank(part):
-            continue
-        elif part.ndim != first.ndim or not cnp.PyArray_CompareLists(
-            part.shape + 1, first.shape + 1, part.ndim - 1
-        ):
-            raise ValueError(f"{name}[{len(lengths) - 1}] has rows of shape "
-                             f"{shape_of(part)[1:]}, but earlier ones {shape_of(first)[1:]}")
-        elif cnp.PyArray_ISSTRING(part) != text:
-            raise TypeError(f"{name}[{len(lengths) - 1}] has dtype {part.dtype}, "
-                            f"but earlier ones {first.dtype}")
-        if not is_blank(part):
-            parts.append(part)
-    if not parts:
-        parts.append(np.empty(0) if first is None else first)
-    values = np.concatenate(parts)
-    if values.dtype.kind == "f" and all([cnp.PyArray_ISINTEGER(each) for each in parts]):
-        raise TypeError(f"{name} mix uint64 with signed integers, and no integer type holds both")
-    return as_plain(values), offsets_from_lengths(lengths)
-
-
 def split(values, offsets):
     cdef ndarray rows = as_rows(values, "values")
     cdef Offsets bounds = read_offsets(offsets, rows.shape[0], "values")
@@ -183,9 +149,12 @@ def pad(values, offsets, fill):
     shape.ndim, shape.dims[0], shape.dims[1] = 2, bounds.batch.sequences, bounds.batch.longest
     extend(&shape, source.shape + 1, source.ndim - 1)
     cdef ndarray target = new_array(&shape, source.descr)
+    cdef bint zeroed = filler is None and cnp.PyArray_NBYTES(target) >= FRESH_BYTES
+    if zeroed:
+        target = np.zeros(shape_of(target), source.descr)
     cdef Rearrangement job = rearrangement(bounds, source, 1, target)
     with nogil:
-        layout.pad(&job, fill_data, fill_bytes)
+        layout.pad(&job, fill_data, fill_bytes, zeroed)
     return target
 
 

@@ -4,6 +4,8 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from seqkern._loops.memory cimport INTERRUPTED, OUT_OF_MEMORY, Status
 
+# From this size on, malloc always takes new pages from the system, which are zero already.
+cdef Py_ssize_t FRESH_BYTES = 32 << 20
 
 cdef extern from "numpy/arrayobject.h":
     enum:

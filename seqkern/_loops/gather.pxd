@@ -1,11 +1,16 @@
 from seqkern._loops.indices cimport Selection
 
-# target[block, k] = source[block, selection[k]], for rows of `row_bytes`.
+# target[block, k] = source[block, selection[k]], for rows of `width` items. The target is
+# contiguous; the source's strides count bytes.
 cdef struct Gather:
     Selection selection
     Py_ssize_t blocks
-    Py_ssize_t row_bytes
+    Py_ssize_t width
+    Py_ssize_t itemsize
     const char* source
+    Py_ssize_t block_stride
+    Py_ssize_t row_stride
+    Py_ssize_t item_stride
     char* target
 
 cdef void gather(const Gather* job) noexcept nogil

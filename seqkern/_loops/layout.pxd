@@ -10,7 +10,10 @@ cdef struct Rearrangement:
     char* target
 
 cdef void reverse(const Rearrangement* job) noexcept nogil
-cdef void pad(const Rearrangement* job, const char* fill, Py_ssize_t fill_bytes) noexcept nogil
+cdef void join(const Rearrangement* job, const char** sequences) noexcept nogil
+cdef void pad(
+    const Rearrangement* job, const char* fill, Py_ssize_t fill_bytes, bint zeroed
+) noexcept nogil
 cdef void unpad(const Rearrangement* job, Py_ssize_t width) noexcept nogil
 cdef void find_steps(const Batch* batch, const int64_t* order, int64_t* step_offsets) noexcept nogil
 cdef void transpose(

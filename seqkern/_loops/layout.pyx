@@ -1,18 +1,18 @@
-"""Reversal, padding and the time-major layout."""
+"""Reversal, joining, padding and the time-major layout."""
 
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from seqkern._loops.batch cimport length_of, sequence_at
 from seqkern._loops.memory cimport CACHE_LINE
-from seqkern._loops.rows cimport copy_row, copy_rows, prefetch_row, put_rows, run_copy, take_rows
+from seqkern._loops.platform cimport prefetch
+from seqkern._loops.rows cimport LONG_ROW, copy_row, prefetch_row, put_rows, run_copy, take_rows
 
 cdef enum:
     # Scalars reversed at once. Most sequences fit, so the loop's end is seldom mispredicted.
     BURST = 32
-    # The hardware cannot guess a zigzag, so fetch this far ahead, a piece at a time.
+    # The hardware cannot guess a zigzag of short rows, so fetch this far ahead.
     LOOKAHEAD = 4096
-    PIECE_BYTES = 1024
     # Sequences to transpose together: a line of each must stay in the first cache between steps.
     GROUP = 256
     GROUP_BYTES = 16384
@@ -24,6 +24,8 @@ cdef struct Job:
     Py_ssize_t width
     const char* fill
     Py_ssize_t fill_bytes
+    bint zeroed
+    const char** sequences
     const int64_t* order
     const int64_t* step_offsets
     bint to_time_major
@@ -61,7 +63,7 @@ cdef inline void reverse_sequences(
     Rearrangement job, Py_ssize_t row, Py_ssize_t stop, Py_ssize_t size, bint scalars
 ) noexcept nogil:
     cdef const int64_t* bounds = job.batch.offsets + sequence_at(&job.batch, row)
-    cdef Py_ssize_t end, mirror, count, piece = 1 + PIECE_BYTES // size
+    cdef Py_ssize_t end, mirror
     while row < stop:
         # Row i and row mirror - 1 - i change places.
         end, mirror = min(bounds[1], stop), bounds[0] + bounds[1]
@@ -71,12 +73,14 @@ cdef inline void reverse_sequences(
                 reverse_burst(job.target + row * size, job.source + (mirror - row) * size, size)
                 row += BURST
         while row < end:
-            count = min(piece, end - row)
-            prefetch_row(job.source + row * size + LOOKAHEAD, count * size)
-            prefetch_row(job.target + row * size + LOOKAHEAD, count * size)
-            copy_rows(job.target + row * size, size, job.source + (mirror - 1 - row) * size, -size,
-                      count, size)
-            row += count
+            if size <= CACHE_LINE:
+                prefetch(job.source + row * size + LOOKAHEAD)
+                prefetch(job.target + row * size + LOOKAHEAD)
+            elif size <= LONG_ROW:
+                prefetch_row(job.source + row * size + LOOKAHEAD, size)
+                prefetch_row(job.target + row * size + LOOKAHEAD, size)
+            copy_row(job.target + row * size, job.source + (mirror - 1 - row) * size, size)
+            row += 1
         row = end
         bounds += 1
 
@@ -111,41 +115,56 @@ cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) n
         target = job.copy.target + first * size
         copy_row(target, job.copy.source + (batch.offsets[sequence] + step) * size, kept * size)
         target, missing = target + kept * size, (count - kept) * size
-        if job.fill == NULL:
-            memset(target, 0, missing)
-        else:
+        if job.fill:
             while missing > 0:
                 copy_row(target, job.fill, min(missing, job.fill_bytes))
                 target, missing = target + job.fill_bytes, missing - job.fill_bytes
+        elif not job.zeroed:
+            memset(target, 0, missing)
         first, sequence, step = first + count, sequence + 1, 0
 
 
-cdef void pad(const Rearrangement* copy, const char* fill, Py_ssize_t fill_bytes) noexcept nogil:
-    """`fill` holds whole items to repeat, or is NULL for zeros."""
+cdef void pad(
+    const Rearrangement* copy, const char* fill, Py_ssize_t fill_bytes, bint zeroed
+) noexcept nogil:
+    """`fill` holds whole items to repeat, or is NULL for zeros, which a `zeroed` target has."""
     cdef Job job
+    job.zeroed = zeroed
     job.copy, job.width, job.fill, job.fill_bytes = copy[0], copy.batch.longest, fill, fill_bytes
     run_copy(pad_rows, &job, copy.batch.sequences * job.width, copy.row_bytes)
 
 
-cdef void unpad_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) noexcept nogil:
+cdef inline const char* sequence_start(const Job* job, Py_ssize_t sequence) noexcept nogil:
+    if job.sequences:
+        return job.sequences[sequence]
+    return job.copy.source + sequence * job.width * job.copy.row_bytes
+
+
+cdef void join_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) noexcept nogil:
     cdef Job* job = <Job*>task
     cdef const Batch* batch = &job.copy.batch
     cdef Py_ssize_t size = job.copy.row_bytes, sequence = sequence_at(batch, row), end
-    cdef const char* padded
     while row < stop:
         end = min(batch.offsets[sequence + 1], stop)
-        padded = job.copy.source + sequence * job.width * size
         if end < stop:
-            prefetch_row(padded + job.width * size, length_of(batch, sequence + 1) * size)
-        copy_row(job.copy.target + row * size, padded + (row - batch.offsets[sequence]) * size,
+            prefetch_row(sequence_start(job, sequence + 1), length_of(batch, sequence + 1) * size)
+        copy_row(job.copy.target + row * size,
+                 sequence_start(job, sequence) + (row - batch.offsets[sequence]) * size,
                  (end - row) * size)
         row, sequence = end, sequence + 1
 
 
 cdef void unpad(const Rearrangement* copy, Py_ssize_t width) noexcept nogil:
     cdef Job job
-    job.copy, job.width = copy[0], width
-    run_copy(unpad_rows, &job, copy.batch.rows, copy.row_bytes)
+    job.copy, job.width, job.sequences = copy[0], width, NULL
+    run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
+
+
+cdef void join(const Rearrangement* copy, const char** sequences) noexcept nogil:
+    """Like unpad, from sequences that each lie in a place of their own."""
+    cdef Job job
+    job.copy, job.sequences = copy[0], sequences
+    run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
 
 
 cdef void find_steps(

@@ -102,6 +102,8 @@ cdef void put_rows(
 
 cdef void run_copy(ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size) noexcept nogil:
     """Run a task that copies `count` items of about `size` bytes, on as many threads as pay."""
-    if size > 0:
+    if 0 < count * size < CHUNK_BYTES:
+        task(job, 0, count, 0)
+    elif size > 0:
         run_chunks(task, job, count, 1 + CHUNK_BYTES // size,
                    team_size(count * (size / BYTES_PER_NANOSECOND), count))

@@ -16,6 +16,8 @@ cdef enum:
     # Indices sampled per owner to balance the ranges, which is good to about a tenth.
     SAMPLES_PER_OWNER = 64
     MOST_OWNERS = 32
+    # Threads on neighbouring blocks smaller than this would fight over cache lines.
+    SMALL_BLOCK_BYTES = 4096
 
 # Every owner reads all the indices, at about this cost each.
 cdef double NANOSECONDS_TO_SKIP = 2
@@ -54,9 +56,10 @@ cdef void divide_rows(Job* job) noexcept nogil:
 cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t first) noexcept nogil:
     """The additions of one block from entry `first` on, with their target rows still to be set."""
     cdef const Scatter* s = &job.scatter
+    cdef Py_ssize_t block_bytes = s.selection.rows * job.row_bytes
     cdef Additions a = Additions(
-        s.target + block * s.selection.rows * job.row_bytes, s.source, s.width, 0, NULL,
-        NULL, NULL, NULL, s.scale, job.cold,
+        s.target + block * block_bytes, s.source, s.width, 0, NULL, NULL, NULL, NULL, s.scale,
+        job.cold, 1, block_bytes,
     )
     if s.source_rows:
         a.source_rows = s.source_rows + first
@@ -78,35 +81,39 @@ cdef inline Py_ssize_t keep_owned(
     return found
 
 
-cdef void add_part(void* task, Py_ssize_t part, Py_ssize_t stop, int _thread) noexcept nogil:
-    """A part is one owner's share of one block. High rows, usually the slowest, go first."""
-    cdef const Job* job = <const Job*>task
+cdef void add_share(const Job* job, Py_ssize_t block, int owner) noexcept nogil:
     cdef const Selection* selection = &job.scatter.selection
     cdef int64_t buffer[ROW_BUFFER]
     cdef int64_t kept[ROW_BUFFER]
     cdef int64_t entries[ROW_BUFFER]
-    cdef Py_ssize_t first, count, resolved = -1, block = part // job.owners
-    cdef Py_ssize_t owner = part % job.owners
-    cdef const int64_t* rows = NULL
+    cdef Py_ssize_t first = 0
     cdef Additions a
-    for _ in range(part, stop):
-        first = 0
-        while first < selection.count:
-            count = min(<Py_ssize_t>ROW_BUFFER, selection.count - first)
-            if first != resolved:
-                rows, resolved = resolve(selection, first, count, buffer), first
-            a = additions(job, block, first)
-            a.target_rows, a.count = rows, count
-            if job.owners > 1:
-                a.target_rows, a.entries = kept, entries
-                a.count = keep_owned(
-                    &job.bounds[job.owners - 1 - owner], rows, count, kept, entries
-                )
-            job.scatter.kernels.add_rows(&a)
-            first += count
-        owner += 1
-        if owner == job.owners:
-            block, owner = block + 1, 0
+    while first < selection.count:
+        a = additions(job, block, first)
+        a.count = min(<Py_ssize_t>ROW_BUFFER, selection.count - first)
+        a.target_rows = resolve(selection, first, a.count, buffer)
+        if job.owners > 1:
+            a.count = keep_owned(&job.bounds[owner], a.target_rows, a.count, kept, entries)
+            a.target_rows, a.entries = kept, entries
+        job.scatter.kernels.add_rows(&a)
+        first += ROW_BUFFER
+
+
+cdef void add_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """A part is one owner's share of one block. High rows, usually the slowest, go first."""
+    cdef const Job* job = <const Job*>task
+    cdef const Selection* selection = &job.scatter.selection
+    cdef int64_t buffer[ROW_BUFFER]
+    cdef Py_ssize_t part
+    cdef Additions a
+    if job.owners == 1 and selection.count <= ROW_BUFFER:
+        a = additions(job, first, 0)
+        a.target_rows = resolve(selection, 0, selection.count, buffer)
+        a.count, a.blocks = selection.count, stop - first
+        job.scatter.kernels.add_rows(&a)
+    else:
+        for part in range(first, stop):
+            add_share(job, part // job.owners, job.owners - 1 - part % job.owners)
 
 
 cdef void scatter_add(const Scatter* scatter) noexcept nogil:
@@ -126,4 +133,7 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
         job.owners = max(job.owners, min(<int>most // 2, 2 * job.owners))
         divide_rows(&job)
     cdef Py_ssize_t parts = scatter.blocks * job.owners
-    run_chunks(add_part, &job, parts, 1 + parts // (8 * threads), min(threads, parts))
+    cdef Py_ssize_t chunk = 1 + parts // (8 * threads)
+    if scatter.selection.rows * job.row_bytes < SMALL_BLOCK_BYTES and job.owners == 1:
+        chunk = (parts + threads - 1) // threads
+    run_chunks(add_parts, &job, parts, chunk, min(threads, parts))

@@ -11,3 +11,4 @@ cdef Py_ssize_t mark_rows(const Selection* selection, Marks* marks) noexcept nog
 cdef void rank_rows(
     const Selection* selection, const Marks* marks, int64_t* unique, int64_t* ranks
 ) noexcept nogil
+cdef Py_ssize_t rank_sorted(int64_t* rows, int64_t* order, Py_ssize_t count) noexcept nogil

@@ -1,4 +1,4 @@
-"""Finds the different rows of a selection, with a bitmap of the table."""
+"""Finds the different rows of a selection, with a bitmap of the table or by sorting."""
 
 from seqkern._loops.indices cimport ROW_BUFFER, resolve
 from seqkern._loops.rows cimport run_copy
@@ -57,3 +57,18 @@ cdef void rank_rows(
             unique += 1
             bits &= bits - 1
     run_copy(rank_range, &job, selection.count, 32)  # a rank takes as long as copying 32 bytes
+
+
+cdef Py_ssize_t rank_sorted(int64_t* rows, int64_t* order, Py_ssize_t count) noexcept nogil:
+    """Given the `order` that sorts them, replace rows by their ranks and list them in `order`.
+
+    Returns how many differ.
+    """
+    cdef Py_ssize_t found = 0, i, entry
+    cdef int64_t previous = -1
+    for i in range(count):
+        entry = order[i]
+        found += rows[entry] != previous
+        order[found - 1] = previous = rows[entry]
+        rows[entry] = found - 1
+    return found

@@ -6,7 +6,18 @@ from seqkern._loops.memory cimport CACHE_LINE
 from seqkern._loops.platform cimport prefetch
 from seqkern._loops.rows cimport SCALAR_RUN, SCALARS_AHEAD, prefetch_row, rows_in_flight
 from seqkern._simd.table cimport Additions, Table
-from seqkern._simd.vector cimport LANES, fma, load, real, splat, store, total, vec
+from seqkern._simd.vector cimport (
+    LANES,
+    fma,
+    if_less,
+    lane_numbers,
+    load,
+    real,
+    splat,
+    store,
+    total,
+    vec,
+)
 
 cdef enum:
     # Rows that share each load of the vector, which also gives the FMAs independent sums.
@@ -19,15 +30,14 @@ cdef inline const real* row_of(Table table, int64_t row) noexcept nogil:
     return <const real*>table.data + row * table.width
 
 
-cdef inline void dot_group(
+cdef inline void dot_wide_group(
     Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
 ) noexcept nogil:
     cdef const real* row[DOT_ROWS]
     cdef const real* cold[DOT_ROWS]
     cdef vec even[DOT_ROWS]
     cdef vec odd[DOT_ROWS]
-    cdef Py_ssize_t done = 0, k
-    cdef real rest
+    cdef Py_ssize_t done = 0, last
     cdef int i
     for i in range(count):
         row[i], cold[i] = row_of(table, rows[i]), row_of(table, upcoming[i])
@@ -44,12 +54,41 @@ cdef inline void dot_group(
         for i in range(count):
             even[i] = fma(load(row[i] + done), load(x + done), even[i])
         done += LANES
+    if done < table.width:
+        # The last vector overlaps the one before, whose products must not count twice.
+        last = table.width - LANES
+        for i in range(count):
+            odd[i] = odd[i] + if_less(lane_numbers(), splat(done - last), splat(0),
+                                      load(row[i] + last) * load(x + last))
     for i in range(count):
         prefetch(cold[i] + table.width - 1)
-        rest = 0
-        for k in range(done, table.width):
-            rest += row[i][k] * x[k]
-        out[i] = total(even[i] + odd[i]) + rest
+        out[i] = total(even[i] + odd[i])
+
+
+cdef inline void dot_narrow_group(
+    Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
+) noexcept nogil:
+    """For rows shorter than a vector."""
+    cdef real sums[DOT_ROWS]
+    cdef int i, k
+    for i in range(count):
+        prefetch(row_of(table, upcoming[i]))
+        sums[i] = 0
+    for k in range(LANES - 1):
+        if k < table.width:
+            for i in range(count):
+                sums[i] += row_of(table, rows[i])[k] * x[k]
+    for i in range(count):
+        out[i] = sums[i]
+
+
+cdef inline void dot_group(
+    Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
+) noexcept nogil:
+    if table.width < LANES:
+        dot_narrow_group(table, rows, upcoming, x, out, count)
+    else:
+        dot_wide_group(table, rows, upcoming, x, out, count)
 
 
 cdef inline void dot_rows(
@@ -166,18 +205,14 @@ cdef inline void add_scalars(Additions a, bint cold) noexcept nogil:
         target[a.target_rows[i]] += factor * source[i]
 
 
-cdef inline void add_rows(const Additions* additions) noexcept nogil:
-    cdef Additions a = additions[0]
+cdef inline void add_block(Additions a) noexcept nogil:
     # Constant widths spare the narrowest rows a loop that would cost more than their arithmetic.
-    if a.width == 1 and not (a.entries or a.source_rows or a.factors):
-        if a.cold:
-            add_scalars(a, True)
-        else:
-            add_scalars(a, False)
-    elif a.width == 1:
+    if a.width == 1:
         add_rows_of_width(a, 1)
     elif a.width == 2:
         add_rows_of_width(a, 2)
+    elif a.width == 3:
+        add_rows_of_width(a, 3)
     elif a.width == 4:
         add_rows_of_width(a, 4)
     elif a.width == 8:
@@ -186,3 +221,17 @@ cdef inline void add_rows(const Additions* additions) noexcept nogil:
         add_rows_of_width(a, 16)
     else:
         add_rows_of_width(a, a.width)
+
+
+cdef inline void add_rows(const Additions* additions) noexcept nogil:
+    cdef Additions a = additions[0]
+    cdef bint scalars = a.width == 1 and not (a.entries or a.source_rows or a.factors)
+    for _ in range(a.blocks):
+        if scalars and a.cold:
+            add_scalars(a, True)
+        elif scalars:
+            add_scalars(a, False)
+        else:
+            add_block(a)
+        a.target += a.block_stride
+        a.source += a.count * a.width * sizeof(real)

@@ -115,6 +115,9 @@ cdef struct Additions:
     const char* factors
     double scale
     bint cold  # fetch the target's rows ahead
+    # The same again for further blocks, whose source rows follow these.
+    Py_ssize_t blocks
+    Py_ssize_t block_stride  # of the target
 
 # One step of a pass from the root down, in place over one number per class. A node's number lies
 # at `kept`, where its child for bit 0 takes over; its child for bit 1 begins at `added`.

@@ -74,6 +74,11 @@ enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
 #define vec_load(p) ((vec)*(const unaligned_vec *)(p))
 #define vec_store(p, v) (*(unaligned_vec *)(p) = (v))
 
+static CYTHON_INLINE vec lane_numbers(void) {
+    static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vec_load(numbers);
+}
+
 /* Lane i of `result` becomes lane `from` of a then b. A constant pattern compiles to shuffles. */
 #if defined(__clang__)
 #define SHUFFLE(result, a, b, from) \

@@ -12,6 +12,7 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
 
     double by_type "BY_TYPE"(double for_float32, double for_float64)
     vec splat(real x)
+    vec lane_numbers()
     vec load "vec_load"(const real* source)
     void store "vec_store"(real* target, vec v)
     vec fma "vec_fma"(vec a, vec b, vec c)

@@ -1,7 +1,7 @@
 """The layout functions beside NumPy."""
 
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ def layouts(rng: Rng, _: int) -> Draw:
     batch, offsets = draw_offsets(rng, 2e6 / width, 3000)
     form, x = draw_array(rng, (offsets[-1], width), draw_dtype(rng))
     lengths, parts = np.diff(offsets), sk.split(x, offsets)
+    tokens = [part.tolist() for part in sk.split(rng.integers(0, 10**4, len(x)), offsets)]
     column = pa.LargeListArray.from_arrays(
         offsets, pa.FixedSizeListArray.from_arrays(x.ravel(), width)
     )
@@ -48,6 +49,13 @@ def layouts(rng: Rng, _: int) -> Draw:
         "concat": [
             partial(sk.concat, parts),
             lambda: (np.concatenate(parts), np.cumsum([0, *map(len, parts)])),
+        ],
+        "concat, lists of ids": [
+            partial(sk.concat, tokens),
+            lambda: (
+                np.fromiter(chain.from_iterable(tokens), np.int64),
+                np.cumsum([0, *map(len, tokens)]),
+            ),
         ],
         "split": [
             partial(sk.split, x, offsets),
