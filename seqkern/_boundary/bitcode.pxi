@@ -47,8 +47,10 @@ cdef tuple node_tables(PathLists paths, int kind, ndarray weight, ndarray bias):
 
 
 cdef Classifier classifier_of(int kind, ndarray weight, ndarray bias, ndarray x) noexcept:
-    cdef Table table = Table(data_of(weight), 0 if weight is None else weight.shape[1])
-    return Classifier(kernels_for(kind), table, data_of(bias), data_of(x))
+    cdef Classifier c
+    c.kernels, c.bias, c.x = kernels_for(kind), data_of(bias), data_of(x)
+    c.weight = Table(data_of(weight), 0 if weight is None else weight.shape[1])
+    return c
 
 
 cdef Walk tmat_walk(
@@ -108,7 +110,15 @@ def bitcode_mul_grad_error(x, PathLists paths not None, tmat, weight):
 
 cdef ndarray on_paths(ndarray tmat, PathLists paths):
     """The entries of tmat that lie on the paths, end to end."""
-    return unpad(tmat, paths.lengths())[0]
+    cdef ndarray entries = new_vector(paths.entries, tmat.descr)
+    cdef Rearrangement job = Rearrangement(
+        Batch(paths.paths.offsets, paths.paths.samples, paths.entries, paths.width, NULL),
+        cnp.PyArray_ITEMSIZE(tmat), PyArray_BYTES(tmat), PyArray_BYTES(entries),
+    )
+    cdef Py_ssize_t width = tmat.shape[1]
+    with nogil:
+        layout.unpad(&job, width)
+    return entries
 
 
 cdef ndarray sample_of_each_entry(PathLists paths):

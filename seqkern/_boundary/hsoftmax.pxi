@@ -113,21 +113,33 @@ def softmax_log_probs(x, TreeTables tree not None, weight, bias):
     return result
 
 
-cdef int settle(const Search* search, ndarray samples, ndarray x, TreeTables tree) except -1:
+cdef int settle(const Search* search, ndarray x, TreeTables tree) except -1:
     """Score every class for the samples on which the search gave up."""
+    cdef ndarray samples = new_vector(search.samples, INT64), rows
+    cdef int64_t* listed = int64_data(samples)
+    cdef Py_ssize_t total = 0, first = 0, i
+    for i in range(search.samples):
+        listed[total] = i
+        total += search.labels[i * search.k] == tree_search.UNSETTLED
+    if total == 0:
+        return 0
     cdef Py_ssize_t fitting = DENSE_BYTES // (tree.classes * cnp.PyArray_ITEMSIZE(x))
-    cdef Py_ssize_t count = min(len(samples), DENSE_SAMPLES, max(32, fitting))
-    cdef ndarray scores = new_matrix(count, tree.classes, x.descr), block
+    cdef Py_ssize_t count = min(total, DENSE_SAMPLES, max(32, fitting))
+    cdef ndarray scores = new_matrix(count, tree.classes, x.descr)
     cdef const char* score_data = PyArray_BYTES(scores)
-    cdef const int64_t* listed
     cdef Status status
-    for block in np.array_split(samples, (len(samples) + count - 1) // count):
-        all_log_probs(search.classifier, x.take(block, axis=0), tree, scores)
-        listed, count = int64_data(block), block.shape[0]
+    for i in range((total + count - 1) // count, 0, -1):
+        count = (total - first) // i
+        if total == search.samples:
+            rows = x[first:first + count]
+        else:
+            rows = x.take(samples[first:first + count], axis=0)
+        all_log_probs(search.classifier, rows, tree, scores)
         with nogil:
-            status = tree_search.select_best(search, listed, count, score_data)
+            status = tree_search.select_best(search, listed + first, count, score_data)
         raise_for(status)
         check_between_passes()
+        first += count
     return 0
 
 
@@ -145,12 +157,7 @@ def softmax_topk(x, TreeTables tree not None, weight, bias, k):
     with nogil:
         status = tree_search.search_best(&search)
     raise_for(status)
-    cdef Py_ssize_t i
-    unsettled = [
-        i for i in range(search.samples) if search.labels[i * search.k] == tree_search.UNSETTLED
-    ]
-    if unsettled:
-        settle(&search, np.array(unsettled, INT64), call.x, tree)
+    settle(&search, call.x, tree)
     return labels, log_probs
 
 

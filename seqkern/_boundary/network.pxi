@@ -2,6 +2,7 @@
 
 cimport cython
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.string cimport memset
 
 from seqkern._loops.batch cimport first_row, sequence_at
 from seqkern._loops.gru_forward cimport Forward, run_forward
@@ -12,6 +13,17 @@ from seqkern._loops.threads cimport thread_limit
 # group has at least these bytes of one GRU's states, and these sequences for each thread's lanes.
 cdef Py_ssize_t GROUP_BYTES = 4 << 20
 cdef Py_ssize_t GROUP_SEQUENCES = 128
+
+
+cdef Forward forward_over(
+    const Layer* layers, Py_ssize_t count, Batch batch, ndarray x, int row_axes
+) noexcept:
+    """A run from zero states that has nothing to write yet."""
+    cdef Forward run
+    memset(&run, 0, sizeof(run))
+    run.layers, run.layer_count, run.batch = layers, count, batch
+    run.x, run.x_stride = PyArray_BYTES(x), bytes_from(x, row_axes)
+    return run
 
 
 cdef int forward(const Forward* run) except -1:
@@ -172,12 +184,9 @@ cdef class Network:
     cdef int execute(self, Call call, ndarray y, ndarray h, list saved=None) except -1:
         """`saved` has an array per cell, which gets its lanes."""
         cdef Py_ssize_t size = self.state_bytes
-        cdef States last = dense_states(h, call.batch.sequences, size)
-        cdef Forward run = Forward(
-            self.layers, self.count, call.batch, PyArray_BYTES(call.x),
-            bytes_from(call.x, call.row_axes), call.initial, last,
-            data_of(y), size, NULL,
-        )
+        cdef Forward run = forward_over(self.layers, self.count, call.batch, call.x, call.row_axes)
+        run.initial, run.final = call.initial, dense_states(h, call.batch.sequences, size)
+        run.y, run.y_stride = data_of(y), size
         if self.one_chain and saved is None:
             return forward(&run)
         if saved is not None or len(self.widths) == 1:

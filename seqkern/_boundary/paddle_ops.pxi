@@ -19,10 +19,9 @@ cdef ndarray read_matrix(value, str name, Py_ssize_t columns, int kind):
 
 cdef ndarray run_cell(Cell cell, ndarray x, Batch batch, States initial, ndarray saved):
     cdef ndarray y = new_matrix(batch.rows, cell.layer.rule.hidden, dtype_for(cell.kind))
-    cdef Forward run = Forward(
-        &cell.layer, 1, batch, PyArray_BYTES(x), bytes_from(x, 1), initial, States(NULL, 0, 0),
-        PyArray_BYTES(y), bytes_from(y, 1), data_of(saved),
-    )
+    cdef Forward run = forward_over(&cell.layer, 1, batch, x, 1)
+    run.initial, run.saved = initial, data_of(saved)
+    run.y, run.y_stride = PyArray_BYTES(y), bytes_from(y, 1)
     forward(&run)
     return y
 

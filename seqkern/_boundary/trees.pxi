@@ -66,10 +66,10 @@ cdef TreeTables linked_tree(ndarray children, int64_t root):
     cdef int64_t* queue_data = int64_data(queue)
     result.tree = Tree(classes, root, int64_data(children), int64_data(above), int64_data(depths))
     with nogil:
-        trees.link_upwards(
+        result.depth = trees.link_upwards(
             &result.tree, <int64_t*>result.tree.above, <int64_t*>result.tree.depths, queue_data
         )
-    result.classes, result.depth, result.tables = classes, depths.max(), (children, above, depths)
+    result.classes, result.tables = classes, (children, above, depths)
     return result
 
 
@@ -79,10 +79,8 @@ def huffman_tree(counts):
     cdef ndarray weights = frozen_copy(given, "counts", NPY_FLOAT64)
     if weights.ndim != 1 or weights.shape[0] == 0:
         raise ValueError(f"counts must have shape (classes,), not {shape_of(weights)}")
-    if not (valid := np.isfinite(weights) & (weights >= 0)).all():
-        raise ValueError(f"{entry(given, 'counts', valid.argmin())} is negative or not finite")
     cdef Py_ssize_t classes = weights.shape[0]
-    cdef ndarray labels = descending_order(weights), ordered = weights.take(labels)
+    cdef ndarray labels = descending_order(weights, given), ordered = weights.take(labels)
     cdef ndarray sums = new_vector(classes, FLOAT64), children = new_vector(2 * classes - 2, INT64)
     cdef const double* ordered_data = <const double*>PyArray_BYTES(ordered)
     cdef const int64_t* label_data = int64_data(labels)
@@ -93,13 +91,26 @@ def huffman_tree(counts):
     return linked_tree(children, classes - 2), weights
 
 
-cdef ndarray descending_order(ndarray counts):
+cdef ndarray descending_order(ndarray counts, ndarray given):
     """Equal counts keep their order."""
-    shift = len(counts).bit_length()
-    if counts.max() >= 2 ** (62 - shift) or (counts != np.floor(counts)).any():
-        return as_type(np.argsort(-counts, kind="stable"), NPY_INT64)
+    cdef const double* data = <const double*>PyArray_BYTES(counts)
+    cdef Py_ssize_t classes = counts.shape[0], i
+    cdef ndarray order = new_vector(classes, INT64)
+    cdef int64_t* keys = int64_data(order)
+    cdef int64_t place = 1 << len(counts).bit_length()
+    cdef bint packed = True
     # NumPy sorts plain integers several times faster than it finds a stable order.
-    return np.sort(np.arange(len(counts)) - (counts.astype(INT64) << shift)) & 2 ** shift - 1
+    for i in range(classes):
+        if not 0 <= data[i] < INFINITY:
+            raise ValueError(f"{entry(given, 'counts', i)} is negative or not finite")
+        packed = packed and data[i] * place < 2.0 ** 62 and data[i] == <int64_t>data[i]
+        keys[i] = i - <int64_t>data[i] * place if packed else 0
+    if not packed:
+        return as_type(np.argsort(-counts, kind="stable"), NPY_INT64)
+    order.sort()
+    for i in range(classes):
+        keys[i] &= place - 1
+    return order
 
 
 def tree_from_paths(nodes, bits):

@@ -34,7 +34,7 @@ cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept n
 cdef void build_huffman(
     const double* counts, const int64_t* labels, Py_ssize_t classes, double* sums, int64_t* children
 ) noexcept nogil
-cdef void link_upwards(
+cdef Py_ssize_t link_upwards(
     const Tree* tree, int64_t* above, int64_t* depths, int64_t* queue
 ) noexcept nogil
 cdef void plan_splits(const Tree* tree, Split* splits) noexcept nogil
