@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from conftest import campaign
 from reference import gru as reference
 from support import (
     assert_close,
@@ -51,7 +50,7 @@ def test_integers_stay_close_to_the_reference(precision, rng, lengths, inputs, h
 
 @each_precision
 def test_no_sum_overflows_at_any_width(rng, precision):
-    for width in [*range(1, 300), *range(300, 4096, 1 if campaign else 37), 4096]:
+    for width in range(1, 4097):
         rows = np.zeros((7, width))
         rows[0], rows[1], rows[2], rows[3] = 1, -1, rng.choice([-1, 1], width), np.arange(width)
         rows[4, 0] = rows[5, -1] = 1

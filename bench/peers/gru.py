@@ -24,9 +24,7 @@ def torch_gru(weights: list[np.ndarray], kind: type = torch.nn.GRU) -> torch.nn.
     return module
 
 
-def onnx_session(
-    weights: list[np.ndarray], threads: int, stepping: bool = False
-) -> onnxruntime.InferenceSession:
+def onnx_model(weights: list[np.ndarray], stepping: bool = False) -> bytes:
     def reorder(array: np.ndarray) -> np.ndarray:
         reset, update, candidate = np.split(array, 3)
         return np.concatenate([update, reset, candidate])[None]
@@ -41,17 +39,26 @@ def onnx_session(
 
     def values(names: list[str]) -> list[object]:
         kinds = {"lengths": TensorProto.INT32}
+        shapes = {"x": ["steps", "batch", w.shape[2]], "lengths": ["batch"]}
         return [
-            helper.make_tensor_value_info(name, kinds.get(name, TensorProto.FLOAT), None)
+            helper.make_tensor_value_info(
+                name, kinds.get(name, TensorProto.FLOAT), shapes.get(name)
+            )
             for name in filter(None, names)
         ]
 
     initializers = [numpy_helper.from_array(array, name) for name, array in stored.items()]
     graph = helper.make_graph([node], "gru", values(["x", *extra]), values(outputs), initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    return model.SerializeToString()
+
+
+def onnx_session(
+    weights: list[np.ndarray], threads: int, stepping: bool = False
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(onnx_model(weights, stepping), options)
 
 
 def bucketings(x: np.ndarray, offsets: np.ndarray) -> Iterator[list[Bucket]]:
@@ -63,6 +70,14 @@ def bucketings(x: np.ndarray, offsets: np.ndarray) -> Iterator[list[Bucket]]:
             (sk.pad(*group).swapaxes(0, 1).copy(), np.diff(group.offsets).astype(np.int32))
             for group in groups
         ]
+
+
+def last_states(results: list[list[np.ndarray]], offsets: np.ndarray) -> np.ndarray:
+    """From an ONNX model's y for each bucket. OpenVINO's own h runs on through the padding."""
+    rows = [sequence for y, _ in results for sequence in y[:, 0].swapaxes(0, 1)]
+    lengths = np.diff(offsets)
+    ranks = np.argsort(np.argsort(-lengths, kind="stable"))
+    return np.array([rows[rank][length - 1] for rank, length in zip(ranks, lengths, strict=True)])
 
 
 def packed(x: np.ndarray, offsets: np.ndarray) -> PackedSequence:
@@ -90,10 +105,9 @@ def float_peers(
         "PyTorch": fastest(partial(run_torch, inputs) for inputs in torch_inputs),
         "ONNX Runtime": fastest(partial(run_onnx, buckets) for buckets in options),
     }
-    ranks = np.argsort(np.argsort(-np.diff(offsets), kind="stable"))
     states = {
         "PyTorch": run_torch(torch_inputs[0])[0][1][0].numpy(),
-        "ONNX Runtime": np.concatenate([h[0] for _, h in run_onnx(options[0])])[ranks],
+        "ONNX Runtime": last_states(run_onnx(options[0]), offsets),
     }
     return calls, states
 

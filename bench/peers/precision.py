@@ -1,6 +1,8 @@
 """The integer precisions: speed beside the peers, and error on trained models."""
 
+import sys
 import warnings
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -9,13 +11,24 @@ import torch
 import seqkern as sk
 from examples import chinese_tagger, g2p
 
-from ..timing import Table, duration, fastest, geometric_mean, race
+from ..timing import Call, Table, duration, fastest, geometric_mean, race
 from ..workloads import RAGGED, WORKLOADS
 from .examples import english_words
-from .gru import bucketings, exact_states, float_peers, packed, torch_gru
+from .gru import (
+    Bucket,
+    bucketings,
+    exact_states,
+    float_peers,
+    last_states,
+    onnx_model,
+    packed,
+    torch_gru,
+)
 from .tagger import sentences
 
 INTEGERS = ("int16", "int8")
+# A name, the fastest way to run a batch, and its last states.
+Peer = tuple[str, Call, np.ndarray]
 
 
 def rms(got: np.ndarray, exact: np.ndarray) -> str:
@@ -32,27 +45,59 @@ def run_each(module: torch.nn.Module, batches: list[object]) -> list[object]:
     return [module(batch) for batch in batches]
 
 
+def torch_int8(weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray, _: int) -> Peer:
+    module, whole = quantized_torch(weights), [packed(x, offsets)]
+    padded = ([torch.tensor(rows) for rows, _ in each] for each in bucketings(x, offsets))
+    call = fastest(partial(run_each, module, batches) for batches in [whole, *padded])
+    return "PyTorch int8", call, run_each(module, whole)[0][1][0].numpy()
+
+
+def openvino_bfloat16(
+    weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray, threads: int
+) -> Peer:
+    """On a CPU without bfloat16 it runs in float32, and its name says so."""
+    sys.modules["openvino.tools.ovc"] = None  # importing this converter sends usage statistics
+    import openvino
+
+    core = openvino.Core()
+    kind = "bf16" if "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
+    settings = {"INFERENCE_PRECISION_HINT": kind, "INFERENCE_NUM_THREADS": threads}
+    model = core.compile_model(core.read_model(onnx_model(weights)), "CPU", settings)
+    request, options = model.create_infer_request(), list(bucketings(x, offsets))
+
+    def run(buckets: list[Bucket], share_outputs: bool = True) -> list[tuple[np.ndarray, ...]]:
+        return [
+            request.infer(bucket, share_inputs=True, share_outputs=share_outputs).to_tuple()
+            for bucket in buckets
+        ]
+
+    states = last_states(run(options[0], share_outputs=False), offsets)
+    return f"OpenVINO {kind}", fastest(partial(run, buckets) for buckets in options), states
+
+
 def speed(threads: int) -> Table:
-    table, gains = Table("Integer precisions"), {name: {} for name in INTEGERS}
+    table, gains = Table("Integer precisions"), defaultdict(list)
     for case, workload in WORKLOADS.items():
-        weights, x, offsets = workload.build()
+        batch = weights, x, offsets = workload.build()
         calls = {p: partial(sk.GRU(*weights, precision=p), x, offsets) for p in ("full", *INTEGERS)}
-        peers, quantized = float_peers(weights, x, offsets, threads)[0], quantized_torch(weights)
-        padded = ([torch.tensor(rows) for rows, _ in each] for each in bucketings(x, offsets))
-        calls["float32 peer"] = fastest(peers.values())
-        calls["PyTorch int8"] = fastest(
-            partial(run_each, quantized, batches) for batches in [[packed(x, offsets)], *padded]
-        )
-        seconds, exact = race(calls, rounds=3), exact_states(weights, x, offsets)
+        states = {name: calls[name]().h for name in INTEGERS}
+        calls["float32 peer"] = fastest(float_peers(*batch, threads)[0].values())
+        reduced = [peer(*batch, threads) for peer in (torch_int8, openvino_bfloat16)]
+        for name, call, last in reduced:
+            calls[name], states[name] = call, last
+        seconds, exact = race(calls, rounds=3), exact_states(*batch)
         row = {"case": case} | {name: duration(value) for name, value in seconds.items()}
+        peers = seconds["float32 peer"], min(seconds[name] for name, *_ in reduced)
         for name in INTEGERS:
-            gains[name][case] = seconds["float32 peer"] / seconds[name]
-            row[name] += f" ({gains[name][case]:.1f}x)"
-        theirs = run_each(quantized, [packed(x, offsets)])[0][1][0].numpy()
-        states = [*(calls[name]().h for name in INTEGERS), theirs]
-        table.rows.append(row | {"RMS errors": ", ".join(rms(h, exact) for h in states)})
-    means = [f"{geometric_mean(gains[p][case] for case in RAGGED):.2f}x for {p}" for p in INTEGERS]
-    table.note = f"Over the float32 peer, the ragged workloads' mean is {' and '.join(means)}."
+            ratios = [peer / seconds[name] for peer in peers]
+            row[name] += " ({:.1f}x, {:.1f}x)".format(*ratios)
+            gains[name] += [ratios] * (case in RAGGED)
+        table.rows.append(row | {"RMS errors": ", ".join(rms(h, exact) for h in states.values())})
+    means = [
+        "{:.2f}x and {:.2f}x for {}".format(*map(geometric_mean, np.transpose(ratios)), name)
+        for name, ratios in gains.items()
+    ]
+    table.note = f"The geometric means over the ragged workloads are {', and '.join(means)}."
     return table
 
 
