@@ -22,11 +22,14 @@ SETTINGS = Path("build", "settings.txt")
 
 # target: (bytes in a vector, compiler flags). Only the target in use is ever imported.
 TARGETS = {"baseline": (16, [])}
+# Each of these targets is compiled once more for float32, with integer dot products.
+VNNI_FLAGS = {}
 if sysconfig.get_platform().endswith("x86_64") and "arm64" not in os.environ.get("ARCHFLAGS", ""):
     TARGETS["avx2"] = (32, ["-mavx2", "-mfma"])
     TARGETS["avx512"] = (64, ["-mavx2", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512vl"])
-# Each of these targets is compiled once more for float32, with integer dot products.
-VNNI_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni"}
+    VNNI_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni"}
+elif sysconfig.get_platform().endswith(("aarch64", "arm64")) and not MSVC:
+    VNNI_FLAGS = {"baseline": "-march=armv8.2-a+dotprod"}
 
 # Without contraction, only an explicit fma() fuses, so every inlined copy of a loop rounds alike.
 FLAGS = ["-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
@@ -93,9 +96,7 @@ def extensions() -> list[Extension]:
         for source in sorted(PACKAGE.glob("_loops/*.pyx"))
     ]
     kernels = [kernel_extension(target, bits) for target in TARGETS for bits in (32, 64)]
-    kernels += [
-        kernel_extension(target, 32, vnni=True) for target in TARGETS if target != "baseline"
-    ]
+    kernels += [kernel_extension(target, 32, vnni=True) for target in VNNI_FLAGS]
     return [extension("seqkern._core", PACKAGE / "_core.pyx", ["-O2"], {}), *kernels, *loops]
 
 

@@ -59,7 +59,8 @@ def info() -> dict[str, Any]:
         ``target`` is the instruction set in use, out of the ``targets`` that this CPU can run.
         ``threads`` is `get_num_threads`, and ``openmp`` is False in a serial build. ``blas`` names
         SciPy's BLAS. ``matmul`` is "blas" if that computes the GRU's products, or "tile" if
-        seqkern's own register tile does. ``vnni`` says whether the integer precisions use VNNI.
+        seqkern's own register tile does. ``vnni`` says whether the integer precisions use VNNI,
+        or on Arm the dot product instruction.
 
     Examples
     --------

@@ -8,6 +8,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from numpy cimport NPY_FLOAT32
 
 from seqkern._loops.platform cimport (
+    cpu_has_arm_dot,
     cpu_has_avx2,
     cpu_has_avx512,
     cpu_has_avx512_vnni,
@@ -23,9 +24,11 @@ TARGETS = tuple([
 TARGET = os.environ.get("SEQKERN_TARGET") or TARGETS[len(TARGETS) - 1]
 if TARGET not in TARGETS:
     raise ImportError(f"SEQKERN_TARGET is {TARGET!r}, but this CPU and build can run {TARGETS}")
-# VNNI changes no result, only the speed of the integer precisions.
+# VNNI, or Arm's dot product in its place, changes no result, only the speed of the integer precisions.
 VNNI = bool(
-    {"avx2": cpu_has_avx_vnni(), "avx512": cpu_has_avx512_vnni()}.get(TARGET)
+    {"baseline": cpu_has_arm_dot(), "avx2": cpu_has_avx_vnni(), "avx512": cpu_has_avx512_vnni()}[
+        TARGET
+    ]
     and os.environ.get("SEQKERN_VNNI") != "0"
     and importlib.util.find_spec(f"seqkern._simd.{TARGET}_vnni_float32")
 )

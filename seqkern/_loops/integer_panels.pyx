@@ -7,9 +7,6 @@ from seqkern._loops.memory cimport CACHE_LINE, Arena, reserve, round_up
 from seqkern._loops.rows cimport copy_rows
 from seqkern._simd.table cimport INT8, Quantizing, words_for
 
-# x86 multiplies unsigned bytes by signed ones, so int8 left rows are shifted up by this.
-cdef int ZERO_POINT = 128
-
 
 cdef Quantizing lay_out(const Panels* panels, Py_ssize_t rows, Arena* arena) noexcept nogil:
     cdef Quantizing q
@@ -62,7 +59,7 @@ cdef bint fill(
         finite &= not isnan(q.steps[0])
         if panels.precision == INT8:
             for k in range(4 * words):
-                panels.offsets[column] -= ZERO_POINT * (<const int8_t*>q.words)[k]
+                panels.offsets[column] -= kernels.zero_point * (<const int8_t*>q.words)[k]
     return finite
 
 
@@ -70,7 +67,7 @@ cdef void multiply(const Kernels* kernels, const Panels* panels, Product p) noex
     cdef Arena arena = Arena(NULL, <size_t>p.workspace)
     cdef Quantizing q = lay_out(panels, p.rows, &arena)
     q.source, q.source_stride = p.left, p.left_stride
-    q.zero_point = ZERO_POINT if panels.precision == INT8 else 0
+    q.zero_point = kernels.zero_point if panels.precision == INT8 else 0
     kernels.quantize(panels.precision, &q)
     p.left, p.left_stride, p.left_steps = q.words, q.word_stride, q.steps
     kernels.multiply[<int>panels.precision](panels, &p)

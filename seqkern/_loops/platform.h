@@ -48,6 +48,15 @@ static inline int cpu_has_avx_vnni(void) { /* older compilers have no name for i
 #define cpu_has_avx512() 0
 #endif
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#define cpu_has_arm_dot() (getauxval(AT_HWCAP) >> 20 & 1) /* HWCAP_ASIMDDP, new to some C libraries */
+#elif defined(__aarch64__) && defined(__APPLE__)
+#define cpu_has_arm_dot() 1
+#else
+#define cpu_has_arm_dot() 0
+#endif
+
 #if defined(__x86_64__) || defined(_M_X64)
 #include <xmmintrin.h>
 #define spin_pause() _mm_pause()

@@ -17,6 +17,7 @@ cdef extern from "seqkern/_loops/platform.h" nogil:
     bint cpu_has_avx512()
     bint cpu_has_avx_vnni()
     bint cpu_has_avx512_vnni()
+    bint cpu_has_arm_dot()
 
     const uint64_t FLUSH_SUBNORMALS
     uint64_t get_float_mode()

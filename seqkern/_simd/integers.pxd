@@ -6,6 +6,7 @@ cdef extern from "seqkern/_simd/integers.h" nogil:
 
     enum:
         INTEGER_TILE_ROWS
+        ZERO_POINT
 
     ints load_ints(const void* source)
     void store_ints(void* target, ints v)

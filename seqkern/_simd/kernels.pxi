@@ -13,6 +13,7 @@ from seqkern._simd cimport (
     softplus,
     tile,
 )
+from seqkern._simd.integers cimport ZERO_POINT
 from seqkern._simd.table cimport FULL, INT8, INT16, Kernels
 from seqkern._simd.vector cimport LANES, TILE_ROWS, real
 
@@ -21,6 +22,7 @@ kernels.itemsize = sizeof(real)
 kernels.lanes = LANES
 kernels.tile_rows = TILE_ROWS
 kernels.panel_columns = tile.PANEL_COLUMNS
+kernels.zero_point = ZERO_POINT
 kernels.pack = packing.pack
 kernels.quantize = quantize.quantize
 kernels.multiply[<int>FULL] = tile.multiply

@@ -144,6 +144,7 @@ cdef struct Kernels:
     Py_ssize_t lanes
     Py_ssize_t tile_rows
     Py_ssize_t panel_columns
+    int zero_point  # what an int8 product wants added to its left side
     bint (*pack)(const Panels*, Py_ssize_t, Py_ssize_t, const Strided*) noexcept nogil
     void (*quantize)(Precision, const Quantizing*) noexcept nogil
     ProductKernel multiply[3]  # by precision

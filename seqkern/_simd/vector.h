@@ -63,8 +63,10 @@ typedef real_bits vec_bits;
 #endif
 
 /* The register tile. Its sums, one row of weights and one input must fit the register file. */
-#if VECTOR_BYTES == 64 || defined(NEON) /* 32 registers */
+#if VECTOR_BYTES == 64 /* 32 registers */
 enum { TILE_ROWS = 6, PANEL_VECTORS = 4 };
+#elif defined(NEON) /* 32 registers, but GCC loads every row's input at once */
+enum { TILE_ROWS = 5, PANEL_VECTORS = 4 };
 #elif VECTOR_BYTES == 32 /* 16 registers */
 enum { TILE_ROWS = 4, PANEL_VECTORS = 3 };
 #else /* 16 registers, and one more is taken by the unfused product */
