@@ -26,9 +26,7 @@ if TARGET not in TARGETS:
     raise ImportError(f"SEQKERN_TARGET is {TARGET!r}, but this CPU and build can run {TARGETS}")
 # VNNI, or Arm's dot product in its place, changes no result, only the speed of the integer precisions.
 VNNI = bool(
-    {"baseline": cpu_has_arm_dot(), "avx2": cpu_has_avx_vnni(), "avx512": cpu_has_avx512_vnni()}[
-        TARGET
-    ]
+    {"avx2": cpu_has_avx_vnni(), "avx512": cpu_has_avx512_vnni()}.get(TARGET, cpu_has_arm_dot())
     and os.environ.get("SEQKERN_VNNI") != "0"
     and importlib.util.find_spec(f"seqkern._simd.{TARGET}_vnni_float32")
 )
