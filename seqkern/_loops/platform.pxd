@@ -25,7 +25,7 @@ cdef extern from "seqkern/_loops/platform.h" nogil:
 
 
 cdef inline uint64_t flush_subnormals() noexcept nogil:
-    """A decaying state would slow some CPUs a hundredfold. Returns the mode to restore."""
+    """Subnormal numbers would slow some CPUs a hundredfold. Returns the mode to restore."""
     cdef uint64_t mode = get_float_mode()
     set_float_mode(mode | FLUSH_SUBNORMALS)
     return mode

@@ -4,6 +4,7 @@ from cython.parallel cimport parallel, prange
 
 from seqkern._loops.memory cimport DONE, INTERRUPTED
 from seqkern._loops.platform cimport (
+    flush_subnormals,
     get_float_mode,
     seconds_now,
     set_float_mode,
@@ -257,17 +258,22 @@ cdef struct Watched:
 
 cdef void run_and_watch(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
     cdef Watched* watched = <Watched*>job
+    cdef uint64_t mode = flush_subnormals()
     while first < stop and not shared_read(&watched.team.stopped):
         watched.task(watched.job, first, min(stop, first + watched.chunk), thread)
         first += watched.chunk
         if thread == 0:
             poll_signals(&watched.team)
+    set_float_mode(mode)
 
 
 cdef Status run_watched_chunks(
     ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size
 ) noexcept nogil:
-    """As run_chunks, but Ctrl-C stops it. The chunks are the same at any team size."""
+    """As run_chunks, but Ctrl-C stops it, and subnormal numbers count as zero.
+
+    The chunks are the same at any team size.
+    """
     cdef Py_ssize_t chunk = 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
     cdef Watched watched
     watched.task, watched.job, watched.chunk = task, job, chunk
