@@ -1,14 +1,24 @@
+import copy
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import seqkern as sk
-from support import assert_close, optional, random_batch
+from support import assert_close, optional, random_batch, seeds
 
 onnx, runtime = optional("onnx"), optional("onnxruntime")
 helper, tensor, from_onnx = onnx.helper, onnx.numpy_helper.from_array, sk.convert.from_onnx
 node = helper.make_node
 E, H, LENGTHS = 5, 7, [4, 1, 6]
 TYPES = {"lengths": onnx.TensorProto.INT32, "flag": onnx.TensorProto.BOOL}
+ONE_THREAD = runtime.SessionOptions()
+ONE_THREAD.intra_op_num_threads = 1
+RUNTIME_ERRORS = tuple(
+    getattr(runtime.capi.onnxruntime_pybind11_state, name)
+    for name in ("Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "RuntimeException")
+)
 
 
 def weights(rng, directions=1):
@@ -36,7 +46,7 @@ def model(*arguments, opset=14, **keywords):
 def assert_matches(stack, proto, rng, h0=None, **feeds):
     x, offsets = random_batch(rng, LENGTHS, E)
     feeds |= {"x": sk.pad(x, offsets).swapaxes(0, 1), "lengths": np.int32(LENGTHS), "h0": h0}
-    session = runtime.InferenceSession(proto.SerializeToString())
+    session = runtime.InferenceSession(proto.SerializeToString(), ONE_THREAD)
     y, h = session.run(None, {given.name: feeds[given.name] for given in session.get_inputs()})
     result = stack(x, offsets, h0)
     assert_close(result.y, sk.unpad(y.transpose(2, 0, 1, 3), LENGTHS).values.reshape(len(x), -1))
@@ -182,6 +192,10 @@ def test_pytorch_exports(rng, tmp_path, options):
         ([gru(direction="both")], "not 'both'"),
         ([gru(direction="bidirectional")], r"R must have shape \(2, 3H, H\)"),
         ([gru(hidden_size=3)], "hidden_size is 3"),
+        ([gru(direction=1)], "direction must be of type STRING, not INT"),
+        ([gru(linear_before_reset="0")], "linear_before_reset must be of type INT, not STRING"),
+        ([node("Transpose", "R", "V", perm=[0]), gru("WV")], "cannot read R"),
+        ([node("Constant", "", "S"), gru(["W", "R", "", "", "S"])], "cannot read initial_h"),
         ([gru(peephole=1)], "'peephole'"),
         ([gru(["x", "R"])], "W: 'x' is a graph input"),
         ([gru(["V", "R"])], "reads 'V'"),
@@ -202,3 +216,119 @@ def test_other_files_and_objects(rng, tmp_path):
         from_onnx(path)
     with pytest.raises(TypeError, match="not dict"):
         from_onnx({})
+
+
+activation_pairs = st.tuples(st.just("Sigmoid"), st.sampled_from(["Sigmoid", "Tanh", "Relu"]))
+ATTRIBUTES = {
+    "direction": st.sampled_from(["forward", "reverse", "bidirectional"]),
+    "linear_before_reset": st.integers(0, 2),
+    "clip": st.sampled_from([0.25, 3.0]),
+    "activations": st.tuples(activation_pairs, activation_pairs),
+}
+
+
+@st.composite
+def models(draw):
+    """A GRU node whose inputs are stored in any of the ways that from_onnx follows."""
+    rng, attributes = draw(seeds), draw(st.fixed_dictionaries({}, optional=ATTRIBUTES))
+    count = 1 + (attributes.get("direction") == "bidirectional")
+    if "activations" in attributes:
+        attributes["activations"] = sum(attributes["activations"][:count], ())
+    nodes, stored = [], {}
+    first = np.zeros((count, len(LENGTHS), H), "f")
+    for name, array in (weights(rng, count) | {"S": first}).items():
+        a, b = f"{name}a", f"{name}b"
+        ways = [
+            (None, {name: array}),
+            (node("Constant", [], [name], value=tensor(array)), {}),
+            (node("Cast", [a], [name], to=onnx.TensorProto.FLOAT), {a: array.astype("d")}),
+            (node("Transpose", [a], [name], perm=range(array.ndim)[::-1]), {a: array.T}),
+            (node("Reshape", [a, b], [name]), {a: array.ravel(), b: np.int64(array.shape)}),
+            (node("Concat", [a, b], [name], axis=1), {a: array[:, :2], b: array[:, 2:]}),
+            (node("Gather", [a, b], [name]), {a: array[::-1], b: np.arange(count)[::-1]}),
+        ]
+        if name == "S":
+            branch = graph([node("Identity", [a], [b])], {}, [], [b])
+            choice = node("If", ["flag"], [name], then_branch=branch, else_branch=branch)
+            fill = node("ConstantOfShape", [a], [name], value=tensor(np.zeros(1, "f")))
+            ways += [(choice, {a: array, "flag": np.array(True)})] * 2
+            ways += [(fill, {a: np.int64(array.shape)})]
+        maker, tensors = ways[draw(st.integers(0, len(ways) - 1))]
+        nodes, stored = nodes + [maker] * bool(maker), stored | tensors
+    inputs = ["W", "R", draw(st.sampled_from(["B", ""])), "lengths", "S"]
+    return model([*nodes, gru(inputs, name="gru", **attributes)], stored)
+
+
+ODD_VALUES = [
+    0,
+    -1,
+    99,
+    0.0,
+    1.5,
+    np.nan,
+    "",
+    "0",
+    b"\xff",
+    [0, 7],
+    [1.0],
+    ["Tanh"],
+    tensor(np.ones(2)),
+]
+
+
+def damage(rng, proto):
+    """Change one thing."""
+
+    def pick(items):
+        return items[rng.integers(len(items))]
+
+    reader, victim = proto.graph.node[-1], pick(proto.graph.node)
+    stored = pick([*proto.graph.initializer, tensor(np.ones(1), "unused")])
+    kind = pick(["attribute"] * 3 + ["other", "lost", "link", "shape", "bytes", "type", "opset"])
+    if kind in ("attribute", "other"):
+        victim = reader if kind == "attribute" else victim
+        own = [*ATTRIBUTES, "hidden_size", "activation_alpha"] if victim is reader else ["axis"]
+        name = pick([attribute.name for attribute in victim.attribute] + own)
+        kept = [attribute for attribute in victim.attribute if attribute.name != name]
+        del victim.attribute[:]
+        victim.attribute.extend([*kept, helper.make_attribute(name, pick(ODD_VALUES))])
+    elif kind == "lost" and victim is not reader:
+        graphs = [attribute.g for attribute in victim.attribute if attribute.HasField("g")]
+        del pick([victim.input, victim.output, victim.attribute, *(g.output for g in graphs)])[-1:]
+    elif kind == "link":
+        reader.input[rng.integers(1, 4)] = pick(["", "x", "y", "W", "B", "S", "unknown"])
+    elif kind == "shape":
+        stored.dims[:] = pick([stored.dims[1:], stored.dims[::-1], [*stored.dims, 1], [0], [-1]])
+    elif kind == "bytes":
+        stored.raw_data = pick([b"", stored.raw_data[:-1], b"\x3c" * len(stored.raw_data)])
+    elif kind == "type":
+        stored.data_type = pick([0, 8, 9, 10, 14, 99])
+    elif kind == "opset":
+        del proto.opset_import[0]
+
+
+@given(seeds, models())
+def test_any_model_matches_and_a_damaged_one_is_refused_or_still_matches(rng, proto):
+    intact = copy.deepcopy(proto)
+    assert_matches(from_onnx(intact)["gru"], intact, rng)
+    damage(rng, proto)
+    try:
+        stack = from_onnx(proto)["gru"]
+    except ValueError as error:
+        assert str(error).startswith(("GRU node 'gru': ", "model "))
+        return
+    try:
+        assert_matches(stack, proto, rng)
+    except RUNTIME_ERRORS:
+        # Then the damage must lie in a part that means nothing to a GRUStack.
+        assert_matches(stack, intact, rng)
+
+
+def test_functions_that_cannot_be_inlined_are_refused():
+    call = node("Again", ["x"], ["y"], domain="local")
+    proto = model([call], {}, outputs=["y"])
+    proto.functions.append(
+        helper.make_function("local", "Again", "x", "y", [call], proto.opset_import)
+    )
+    with pytest.raises(ValueError, match="cannot read the model's functions"):
+        from_onnx(proto)

@@ -30,6 +30,7 @@ def from_onnx(model: Any, *, ignore_initial_h: bool = False) -> dict[str, GRUSta
     Parameters
     ----------
     model : onnx.ModelProto, path-like or binary file
+        With D directions, a node's W is (D, 3H, E), its R is (D, 3H, H) and its B is (D, 6H).
     ignore_initial_h : bool
         Accept nodes whose first state is stored in the model and may not be zero. You must then
         pass that state as `h0`.
@@ -39,6 +40,11 @@ def from_onnx(model: Any, *, ignore_initial_h: bool = False) -> dict[str, GRUSta
     dict of str to GRUStack
         One stack of one layer per node, in graph order. An unnamed node goes by its first output,
         and a repeated name gains ``#2``, ``#3`` and so on.
+
+    Raises
+    ------
+    ValueError
+        If there is no GRU node, or one is malformed or has an option that seqkern lacks.
 
     Examples
     --------
@@ -67,7 +73,7 @@ def from_onnx(model: Any, *, ignore_initial_h: bool = False) -> dict[str, GRUSta
             name = f"{node.name}#{repeat}"
         with errors_in(f"GRU node {name!r}"):
             stacks[name] = _convert(node)
-            if not ignore_initial_h and (origin := node.nonzero_origin(5)):
+            if not ignore_initial_h and (origin := node.nonzero_origin(5, "initial_h")):
                 raise ValueError(
                     f"its initial_h comes from {origin}, and a GRUStack keeps no state; "
                     "convert with ignore_initial_h=True, and pass that state as h0"

@@ -3,6 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,7 +14,6 @@ from google.protobuf.message import DecodeError
 from onnx.reference import ReferenceEvaluator
 
 from seqkern._types import Array
-from seqkern.convert._shared import errors_in
 
 # PyTorch's exporters leave such nodes between a large parameter and the GRU that reads it.
 _REARRANGING = {
@@ -62,6 +62,11 @@ class Node:
         ]
 
     def attributes(self) -> dict[str, Any]:
+        declared = onnx.defs.get_schema(self.operator).attributes
+        for given in self.proto.attribute:
+            if given.name in declared and given.type != (wanted := declared[given.name].type).value:
+                kind = onnx.AttributeProto.AttributeType.Name(given.type)
+                raise ValueError(f"{given.name} must be of type {wanted.name}, not {kind}")
         return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
 
     def _input(self, position: int) -> Value | None:
@@ -71,13 +76,14 @@ class Node:
         """The array that the model stores for an input, or None if the node omits that input."""
         if (value := self._input(position)) is None:
             return None
-        with errors_in(f"cannot read {role}"):
+        with _reading(role):
             return _evaluate(value)
 
-    def nonzero_origin(self, position: int) -> str | None:
+    def nonzero_origin(self, position: int, role: str) -> str | None:
         """In words, what the model itself puts in an input, unless that is only zeros."""
         value = self._input(position)
-        return _nonzero_origin(value) if value else None
+        with _reading(role):
+            return _nonzero_origin(value) if value else None
 
 
 class Graph:
@@ -117,9 +123,21 @@ def read_nodes(model: Any) -> list[Node]:
     if not isinstance(model, onnx.ModelProto):
         raise TypeError(f"model must be an onnx.ModelProto or a file, not {type(model).__name__}")
     if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+        with _reading("the model's functions"):
+            model = onnx.inliner.inline_local_functions(model)
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     return list(Graph(model.graph, ChainMap(), opsets, []).walk())
+
+
+@contextmanager
+def _reading(part: str) -> Iterator[None]:
+    """The onnx package has no one error for a malformed model; it raises whatever comes up."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"cannot read {part}: {error}") from error
 
 
 def _look_up(scope: Scope, name: str) -> Value:
