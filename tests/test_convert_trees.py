@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from scipy.special import expit
 
 import seqkern as sk
-from support import assert_close, optional
+from support import assert_close, optional, seeds
 
 from_gensim, from_fasttext = sk.convert.from_gensim, sk.convert.from_fasttext
+counts = st.lists(st.integers(1, 4) | st.integers(1, 200), min_size=1, max_size=20)
 
 
 def zipf_words(rng, count):
@@ -32,6 +36,19 @@ def test_gensim(rng):
     assert (abs(log_probs[a, b] + log_probs[b, a] - expected) < 0.04 * nodes).all()
 
 
+@given(seeds, counts)
+@example(np.random.default_rng(0), [5])
+def test_gensim_with_any_vocabulary(rng, counts):
+    model = optional("gensim.models").Word2Vec(vector_size=3, hs=1, negative=0, min_count=1)
+    model.build_vocab_from_freq({f"w{i}": count for i, count in enumerate(counts)})
+    model.syn1[:], x = rng.uniform(-1, 1, model.syn1.shape), rng.uniform(-1, 1, (1, 3))
+    expected = []
+    for word in model.wv.index_to_key:
+        nodes, code = (np.array(model.wv.get_vecattr(word, k), int) for k in ("point", "code"))
+        expected.append(expit((1 - 2 * code) * (model.syn1[nodes] @ x[0])).prod())
+    assert_close(np.exp(sk.hsoftmax.log_probs(x, *from_gensim(model))), [expected])
+
+
 def test_gensim_refusals():
     models = optional("gensim.models")
     options = {"sentences": [["a", "b", "c"]], "min_count": 1, "vector_size": 4}
@@ -47,22 +64,30 @@ def test_gensim_refusals():
             from_gensim(source)
 
 
+def random_fasttext(rng, path, labels, loss):
+    path.write_text("".join(f"__label__{label} {label} text\n" for label in labels))
+    options = {"dim": 8, "epoch": 0, "thread": 1, "verbose": 0}
+    model = optional("fasttext").train_supervised(str(path), loss=loss, **options)
+    matrices = model.get_input_matrix(), model.get_output_matrix()
+    model.set_matrices(*(rng.uniform(-1, 1, matrix.shape) for matrix in matrices))
+    return model
+
+
+def assert_predicts_alike(source, model):
+    texts = ["w1", "w2 text rare7", "rare1 w3 w3 w5 text"]
+    x = np.array([model.get_sentence_vector(text) for text in texts])
+    expected = np.zeros((len(texts), len(model.labels)))
+    for row, names, values in zip(expected, *model.predict(texts, k=-1), strict=True):
+        row[list(map(model.labels.index, names))] = values
+    # fastText adds 1e-5 to each branch's probability.
+    assert_close(np.exp(sk.hsoftmax.log_probs(x, *from_fasttext(source))), expected, 1e-4)
+
+
 @pytest.fixture
 def train(rng, tmp_path):
-    fasttext = optional("fasttext")
     # Quantizing needs 256 rows, of words and of labels. Many labels have equal counts.
     labels = zipf_words(rng, 300) + [f"rare{i}" for i in range(260)]
-    path = tmp_path / "train.txt"
-    path.write_text("".join(f"__label__{label} {label} text\n" for label in labels))
-
-    def with_random_weights(loss):
-        options = {"dim": 8, "epoch": 0, "thread": 1, "verbose": 0}
-        model = fasttext.train_supervised(str(path), loss=loss, **options)
-        matrices = model.get_input_matrix(), model.get_output_matrix()
-        model.set_matrices(*(rng.uniform(-1, 1, matrix.shape) for matrix in matrices))
-        return model
-
-    return with_random_weights
+    return lambda loss: random_fasttext(rng, tmp_path / "train.txt", labels, loss)
 
 
 @pytest.mark.parametrize("quantized", [False, True])
@@ -72,14 +97,17 @@ def test_fasttext(train, tmp_path, quantized):
         model.quantize()
     model.save_model(str(path))
     model = optional("fasttext").load_model(str(path))
-    texts = ["w1", "w2 text rare7", "rare1 w3 w3 w5 text"]
-    x = np.array([model.get_sentence_vector(text) for text in texts])
-    expected = np.zeros((len(texts), len(model.labels)))
-    for row, names, values in zip(expected, *model.predict(texts, k=-1), strict=True):
-        row[list(map(model.labels.index, names))] = values
     for source in (model, path):
-        # fastText adds 1e-5 to each branch's probability.
-        assert_close(np.exp(sk.hsoftmax.log_probs(x, *from_fasttext(source))), expected, 1e-4)
+        assert_predicts_alike(source, model)
+
+
+# fastText fills a table of 30 million entries for each model.
+@settings(max_examples=max(1, settings().max_examples // 25))
+@given(seeds, counts)
+def test_fasttext_with_any_labels(tmp_path_factory, rng, counts):
+    labels = rng.permutation([f"w{i}" for i, count in enumerate(counts) for _ in range(count)])
+    model = random_fasttext(rng, tmp_path_factory.getbasetemp() / "labels.txt", labels, "hs")
+    assert_predicts_alike(model, model)
 
 
 def test_fasttext_refusals(train):

@@ -47,6 +47,6 @@ def from_gensim(model: Any) -> TreeModel:
     words = model.wv.index_to_key
     nodes = [model.wv.get_vecattr(word, "point") for word in words]
     # gensim's code 1 has probability sigmoid(-z).
-    bits = [1 - model.wv.get_vecattr(word, "code") for word in words]
+    bits = [np.equal(model.wv.get_vecattr(word, "code"), 0) for word in words]
     tree = CodeTree.from_paths(nodes, bits)
     return TreeModel(tree, np.array(model.syn1[: tree.num_nodes]))
