@@ -3,8 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from seqkern._types import Activation
-from seqkern.convert._shared import check_shape, hidden_size, listing, reset_first, to_array
+from seqkern.convert._shared import (
+    check_shape,
+    hidden_size,
+    listing,
+    reset_first,
+    to_array,
+    to_flag,
+)
 from seqkern.recurrent import GRU, GRUStack
 
 _ACTIVATIONS: dict[str | None, Activation] = {
@@ -38,7 +47,8 @@ def from_keras(source: Any, **options: Any) -> GRU | GRUStack:
     ----------
     source : keras.Layer or list of array_like
         A built ``GRU``, ``GRUCell``, ``RNN(GRUCell)`` or ``Bidirectional`` layer, or its
-        ``get_weights()``.
+        ``get_weights()``: an (E, 3H) kernel, an (H, 3H) recurrent kernel and perhaps a (3H,) or
+        (2, 3H) bias, for each direction.
     **options
         With a list, the layer's options by their Keras names, with Keras 3's defaults; a bias's
         shape settles `reset_after`. With a layer, only ``stateful=False``, by which you agree to
@@ -93,7 +103,7 @@ def _convert_layer(layer: Any, options: Mapping[str, Any]) -> GRU:
 
 
 def _pair(forward: GRU, backward: GRU, merge_mode: object) -> GRUStack:
-    if merge_mode != "concat":
+    if str(merge_mode) != "concat":
         raise ValueError(
             f"merge_mode={merge_mode!r} is not supported, only 'concat'; "
             "convert forward_layer and backward_layer apart, and merge their results"
@@ -113,7 +123,7 @@ def _activation(options: Mapping[str, Any], name: str, default: str) -> Activati
 def _convert(weights: Sequence[Any], options: Mapping[str, Any]) -> GRU:
     if unknown := options.keys() - _HONOURED - _IRRELEVANT:
         raise ValueError(f"unsupported options for a Keras GRU: {listing(sorted(unknown))}")
-    if options.get("stateful"):
+    if to_flag(options.get("stateful", False), "stateful"):
         raise ValueError(
             "stateful=True is not supported, since a seqkern GRU keeps no state; "
             "convert with stateful=False, and pass each call's h as the next one's h0"
@@ -133,12 +143,12 @@ def _convert(weights: Sequence[Any], options: Mapping[str, Any]) -> GRU:
         check_shape(bias[0], "bias", *([2] if shown["reset_after"] else []), 3 * hidden)
         biases = list(bias[0].reshape(-1, 3 * hidden))
     for name, value in shown.items():
-        if options.get(name, value) != value:
+        if not np.array_equal(options.get(name, value), value):
             raise ValueError(f"{name}={options[name]!r}, but the weights show {name}={value}")
     return GRU(
         *map(reset_first, [kernel.T, recurrent.T, *biases]),
         reset_after=options.get("reset_after", shown.get("reset_after", True)),
         gate_activation=_activation(options, "recurrent_activation", "sigmoid"),
         activation=_activation(options, "activation", "tanh"),
-        reverse=options.get("go_backwards", False),
+        reverse=to_flag(options.get("go_backwards", False), "go_backwards"),
     )

@@ -10,7 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern._types import Activation, Array
-from seqkern.convert._shared import check_shape, errors_in, hidden_size, reset_first, to_array
+from seqkern.convert._shared import (
+    check_shape,
+    errors_in,
+    hidden_size,
+    reset_first,
+    to_array,
+    to_flag,
+)
 from seqkern.recurrent import GRU
 
 # By their numbers in Paddle's VarType.
@@ -61,18 +68,16 @@ def from_paddle(
     # The memory holds an (H, 2H) matrix for update and reset, then an (H, H) one.
     gates, candidate = np.split(packed.ravel(), [2 * hidden * hidden])
     recurrent = np.hstack([gates.reshape(hidden, -1), candidate.reshape(hidden, -1)])
-    if origin_mode not in (False, True):
-        raise ValueError(f"origin_mode must be True or False, not {origin_mode!r}")
     return GRU(
         reset_first(fc.T),
         reset_first(recurrent.T),
         _bias(fc_bias, "fc_bias", hidden),
         _bias(bias, "bias", hidden),
         reset_after=False,
-        update_keeps_state=origin_mode,
+        update_keeps_state=to_flag(origin_mode, "origin_mode"),
         gate_activation=_activation(gate_activation),
         activation=_activation(activation),
-        reverse=is_reverse,
+        reverse=to_flag(is_reverse, "is_reverse"),
     )
 
 

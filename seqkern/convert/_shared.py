@@ -12,7 +12,7 @@ from seqkern.trees import CodeTree
 
 # Enough names to recognise a model by, and few enough to read.
 _MOST_LISTED = 12
-_OTHER_CELLS = {1: "a plain RNN", 4: "an LSTM"}
+_OTHER_CELLS: dict[float, str] = {1: ", as in a plain RNN", 4: ", as in an LSTM"}
 
 
 class TreeModel(NamedTuple):
@@ -34,7 +34,18 @@ def to_array(value: Any, name: str) -> Array:
     if is_instance(value, "torch", "Tensor"):
         narrow = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if narrow else value).numpy(force=True)
-    return np.asarray(value)
+    with errors_in(name):
+        array = np.asarray(value)
+    if not np.can_cast(array.dtype, float, "same_kind"):
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def to_flag(value: Any, name: str) -> bool:
+    """GRU checks its flags too, but under names that the caller did not use."""
+    if np.ndim(value) or value not in (False, True):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def reset_first(array: Array) -> Array:
@@ -61,9 +72,8 @@ def hidden_size(recurrent: Array, name: str, gate_axis: int) -> int:
     hidden = recurrent.shape[1 - gate_axis]
     gates = recurrent.shape[gate_axis] / hidden if hidden else 0
     if gates != 3:
-        cell = next((cell for count, cell in _OTHER_CELLS.items() if count == gates), None)
         raise ValueError(
-            f"{name} has shape {recurrent.shape}{f', as in {cell}' if cell else ''}; "
+            f"{name} has shape {recurrent.shape}{_OTHER_CELLS.get(gates, '')}; "
             f"a GRU's is ({', '.join(shape)})"
         )
     return int(hidden)

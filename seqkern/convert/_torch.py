@@ -19,6 +19,7 @@ def from_torch(source: Any, prefix: str = "") -> GRUStack:
     source : torch.nn.Module or mapping
         An ``nn.GRU``, an ``nn.GRUCell``, a module that holds one, or a mapping of their parameter
         names to arrays: a state dict, or what ``np.load`` or safetensors' ``load_file`` returns.
+        The weights are (3H, E) and (3H, H), and the biases (3H,).
     prefix : str
         What comes before the GRU's parameter names, such as ``"encoder.rnn"``.
 
@@ -39,6 +40,8 @@ def from_torch(source: Any, prefix: str = "") -> GRUStack:
             f"source must be a PyTorch module or a mapping of names to arrays, not "
             f"{type(source).__name__}; load a file first, with torch.load, np.load or safetensors"
         )
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, not {prefix!r}")
     prefix = _find_prefix(source, prefix)
     names = {
         key.removeprefix(prefix)
