@@ -29,11 +29,15 @@ def as_tensor(array: Array | Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def wants_gradients(inputs: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+
+
 def differentiable(
     kernel: Kernel, dtype: torch.dtype, *inputs: Tensor | None
 ) -> tuple[Tensor, ...]:
     """Run a kernel, under autograd if any input needs a gradient."""
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs):
+    if wants_gradients(inputs):
         return tuple(_Kernel.apply(kernel, dtype, *inputs))  # type: ignore[no-untyped-call]
     outputs, _ = kernel([as_array(tensor) for tensor in inputs], False)
     return tuple([as_tensor(output, dtype) for output in outputs])

@@ -61,7 +61,31 @@ class GRU(torch.nn.GRU):
         *,
         offsets: ArrayLike | Tensor | None = None,
     ) -> tuple[Any, Tensor]:
-        """Return the output, arranged like `input`, and the last states."""
+        """Run over whole sequences. D is 2 if the module is bidirectional, else 1.
+
+        Parameters
+        ----------
+        input : (T, B, E), (T, E) or (rows, E) Tensor, or PackedSequence
+            With ``batch_first``, (B, T, E) in place of (T, B, E).
+        hx : (layers * D, B, H) Tensor, optional
+            The first states, zeros by default. For a (T, E) `input`, (layers * D, H).
+        offsets : (B + 1,) Tensor or array_like of int, optional
+            Makes `input` the (rows, E) values of a ragged batch.
+
+        Returns
+        -------
+        output : Tensor or PackedSequence
+            Arranged like `input`, with rows of width D * H.
+        h_n : (layers * D, B, H) Tensor, or (layers * D, H) for a (T, E) `input`
+
+        Examples
+        --------
+        >>> import torch, seqkern.torch
+        >>> gru = seqkern.torch.GRU(8, 16, batch_first=True)
+        >>> output, h_n = gru(torch.randn(3, 5, 8), torch.zeros(1, 3, 16))
+        >>> output.shape, h_n.shape
+        (torch.Size([3, 5, 16]), torch.Size([1, 3, 16]))
+        """
         if isinstance(input, PackedSequence):
             if offsets is not None:
                 raise ValueError("give a PackedSequence or offsets, not both")
@@ -71,11 +95,16 @@ class GRU(torch.nn.GRU):
             y, h = self._run(data, hx, _core.time_major_offsets(batch_sizes.numpy()))
             return PackedSequence(y, batch_sizes, order, ranks), self.permute_hidden(h, ranks)
         if offsets is not None:
+            if input.dim() != 2:
+                raise ValueError(
+                    f"input must have shape (rows, {self.input_size}) when offsets are given, "
+                    f"not {tuple(input.shape)}"
+                )
             self.check_input(input[None], None)
             return self._run(input, hx, as_array(offsets))
         if input.dim() == 2:
             batch_of_one = input.unsqueeze(0 if self.batch_first else 1)
-            self._check(batch_of_one, hx if hx is None else hx[:, None])
+            self._check(batch_of_one, hx if hx is None else torch.atleast_1d(hx)[:, None])
             return self._run(input, hx, None)
         if input.dim() != 3:
             raise ValueError(f"input must have 2 or 3 axes, not the shape {tuple(input.shape)}")

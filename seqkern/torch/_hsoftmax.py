@@ -9,7 +9,14 @@ from torch import Tensor
 from seqkern import hsoftmax
 from seqkern._types import Array
 from seqkern.indexing import SparseRows
-from seqkern.torch._bridge import Backward, Gradients, as_array, as_tensor, differentiable
+from seqkern.torch._bridge import (
+    Backward,
+    Gradients,
+    as_array,
+    as_tensor,
+    differentiable,
+    wants_gradients,
+)
 from seqkern.trees import CodeTree, _tables_of
 
 
@@ -58,13 +65,40 @@ class HierarchicalSoftmax(torch.nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw the parameters as ``torch.nn.Linear`` does."""
+        """Draw the parameters as ``torch.nn.Linear`` does, within ``in_features ** -0.5`` of zero.
+
+        Examples
+        --------
+        >>> import torch, seqkern.torch
+        >>> output = seqkern.torch.HierarchicalSoftmax(16, sk.CodeTree.balanced(4))
+        >>> _ = torch.nn.init.ones_(output.weight)
+        >>> output.reset_parameters()
+        >>> bool(output.weight.abs().max() <= 0.25)
+        True
+        """
         bound = max(1, self.in_features) ** -0.5
         for parameter in self.parameters():
             torch.nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, labels: Tensor | ArrayLike) -> Tensor:
-        """Return the (N,) negative log-likelihoods of `labels`, given (N, in_features) rows."""
+        """Compute each sample's negative log-likelihood.
+
+        Parameters
+        ----------
+        x : (N, in_features) Tensor
+        labels : (N,) or (N, 1) Tensor or array_like of int
+
+        Returns
+        -------
+        (N,) Tensor
+
+        Examples
+        --------
+        >>> import torch, seqkern.torch
+        >>> output = seqkern.torch.HierarchicalSoftmax(16, sk.CodeTree.balanced(4), bias=False)
+        >>> output(torch.zeros(2, 16), torch.tensor([3, 0])).detach().neg().exp()
+        tensor([0.2500, 0.2500])
+        """
         paths, sparse = self.tree.paths(as_array(labels)), self.sparse
 
         def kernel(arrays: list[Any], training: bool) -> tuple[list[Array], Backward | None]:
@@ -81,10 +115,26 @@ class HierarchicalSoftmax(torch.nn.Module):
 
             return [loss], backward
 
-        return differentiable(kernel, self.weight.dtype, x, self.weight, self.bias)[0]
+        return differentiable(kernel, self.weight.dtype, *self._inputs(x))[0]
 
     def log_probs(self, x: Tensor) -> Tensor:
-        """Return the (N, classes) log-probabilities of all classes."""
+        """Compute the log-probabilities of all classes. Their gradients are never sparse.
+
+        Parameters
+        ----------
+        x : (N, in_features) Tensor
+
+        Returns
+        -------
+        (N, classes) Tensor
+
+        Examples
+        --------
+        >>> import torch, seqkern.torch
+        >>> output = seqkern.torch.HierarchicalSoftmax(16, sk.CodeTree.balanced(4), bias=False)
+        >>> output.log_probs(torch.zeros(1, 16)).detach().exp()
+        tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
+        """
 
         def kernel(arrays: list[Any], _: bool) -> tuple[list[Array], Backward]:
             def backward(grads: list[Array | None], _: tuple[bool, ...]) -> Gradients:
@@ -94,20 +144,55 @@ class HierarchicalSoftmax(torch.nn.Module):
 
             return [hsoftmax.log_probs(arrays[0], self.tree, *arrays[1:])], backward
 
-        return differentiable(kernel, self.weight.dtype, x, self.weight, self.bias)[0]
+        return differentiable(kernel, self.weight.dtype, *self._inputs(x))[0]
 
     def topk(self, x: Tensor, k: int = 1) -> TopK:
-        """Return the labels and log-probabilities of each row's `k` likeliest classes."""
-        arrays = as_array(x), self.tree, as_array(self.weight), as_array(self.bias)
-        labels, log_probs = hsoftmax.topk(*arrays, k=k)
+        """Find each sample's likeliest classes, best first, as `seqkern.hsoftmax.topk` does.
+
+        Parameters
+        ----------
+        x : (N, in_features) Tensor
+        k : int
+            From 1 to the number of classes.
+
+        Returns
+        -------
+        labels : (N, k) int64 Tensor
+        log_probs : (N, k) Tensor
+
+        Examples
+        --------
+        >>> import torch, seqkern.torch
+        >>> output = seqkern.torch.HierarchicalSoftmax(16, sk.CodeTree.balanced(4))
+        >>> x = torch.randn(3, 16)
+        >>> labels, log_probs = output.topk(x, k=2)
+        >>> labels.shape, torch.allclose(log_probs, output.log_probs(x).topk(2).values)
+        (torch.Size([3, 2]), True)
+        """
+        rows, weight, bias = map(as_array, self._inputs(x))
+        labels, log_probs = hsoftmax.topk(rows, self.tree, weight, bias, k=k)
         found = as_tensor(log_probs, self.weight.dtype)
-        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
+        if wants_gradients(self._inputs(x)):
             # The search's own values, with the gradients of the loss.
             losses = self.forward(x.repeat_interleave(k, 0), labels.clip(0).ravel()).view(-1, k)
             found = found + (losses.detach() - losses).nan_to_num(0)
         return TopK(torch.from_numpy(labels), found)
 
+    def _inputs(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+        return x, self.weight, self.bias
+
     def extra_repr(self) -> str:
+        """Give the constructor's arguments, for the module's ``repr``.
+
+        Examples
+        --------
+        >>> import torch, seqkern.torch
+        >>> output = seqkern.torch.HierarchicalSoftmax(16, sk.CodeTree.balanced(4))
+        >>> output.extra_repr()
+        '16, CodeTree(num_classes=4, depth=2), bias=True, sparse=False'
+        """
         return (
             f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
         )
