@@ -8,6 +8,7 @@ import numpy as np
 
 import seqkern as sk
 from reference import gru as gru_reference
+from reference import layouts
 from reference import trees as tree_reference
 from support import random_gru, random_stack
 
@@ -102,6 +103,10 @@ def indexing_calls(rng, real, size):
     def along(index):
         return (*[slice(None)] * axis, index.ravel())
 
+    def sparse_sums(grad, index):
+        rows = np.unique(index % shape[0])
+        return rows, added(np.zeros(shape), index.ravel(), grad)[rows]
+
     def leading(array, index):
         whole = np.broadcast_to(0, index.shape[:-1])
         return array[None], (whole, *np.moveaxis(index, -1, 0))
@@ -121,6 +126,11 @@ def indexing_calls(rng, real, size):
             lambda grad, index: sk.gather_grad(grad, index, shape, axis),
             lambda grad, index: added(np.zeros(shape), along(index), grad),
             {"grad": real(*picked), "index": index},
+        ),
+        "sparse gather_grad": Call(
+            lambda grad, index: sk.gather_grad(grad, index, shape, sparse=True),
+            sparse_sums,
+            {"grad": real(count, *shape[1:]), "index": pairs[:, 0] - shape[0] * axis},
         ),
         "gather_nd_grad": Call(
             lambda grad, index: sk.gather_nd_grad(grad, index, shape),
@@ -250,6 +260,7 @@ def tree_calls(rng, real, size):
     model, tmat = {"x": x, "weight": weight, "bias": bias}, real(count, paths.width)
     pairs = tree_reference.as_pairs(paths)
     entries = [(i, j, *pair) for i, path in enumerate(pairs) for j, pair in enumerate(path)]
+    touched = sorted({node for _, _, node, _ in entries})
 
     def scores(x, weight, bias):
         return tree_reference.log_probs(x.reshape(len(x), weight.shape[1]), tree, weight, bias)
@@ -258,6 +269,14 @@ def tree_calls(rng, real, size):
         loss, backward = sk.hsoftmax.vjp(x, paths, weight, bias)
         grad_x, grad_weight, grad_bias = backward(grad)
         return loss, grad_x, grad_weight, grad_bias.ravel()
+
+    def dense_vjp(x, weight, bias, grad):
+        grad = np.broadcast_to(grad.ravel(), count)
+        return tree_reference.loss_and_gradients(x, paths, weight, bias, grad)
+
+    def sparse_vjp(x, weight, bias, grad):
+        gradients = sk.hsoftmax.vjp(x, paths, weight, bias).backward(grad, sparse=True)
+        return gradients.weight.values, gradients.bias.values.ravel()
 
     def in_place(function, formula, target, **inputs):
         def reference(target, **inputs):
@@ -297,11 +316,10 @@ def tree_calls(rng, real, size):
             lambda labels, **given: -scores(**given)[np.arange(labels.size), labels.ravel()],
             model | {"labels": labels},
         ),
-        "hsoftmax.vjp": Call(
-            vjp,
-            lambda x, weight, bias, grad: tree_reference.loss_and_gradients(
-                x, paths, weight, bias, np.broadcast_to(grad.ravel(), count)
-            ),
+        "hsoftmax.vjp": Call(vjp, dense_vjp, model | {"grad": real(count)}),
+        "sparse hsoftmax.vjp": Call(
+            sparse_vjp,
+            lambda **given: [each[touched] for each in dense_vjp(**given)[2:]],
             model | {"grad": real(count)},
         ),
         "log_probs": Call(lambda **given: sk.hsoftmax.log_probs(tree=tree, **given), scores, model),
@@ -334,6 +352,15 @@ def tree_calls(rng, real, size):
             tmat=tmat,
             x=x,
         ),
+        "sparse mul_grad_weight": in_place(
+            lambda target, paths, **given: bitcode.mul_grad_weight(
+                sk.SparseRows(touched, target), paths, **given
+            ),
+            lambda i, j, n, _, tmat, x: (touched.index(n), float(tmat[i, j]) * x[i].astype(float)),
+            weight[touched],
+            tmat=tmat,
+            x=x,
+        ),
         "mul_grad_error": in_place(
             bitcode.mul_grad_error,
             lambda i, j, n, _, tmat, weight: (i, float(tmat[i, j]) * weight[n].astype(float)),
@@ -342,6 +369,40 @@ def tree_calls(rng, real, size):
             weight=weight,
         ),
         "sum": Call(lambda tmat: bitcode.sum(tmat, paths), bit_sums, {"tmat": tmat}),
+    }
+
+
+def convert_calls(rng, real, size):
+    inputs, hidden, convert = size(1), size(1), sk.convert
+    batch = real(4, inputs), [0, 3, 4]
+
+    def arrays(**shapes):
+        return {name: real(*shape) / 4 for name, shape in shapes.items()}
+
+    gates, biases = 3 * hidden, [(3 * hidden,), (2, 3 * hidden)]
+    return {
+        "from_torch": Call(
+            lambda **given: convert.from_torch(given)(*batch).y,
+            lambda **given: layouts.torch_gru(*batch, **given),
+            arrays(
+                weight_ih=(gates, inputs),
+                weight_hh=(gates, hidden),
+                bias_ih=(gates,),
+                bias_hh=(gates,),
+            ),
+        ),
+        "from_keras": Call(
+            lambda **given: convert.from_keras(list(given.values()))(*batch).y,
+            lambda **given: layouts.keras_gru(*batch, **given),
+            arrays(kernel=(inputs, gates), recurrent=(hidden, gates), bias=biases[rng.integers(2)]),
+        ),
+        "from_paddle": Call(
+            lambda **given: convert.from_paddle(**given)(*batch).y,
+            lambda **given: layouts.paddle_gru(*batch, **given),
+            arrays(
+                weight=(hidden, gates), bias=(1, gates), fc_weight=(inputs, gates), fc_bias=(gates,)
+            ),
+        ),
     }
 
 
@@ -354,4 +415,4 @@ def calls_of(family, rng):
     )
 
 
-FAMILIES = [layout_calls, indexing_calls, gru_calls, tree_calls]
+FAMILIES = [layout_calls, indexing_calls, gru_calls, tree_calls, convert_calls]

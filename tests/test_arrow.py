@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -35,6 +37,64 @@ def test_slices_and_chunks(rng, lengths, kind, row_shape, dtype, chunks):
         assert (batch.values.dtype, batch.values.shape[1:]) == (dtype, row_shape)
         assert batch.offsets.dtype == np.int64
         assert lists_of(batch) == column.to_pylist()
+
+
+@given(seeds, st.sampled_from(["ListViewArray", "LargeListViewArray"]), st.integers(0, 9))
+def test_views_may_overlap_and_come_in_any_order(rng, kind, count):
+    values, (starts, sizes) = rng.random((12, 2)), rng.integers(0, 6, (2, count))
+    rows = pa.FixedSizeListArray.from_arrays(pa.array([0.0, 0, *values.flat]), 2)[1:]
+    column = getattr(pa, kind).from_arrays(starts, sizes, rows)
+    expected = [values[start:][:size].tolist() for start, size in zip(starts, sizes, strict=True)]
+    assert lists_of(sk.from_arrow(column)) == expected
+
+
+NUMBERS = [(pa.bool_(), True), (pa.uint64(), 2**64 - 1), (pa.int8(), -3), (pa.float64(), 0.1)]
+NUMBERS += [(pa.float16(), np.float16(0.5)), (pa.null(), None)]
+OTHERS = [(pa.string(), "1"), (pa.binary(1), b"1"), (pa.date32(), 1), (pa.duration("s"), 1)]
+OTHERS += [(pa.decimal128(3), 1), (pa.struct({"a": pa.int8()}), {"a": 1})]
+OTHERS += [(pa.map_(pa.int8(), pa.int8()), [(1, 1)]), (pa.dictionary("int8", "string"), "1")]
+# A number stands for a list of that fixed size.
+list_kinds = st.sampled_from([pa.list_, pa.large_list, pa.list_view, pa.large_list_view, 0, 2])
+
+
+def has_null(value):
+    return value is None or (isinstance(value, list) and any(map(has_null, value)))
+
+
+@given(
+    seeds,
+    st.sampled_from(NUMBERS * 4 + OTHERS),
+    st.lists(list_kinds, max_size=3)
+    | st.tuples(list_kinds, st.integers(0, 3))
+    | st.tuples(list_kinds, st.integers(1, 3), st.integers(1, 3)),
+    st.sampled_from([0, 0.02, 0.2]),
+)
+def test_any_column_gives_its_lists_or_is_refused(rng, entry, kinds, null_rate):
+    def draw(kinds):
+        if rng.random() < null_rate:
+            return None
+        if not kinds:
+            return entry[1]
+        size = rng.integers(4) if callable(kinds[0]) else kinds[0]
+        return [draw(kinds[1:]) for _ in range(size)]
+
+    column_type = entry[0]
+    for kind in reversed(kinds):
+        column_type = kind(column_type) if callable(kind) else pa.list_(column_type, kind)
+    items, (first, cut, stop) = [draw(kinds) for _ in range(9)], np.sort(rng.integers(0, 10, 3))
+    whole, items = pa.array(items, column_type), items[first:stop]
+    for column in (whole[first:stop], pa.chunked_array([whole[first:cut], whole[cut:stop]])):
+        if entry in OTHERS or not kinds or any(map(callable, kinds[1:])):
+            with pytest.raises(TypeError, match=r"^array (must|has type)"):
+                sk.from_arrow(column)
+        elif has_null(items):
+            with pytest.raises(ValueError, match=r"array\[\d+\] .* null") as caught:
+                sk.from_arrow(column)
+            index, *row = map(int, re.findall(r"\d+", str(caught.value)))
+            assert has_null(items[index][row[0]]) if row else items[index] is None
+        else:
+            batch = sk.from_arrow(column)
+            assert (lists_of(batch), batch.values.shape[1:]) == (items, tuple(kinds[1:]))
 
 
 @pytest.mark.parametrize("kind", [pa.ListArray, pa.LargeListArray])

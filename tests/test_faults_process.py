@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import seqkern as sk
 from support import assert_close, assert_same, optional, random_stack, run_code, same_bits
@@ -113,6 +115,21 @@ def test_children_keep_their_threads_where_that_is_safe():
 def test_far_more_threads_than_cores_or_than_openmp_grants(environment, threads):
     result = run("work(None); import seqkern; print(seqkern.get_num_threads())", **environment)
     assert int(result.stdout) == threads
+
+
+@needs_openmp
+@given(
+    st.integers(-2, 1026) | st.sampled_from([1, 1024, 1025, 2**32 + 1]),
+    st.sampled_from([int, np.int64, np.array, float, bool, str, np.atleast_1d]),
+)
+def test_a_thread_count_is_kept_or_refused(count, kind):
+    sk.set_num_threads(expected := 3)
+    if kind in (int, np.int64, np.array) and 1 <= count <= 1024:
+        sk.set_num_threads(kind(expected := count))
+    else:
+        with pytest.raises(ValueError if kind in (int, np.int64, np.array) else TypeError):
+            sk.set_num_threads(kind(count))
+    assert sk.get_num_threads() == sk.info()["threads"] == expected
 
 
 @same_bits

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import seqkern as sk
 from reference.trees import as_pairs, balanced_path, fasttext_paths, huffman_cost
-from support import seeds
+from support import disguises, seeds
 
 counts = st.lists(st.integers(0, 6) | st.integers(0, 2**44), min_size=1, max_size=60)
 
@@ -38,17 +38,96 @@ def test_huffman_numbers_descending_counts_as_fasttext_does(counts):
     assert all_pairs(sk.CodeTree.huffman(counts)) == fasttext_paths(counts)
 
 
-@given(seeds, counts, st.booleans())
-def test_from_paths_rebuilds_any_tree(rng, counts, root_first):
-    numbers = rng.permutation(len(counts) - 1).tolist()
-    expected = [
-        [(numbers[n], b) for n, b in path] for path in all_pairs(sk.CodeTree.huffman(counts))
+def grow_tree(rng, classes):
+    """Each class's (node, bit) pairs, root first, in a tree of any shape and numbering."""
+    paths = [[]]
+    for node in rng.permutation(classes - 1).tolist():
+        above = paths.pop(rng.choice([-1, rng.integers(len(paths))]))
+        paths += [[*above, (node, 0)], [*above, (node, 1)]]
+    return [paths[label] for label in rng.permutation(classes)]
+
+
+def is_tree(paths):
+    """Whether root-first paths make one full binary tree, with the nodes 0 to classes - 2."""
+    nodes = []
+
+    def is_subtree(paths):
+        if not all(paths):
+            return paths == [[]]
+        nodes.append(node := paths[0][0][0])
+        sides = [[path[1:] for path in paths if path[0] == (node, bit)] for bit in (0, 1)]
+        return all(sides) and sum(map(len, sides)) == len(paths) and all(map(is_subtree, sides))
+
+    return bool(paths) and is_subtree(paths) and sorted(nodes) == list(range(len(paths) - 1))
+
+
+def forms_of(rng, paths):
+    """Pairs of nodes and bits, in each form that from_paths takes."""
+    lists = [[[pair[side] for pair in path] for path in paths] for side in (0, 1)]
+    width = max(map(len, paths), default=0) + rng.integers(1, 3)
+    # Only the first negative node ends a path, and what follows it means nothing.
+    padded = [
+        [[*path, -1, *rng.integers(-2, 3, width - len(path) - 1).tolist()] for path in each]
+        for each in lists
     ]
-    ordered = [path[:: -1 if root_first else 1] for path in expected]
-    lists = [[[pair[side] for pair in path] for path in ordered] for side in (0, 1)]
-    tables = [sk.pad(*sk.concat(each), fill=-1) for each in lists]
-    for arguments in (lists, tables, [table.tolist() for table in tables]):
-        assert all_pairs(sk.CodeTree.from_paths(*arguments)) == expected
+    kind = rng.choice(["i1", "i2", "i4", "i8"])
+    tables = [np.array(each, kind).reshape(len(paths), width) for each in padded]
+    yield from (lists, padded, tables, (padded[0], tables[1]))
+    yield [tuple(np.array(path, kind) for path in each) for each in lists]
+    if paths:
+        yield [list(disguises(table).values())[rng.integers(8)] for table in tables]
+    if all(bit in (0, 1) for path in lists[1] for bit in path):
+        yield [np.array(path, np.uint64) for path in lists[0]], [np.bool_(p) for p in lists[1]]
+        yield tables[0], tables[1] == 1
+
+
+@given(seeds, st.integers(1, 60), st.sampled_from([1, -1]))
+def test_from_paths_rebuilds_any_tree(rng, classes, order):
+    paths = grow_tree(rng, classes)
+    for arguments in forms_of(rng, [path[::order] for path in paths]):
+        assert all_pairs(sk.CodeTree.from_paths(*arguments)) == [path[::-1] for path in paths]
+
+
+@given(seeds, st.integers(1, 6), st.sampled_from([1, -1]), st.integers(1, 3), st.data())
+def test_from_paths_takes_edited_paths_only_if_they_form_a_tree(rng, classes, order, edits, data):
+    paths = [path[::order] for path in grow_tree(rng, classes)]
+    pairs = st.tuples(st.integers(0, classes), st.sampled_from([0, 1, 0, 1, 2, -1]))
+    for _ in range(edits):
+        edit = data.draw(st.sampled_from(["splice", "reverse", "copy", "drop", "renumber"]))
+        path = paths[rng.integers(len(paths))] if paths else []
+        if edit == "splice":
+            place = rng.integers(len(path) + 1)
+            path[place : place + rng.integers(2)] = data.draw(st.lists(pairs, max_size=1))
+        elif edit == "reverse":
+            path.reverse()
+        elif edit == "copy":
+            paths.append(list(path))
+        elif edit == "drop":
+            paths = [other for other in paths if other is not path]
+        else:
+            old, new = rng.integers(0, classes, 2).tolist()
+            paths = [[(new if n == old else n, bit) for n, bit in each] for each in paths]
+    trees = list(filter(is_tree, [paths, [path[::-1] for path in paths]]))
+    for arguments in forms_of(rng, paths):
+        if trees:
+            assert all_pairs(sk.CodeTree.from_paths(*arguments)) == [p[::-1] for p in trees[0]]
+        else:
+            with pytest.raises((ValueError, IndexError), match=r"node|path|bits"):
+                sk.CodeTree.from_paths(*arguments)
+
+
+@given(st.data())
+def test_from_paths_refuses_other_shapes_and_types(data):
+    arguments = [[[1, -1], [1, 0], [1, 0]], [[0, -1], [1, 0], [1, 1]]]
+    side, junk = data.draw(st.integers(0, 1)), [None, "1", 1.5, 1j, [[1]], [], 2**64]
+    holder, place = arguments, side
+    for index in data.draw(st.sampled_from([(), (1,), (2, 0)])):
+        holder, place = holder[place], index
+    holder[place] = data.draw(st.sampled_from(junk))
+    if data.draw(st.booleans()):
+        arguments[1 - side] = np.array(arguments[1 - side])
+    with pytest.raises((TypeError, ValueError, IndexError), match=r"node|bits"):
+        sk.CodeTree.from_paths(*arguments)
 
 
 @pytest.mark.parametrize(
