@@ -6,6 +6,8 @@ import gc
 import os
 import sys
 import tracemalloc
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,48 +16,117 @@ import seqkern as sk
 from public_calls import FAMILIES, calls_of
 from reference import gru as reference
 from support import assert_close, assert_same, random_batch, random_gru, random_stack, run_code
+from test_faults_interrupt import delay_in_stopping
 
 unchecked = pytest.mark.skipif(
     os.environ.get("SEQKERN_CHECKED") == "1", reason="AddressSanitizer has its own allocator"
 )
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's memory accounting")
+needs_mallinfo = pytest.mark.skipif(
+    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"),
+    reason="needs glibc's count of allocated bytes",
+)
+# Otherwise glibc counts the freed blocks in its per-thread cache as allocated.
+EXACT_MALLOC = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def usage_meter(watched):
+    """A function that counts malloc's bytes, Python's objects, and references to `watched`."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    gc.freeze()  # keeps the collections short
+
+    def usage():
+        gc.collect()
+        # The interpreter keeps up to thousands of attribute names for a while.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+        counts = mallinfo().counts
+        mapped, in_heap = counts[4], counts[7]
+        return mapped + in_heap, sys.getallocatedblocks(), sum(map(sys.getrefcount, watched))
+
+    return usage
+
+
+def assert_no_leak_in(calls, watched):
+    """For slow calls. Caches grow now and then, but a leak grows with every call."""
+    usage, readings = usage_meter(watched), np.zeros((6, 3), int)
+    for number, call in enumerate(calls):
+        for count in range(len(readings)):
+            call()
+            readings[count] = usage()
+            if count and (np.diff(readings[: count + 1], axis=0) <= 0).any(0).all():
+                break
+        else:
+            pytest.fail(f"call {number} leaks: {np.diff(readings, axis=0)}")
+
+
+def exceed_a_memory_cap():
+    import resource
+
+    def zeros(*shape):
+        return np.zeros(shape, np.float32)
+
+    gru, x = sk.GRU(zeros(768, 1), zeros(768, 256)), zeros(10**6, 1)
+    both = sk.GRUStack([(gru, sk.GRU(*gru.weights, reverse=True))])
+    deep = sk.GRUStack([*both.layers, sk.GRU(zeros(768, 512), zeros(768, 256))])
+    ids, tree, square = np.zeros(10**6, int), sk.CodeTree.balanced(10**6), zeros(12288, 4096)
+    thin = sk.GRU(zeros(3, 10**6), zeros(3, 1))
+    backward = thin.vjp(zeros(128, 10**6)).backward
+    expected = gru(x[:2000].reshape(200, 10, 1) + 1).y
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 300 * 2**20,) * 2)
+    calls = [
+        lambda: gru(x),
+        lambda: gru.vjp(x[: 10**5]),
+        lambda: gru.with_embedding(x),
+        lambda: deep.final_state(x),
+        lambda: thin.final_state(np.broadcast_to(x.T, (128, 10**6))),
+        lambda: sk.GRU(zeros(12288, 1), square),
+        lambda: sk.GRU(zeros(3, 2 * 10**7), zeros(3, 1)),
+        backward,
+        lambda: sk.gather(square, ids),
+        lambda: sk.gather_grad(x[:1, 0], [0], [10**9]),
+        lambda: sk.pad(x, np.r_[0, 500_000 : 10**6 + 1]),
+        lambda: sk.hsoftmax.log_probs(x, tree, x),
+        lambda: sk.hsoftmax.topk(x, tree, x, k=1000),
+        lambda: sk.CodeTree.balanced(2**60).paths(ids),
+    ]
+
+    def fail(call):
+        with pytest.raises(MemoryError):
+            call()
+        assert (gru(x[:2000].reshape(200, 10, 1) + 1).y == expected).all()
+
+    assert_no_leak_in([partial(fail, call) for call in calls], [x, ids, square, gru, tree])
+
+
+def interrupt_long_calls():
+    rng = np.random.default_rng(0)
+    gru, stack = random_gru(rng, 1, 256), random_stack(rng, ["both"] * 2, 1, 64)
+    x, tree = np.zeros((40_000, 50, 1), np.float32), sk.CodeTree.balanced(2**12)
+    weight, rows = np.zeros((2**12, 2**12), np.float32), np.zeros((2**14, 2**12), np.float32)
+    result, backward = random_gru(rng, 1, 512).vjp(np.ones((4000, 1), np.float32))
+    calls = [
+        lambda: gru.final_state(x),
+        lambda: gru.vjp(x.reshape(-1, 1)[: 10**5]),
+        lambda: stack.final_state(x),
+        lambda: backward(*result),
+        lambda: sk.hsoftmax.log_probs(rows, tree, weight),
+        lambda: sk.hsoftmax.topk(rows, tree, weight),
+    ]
+    watched = [x, weight, rows, *result, gru, stack, tree]
+    assert_no_leak_in([partial(delay_in_stopping, call, 0.005) for call in calls], watched)
 
 
 @unchecked
-@needs_linux
-def test_what_exceeds_a_memory_cap_is_a_memory_error():
-    run_code("""
-        import resource, numpy as np, pytest, seqkern as sk
-        zeros = lambda *shape: np.zeros(shape, np.float32)
-        gru, x = sk.GRU(zeros(768, 1), zeros(768, 256)), zeros(10**6, 1)
-        both = sk.GRUStack([(gru, sk.GRU(*gru.weights, reverse=True))])
-        deep = sk.GRUStack([*both.layers, sk.GRU(zeros(768, 512), zeros(768, 256))])
-        ids, tree, square = np.zeros(10**6, int), sk.CodeTree.balanced(10**6), zeros(12288, 4096)
-        thin = sk.GRU(zeros(3, 10**6), zeros(3, 1))
-        backward = thin.vjp(zeros(128, 10**6)).backward
-        expected = gru(x[:2000].reshape(200, 10, 1) + 1).y
-        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + 300 * 2**20,) * 2)
-        for call in [
-            lambda: gru(x),
-            lambda: gru.vjp(x[:10**5]),
-            lambda: gru.with_embedding(x),
-            lambda: deep.final_state(x),
-            lambda: thin.final_state(np.broadcast_to(x.T, (128, 10**6))),
-            lambda: sk.GRU(zeros(12288, 1), square),
-            lambda: sk.GRU(zeros(3, 2 * 10**7), zeros(3, 1)),
-            backward,
-            lambda: sk.gather(square, ids),
-            lambda: sk.gather_grad(x[:1, 0], [0], [10**9]),
-            lambda: sk.pad(x, np.r_[0, 500_000 : 10**6 + 1]),
-            lambda: sk.hsoftmax.log_probs(x, tree, x),
-            lambda: sk.hsoftmax.topk(x, tree, x, k=1000),
-            lambda: sk.CodeTree.balanced(2**60).paths(ids),
-        ]:
-            with pytest.raises(MemoryError):
-                call()
-            assert (gru(x[:2000].reshape(200, 10, 1) + 1).y == expected).all()
-    """)
+@needs_mallinfo
+@pytest.mark.parametrize("failures", [exceed_a_memory_cap, interrupt_long_calls])
+def test_calls_that_run_out_of_memory_or_are_interrupted_leak_nothing(failures):
+    run_code(f"import test_faults_memory as m; m.{failures.__name__}()", **EXACT_MALLOC)
 
 
 @unchecked
@@ -86,12 +157,6 @@ def test_what_exceeds_the_address_space_is_a_memory_error(rng):
 
 def count_leaks():
     """Bytes and references that 10**5 calls leave behind, of which over half fail."""
-
-    class Mallinfo(ctypes.Structure):
-        _fields_ = [("counts", ctypes.c_size_t * 10)]
-
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Mallinfo
     calls, watched = [], [np.dtype(kind) for kind in "fdlB"]
     for family in FAMILIES:
         for call in calls_of(family, np.random.default_rng(6)).values():
@@ -100,29 +165,22 @@ def count_leaks():
                 calls.append((call.function, call.arguments | {name: array[None, None, ..., :1]}))
                 watched.append(array)
 
+    usage = usage_meter(watched)
+
     def after(count):
         for index in range(count):
             function, arguments = calls[index % len(calls)]
             with contextlib.suppress(ValueError, IndexError):
                 function(**arguments)
-        gc.collect()
-        # The interpreter keeps up to thousands of attribute names for a while.
-        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-        counts = mallinfo().counts
-        mapped, in_heap = counts[4], counts[7]
-        return np.array(
-            [mapped + in_heap, sys.getallocatedblocks(), sum(map(sys.getrefcount, watched))]
-        )
+        return np.array(usage())
 
     before = after(20 * len(calls))
     return after(10**5) - before, 10**5 // len(calls)
 
 
 @unchecked
-@needs_linux
+@needs_mallinfo
 def test_calls_leak_nothing():
-    if not hasattr(ctypes.CDLL(None), "mallinfo2"):
-        pytest.skip("needs glibc's count of allocated bytes")
     run_code("""
         from test_faults_memory import count_leaks
         (size, objects, references), repeats = count_leaks()
