@@ -31,36 +31,47 @@ def signature(thing: Any) -> str:
 
 
 def is_ours(thing: Any) -> bool:
-    return getattr(thing, "__module__", "").startswith("seqkern")
+    return str(getattr(thing, "__module__", "")).startswith("seqkern")
+
+
+def public_names(module: ModuleType) -> dict[str, Any]:
+    """The functions and classes in ``__all__``, or else the module's own public functions."""
+    functions = [
+        name
+        for name, thing in vars(module).items()
+        if inspect.isfunction(thing) and thing.__module__ == module.__name__ and name[0] != "_"
+    ]
+    things = {name: getattr(module, name) for name in getattr(module, "__all__", functions)}
+    return {name: thing for name, thing in things.items() if callable(thing)}
+
+
+def methods(cls: type) -> dict[str, Any]:
+    return {
+        name: method
+        for name, method in inspect.getmembers(cls, inspect.isroutine)
+        if is_ours(method) and (name[0] != "_" or name == "__call__")
+    }
 
 
 def members(cls: type, seen: set[Any]) -> Iterator[str]:
-    properties = []
-    for name, member in inspect.getmembers(cls):
-        if name.startswith("_") and name != "__call__":
-            continue
-        if isinstance(member, property) and is_ours(member.fget):
-            properties.append(f"- `{name}`: {docstring(member)}")
-        elif inspect.isroutine(member) and is_ours(member) and member.__doc__:
-            text = "As above." if member in seen else docstring(member)
-            seen.add(member)
-            yield f"#### `{cls.__name__}.{name}{signature(member)}`\n\n{text}"
+    for name, method in methods(cls).items():
+        text = "As above." if method in seen else docstring(method)
+        seen.add(method)
+        yield f"#### `{cls.__name__}.{name}{signature(method)}`\n\n{text}"
+    properties = [
+        f"- `{name}`: {docstring(member)}"
+        for name, member in inspect.getmembers(cls)
+        if isinstance(member, property) and is_ours(member.fget) and name[0] != "_"
+    ]
     if properties:
         yield f"#### Properties of `{cls.__name__}`\n\n" + "\n".join(properties)
 
 
 def entries(module: ModuleType) -> Iterator[str]:
-    functions = [
-        name
-        for name, thing in vars(module).items()
-        if inspect.isfunction(thing) and thing.__module__ == module.__name__
-    ]
     seen: set[Any] = set()
     yield f"## `{module.__name__}`\n\n{docstring(module)}"
-    for name in getattr(module, "__all__", functions):
-        thing = getattr(module, name)
-        if callable(thing):
-            yield f"### `{name}{signature(thing)}`\n\n{docstring(thing)}"
+    for name, thing in public_names(module).items():
+        yield f"### `{name}{signature(thing)}`\n\n{docstring(thing)}"
         if inspect.isclass(thing):
             yield from members(thing, seen)
 

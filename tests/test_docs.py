@@ -2,6 +2,7 @@
 
 import doctest
 import importlib.util
+import inspect
 import os
 import pkgutil
 import re
@@ -17,6 +18,7 @@ MODULES = [f"seqkern.{m.name}" for m in pkgutil.iter_modules(sk.__path__) if m.n
 if not importlib.util.find_spec("torch"):
     MODULES.remove("seqkern.torch")
 PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]
+GENERATOR = runpy.run_path(str(TESTS.parent / "docs/make_reference.py"))
 os.environ["KERAS_BACKEND"] = "torch"
 # Keras's get_weights() causes this on its PyTorch back end.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
@@ -27,18 +29,29 @@ def need_imports(code):
         optional(name)
 
 
+def public_things():
+    """Every public module, function, class and method."""
+    for module in map(importlib.import_module, ["seqkern", *MODULES]):
+        yield module
+        for thing in GENERATOR["public_names"](module).values():
+            yield thing
+            if inspect.isclass(thing):
+                yield from GENERATOR["methods"](thing).values()
+
+
 def docstrings():
-    finder = doctest.DocTestFinder()
-    for module in map(importlib.import_module, MODULES):
-        # A package's names may be defined in its private modules.
-        exported = [getattr(module, name) for name in getattr(module, "__all__", ())]
-        for thing in (module, *filter(callable, exported)):
-            found = finder.find(thing, extraglobs={"sk": sk, "np": np})
-            assert any(test.examples for test in found), thing
-            yield from (test for test in found if test.examples)
+    finder, names = doctest.DocTestFinder(), {"sk": sk, "np": np}
+    tests = (test for thing in public_things() for test in finder.find(thing, extraglobs=names))
+    # A function is also found through its module, under another name.
+    return list({test.docstring: test for test in tests if test.examples}.values())
 
 
-@pytest.mark.parametrize("test", list(docstrings()), ids=lambda test: test.name)
+def test_everything_public_has_an_example():
+    run = {test.docstring for test in docstrings()}
+    assert [t for t in public_things() if not inspect.ismodule(t) and t.__doc__ not in run] == []
+
+
+@pytest.mark.parametrize("test", docstrings(), ids=lambda test: test.name)
 def test_docstrings(test):
     need_imports("".join(example.source for example in test.examples))
     assert doctest.DocTestRunner().run(test).failed == 0
@@ -59,9 +72,8 @@ def test_manual(page, tmp_path, monkeypatch):
 
 def test_the_reference_is_current():
     optional("torch")
-    generator = runpy.run_path(str(TESTS.parent / "docs/make_reference.py"))
-    written = generator["PAGE"].read_text("utf-8")
-    assert written == generator["reference"](), "run python docs/make_reference.py"
+    written = GENERATOR["PAGE"].read_text("utf-8")
+    assert written == GENERATOR["reference"](), "run python docs/make_reference.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
