@@ -136,7 +136,7 @@ def _convert(weights: Sequence[Any], options: Mapping[str, Any]) -> GRU:
     kernel, recurrent, *bias = (to_array(w, f"source[{i}]") for i, w in enumerate(weights))
     hidden = hidden_size(recurrent, "recurrent_kernel", gate_axis=1)
     check_shape(kernel, "kernel", "E", 3 * hidden)
-    shown: dict[str, object] = {"units": hidden, "use_bias": bool(bias)}
+    shown: dict[str, Any] = {"units": hidden, "use_bias": bool(bias)}
     biases = []
     if bias:
         shown["reset_after"] = bias[0].ndim == 2

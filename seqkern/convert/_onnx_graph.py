@@ -62,7 +62,7 @@ class Node:
         ]
 
     def attributes(self) -> dict[str, Any]:
-        declared = onnx.defs.get_schema(self.operator).attributes
+        declared: Any = onnx.defs.get_schema(self.operator).attributes
         for given in self.proto.attribute:
             if given.name in declared and given.type != (wanted := declared[given.name].type).value:
                 kind = onnx.AttributeProto.AttributeType.Name(given.type)

@@ -104,7 +104,7 @@ class GRU(torch.nn.GRU):
             return self._run(input, hx, as_array(offsets))
         if input.dim() == 2:
             batch_of_one = input.unsqueeze(0 if self.batch_first else 1)
-            self._check(batch_of_one, hx if hx is None else torch.atleast_1d(hx)[:, None])
+            self._check(batch_of_one, hx[:, None] if hx is not None and hx.dim() else hx)
             return self._run(input, hx, None)
         if input.dim() != 3:
             raise ValueError(f"input must have 2 or 3 axes, not the shape {tuple(input.shape)}")
