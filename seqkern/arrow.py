@@ -36,11 +36,15 @@ def from_arrow(array: Any) -> Ragged:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    column = pa.chunked_array([array] if isinstance(array, pa.Array) else array)
-    row_shape, dtype = _row_layout(column.type)
+    column = array if isinstance(array, pa.Array) else pa.chunked_array(array)
+    row_shape = _row_shape(column.type)
     if column.null_count:
         raise ValueError(f"array[{_first_null(column)}] is null; drop or fill the nulls first")
-    offsets = offsets_from_lengths(pc.list_value_length(column).to_numpy())
+    if isinstance(column, pa.ListArray | pa.LargeListArray) and len(column):
+        bounds = column.offsets.to_numpy()
+        offsets = np.subtract(bounds, bounds[0], dtype=np.int64)
+    else:
+        offsets = offsets_from_lengths(pc.list_value_length(column).to_numpy())
     flat = column
     for depth in range(1 + len(row_shape)):
         flat = pc.list_flatten(flat)
@@ -48,8 +52,11 @@ def from_arrow(array: Any) -> Ragged:
             row = _first_null(flat) // np.prod(row_shape[:depth], dtype=int)
             sequence = np.searchsorted(offsets, row, side="right") - 1
             raise ValueError(f"array[{sequence}] has a null in row {row - offsets[sequence]}")
-    parts = [chunk.to_numpy(zero_copy_only=False) for chunk in flat.chunks if len(chunk)]
-    values: Array = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+    chunks = [chunk for chunk in getattr(flat, "chunks", [flat]) if len(chunk)]
+    # Lists that are all empty have Arrow's null type.
+    chunks = chunks or [pa.array([], pa.float64() if pa.types.is_null(flat.type) else flat.type)]
+    parts = [chunk.to_numpy(zero_copy_only=False) for chunk in chunks]
+    values: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return Ragged(values.reshape(offsets[-1], *row_shape), offsets)
 
 
@@ -57,8 +64,8 @@ def _first_null(column: Any) -> int:
     return int(column.is_null().index(True).as_py())
 
 
-def _row_layout(column_type: Any) -> tuple[list[int], np.dtype[Any]]:
-    """The shape and dtype of one row of a sequence."""
+def _row_shape(column_type: Any) -> list[int]:
+    """The shape of one row of a sequence. It refuses a type that is no ragged batch."""
     import pyarrow as pa
 
     lists = pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType
@@ -73,9 +80,7 @@ def _row_layout(column_type: Any) -> tuple[list[int], np.dtype[Any]]:
             f"array has type {column_type}, whose rows may differ in width; fix it with "
             "array.cast(pa.large_list(pa.list_(pa.float32(), width)))"
         )
-    # Arrow gives this type to lists that are all empty.
-    if pa.types.is_null(entry):
-        return shape, np.dtype(float)
-    if not (pa.types.is_integer(entry) or pa.types.is_floating(entry) or entry == pa.bool_()):
+    kinds = pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_null
+    if not any(is_kind(entry) for is_kind in kinds):
         raise TypeError(f"array must hold numbers, not {entry}")
-    return shape, pa.array([], entry).to_numpy(zero_copy_only=False).dtype
+    return shape
