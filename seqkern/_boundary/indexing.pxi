@@ -235,12 +235,15 @@ cdef ndarray read_updates(ndarray updates, str name, Lookup lookup):
 
 
 cdef int read_shape(Shape* shape, value) except -1:
-    cdef ndarray dims = read_integers(value, "shape", ValueError)
-    if dims.ndim > 1 or find_outside(dims, 0, INT64_MAX) >= 0:
+    sizes = value
+    if type(value) is not tuple or not all([type(size) is int for size in value]):
+        sizes = read_integers(value, "shape", ValueError)
+        sizes = sizes.reshape(-1).tolist() if sizes.ndim < 2 else None
+    if sizes is None or not all([0 <= size <= INT64_MAX for size in sizes]):
         raise ValueError(f"shape must be a sequence of sizes, none negative, not {value!r}")
     shape.ndim = 0
     total = 1
-    for size in dims.reshape(-1).tolist():
+    for size in sizes:
         append(shape, size)
         total *= size or 1
     if total > sys.maxsize:
