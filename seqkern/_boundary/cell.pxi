@@ -3,6 +3,7 @@
 cimport cython
 from libc.math cimport INFINITY
 from libc.stdlib cimport free
+from libc.string cimport memset
 
 from seqkern._loops.gru_layer cimport FEATURES, TOKENS, Layer, Weights, prepare_layer, project_table
 from seqkern._loops.matmul cimport FEW_ROWS
@@ -12,12 +13,10 @@ from seqkern._simd.table cimport FULL, SIGMOID, TANH, Activation, GateRule, Prec
 cdef tuple WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-cdef void by_gate(Strided* blocks, ndarray weight, Py_ssize_t hidden, int shift) noexcept:
-    """Describe (3 * hidden, depth) weights whose reset gate is block number `shift`."""
+cdef Strided transposed(ndarray weight, Py_ssize_t first_row) noexcept:
+    """Describe weights that have a row per output."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(weight), row = size * weight.shape[weight.ndim - 1]
-    cdef int gate
-    for gate in range(3):
-        blocks[gate] = Strided(PyArray_BYTES(weight) + (gate + shift) % 3 * hidden * row, size, row)
+    return Strided(PyArray_BYTES(weight) + first_row * row, size, row)
 
 
 cdef void bias_by_gate(const char** gates, ndarray bias) noexcept:
@@ -72,6 +71,22 @@ cdef class Cell:
         self.layer.rule.gate_activation, self.layer.rule.activation = SIGMOID, TANH
         self.layer.rule.clip, self.layer.feed = INFINITY, FEATURES
 
+    cdef void order_gates(self, Py_ssize_t hidden, int reset, int update, int candidate) noexcept:
+        """Say which block of the input weights, or of a projected row, each gate has."""
+        cdef GateRule* rule = &self.layer.rule
+        rule.hidden, rule.reset_at = hidden, reset * hidden
+        rule.update_at, rule.candidate_at = update * hidden, candidate * hidden
+
+    cdef Weights matrices(self, ndarray w, ndarray u) noexcept:
+        """Input and recurrent weights whose row blocks are both in that order, with no biases."""
+        cdef Weights weights
+        memset(&weights, 0, sizeof(weights))
+        weights.inputs, weights.input = w.shape[w.ndim - 1], transposed(w, 0)
+        weights.recurrent[0] = transposed(u, self.layer.rule.reset_at)
+        weights.recurrent[1] = transposed(u, self.layer.rule.update_at)
+        weights.recurrent[2] = transposed(u, self.layer.rule.candidate_at)
+        return weights
+
     cdef int load(self, weight_ih, weight_hh, bias_ih, bias_hh, bint copy, bint few_rows) except -1:
         """Check and prepare weights in PyTorch's layout."""
         cdef ndarray w = as_array(weight_ih, "weight_ih"), u = as_array(weight_hh, "weight_hh")
@@ -95,11 +110,9 @@ cdef class Cell:
             self.kind = NPY_FLOAT32
             kept = [None if array is None else as_type(array, NPY_FLOAT32) for array in kept]
 
-        cdef Weights weights
-        self.layer.rule.hidden, weights.inputs = hidden, w.shape[1]
-        by_gate(weights.input, kept[0], hidden, 0)
-        by_gate(weights.recurrent, kept[1], hidden, 0)
-        bias_by_gate(weights.input_bias, kept[2])
+        self.order_gates(hidden, 0, 1, 2)
+        cdef Weights weights = self.matrices(kept[0], kept[1])
+        weights.input_bias = data_of(kept[2])
         bias_by_gate(weights.recurrent_bias, kept[3])
         return self.prepare(&weights, few_rows)
 
@@ -149,7 +162,7 @@ def embed_cell(Cell cell not None, ndarray table not None):
     """The same cell, fed by ids into a table from embedding_table()."""
     cdef Py_ssize_t tokens = table.shape[0]
     cdef ndarray projected = np.empty(
-        tokens * 3 * cell.layer.rule.padded + CACHE_LINE, dtype_for(cell.kind)
+        tokens * cell.layer.rule.projected_width + CACHE_LINE, dtype_for(cell.kind)
     )
     cdef char* start = PyArray_BYTES(projected) + -<size_t>PyArray_BYTES(projected) % CACHE_LINE
     cdef const char* embeddings = PyArray_BYTES(table)

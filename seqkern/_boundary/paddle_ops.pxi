@@ -2,7 +2,7 @@
 
 from libc.string cimport memset
 
-from seqkern._loops.gru_layer cimport PADDLE_GATES
+from seqkern._loops.gru_layer cimport PROJECTED
 from seqkern._loops.matmul cimport FEW_ROWS
 from seqkern._loops.rows cimport copy_rows
 from seqkern._simd.table cimport CANDIDATE, LANE_SLOTS, MIXED, RESET, UPDATE
@@ -39,13 +39,9 @@ def search_grnn(x, offsets, wi, wh):
     cdef Offsets bounds = read_offsets(offsets, rows.shape[0], "x")
     w, u = as_type(w, cell.kind), as_type(u, cell.kind)
 
-    cdef Weights weights
-    memset(&weights, 0, sizeof(weights))
-    weights.inputs = w.shape[2]
-    by_gate(weights.input, w, hidden, 1)
-    by_gate(weights.recurrent, u, hidden, 1)
     cell.use_usual_rule()
-    cell.layer.rule.hidden = hidden
+    cell.order_gates(hidden, 1, 2, 0)
+    cdef Weights weights = cell.matrices(w, u)
     cell.prepare(&weights, bounds.batch.rows <= FEW_ROWS)
     return run_cell(cell, rows, bounds.batch, States(NULL, 0, 0), None)
 
@@ -53,7 +49,7 @@ def search_grnn(x, offsets, wi, wh):
 cdef Cell paddle_cell(Weights* weights, weight, bias, gate_activation, activation, origin_mode):
     """The cell of gru_unit and dynamic_gru, not yet prepared, and (out) where its weights are."""
     cdef Cell cell = Cell.__new__(Cell)
-    cell.layer.feed, cell.layer.rule.clip = PADDLE_GATES, INFINITY
+    cell.layer.feed, cell.layer.rule.clip = PROJECTED, INFINITY
     cell.layer.rule.update_keeps_state = read_flag(origin_mode, "origin_mode")
     cell.layer.rule.gate_activation = <Activation>read_activation(
         gate_activation, "gate_activation", True
@@ -66,7 +62,7 @@ cdef Cell paddle_cell(Weights* weights, weight, bias, gate_activation, activatio
         raise ValueError(f"weight must have shape (H, 3H) with H >= 1, not {shape_of(u)}")
     u = as_type(u, cell.kind)
     cdef Py_ssize_t hidden = u.shape[0], size = cnp.PyArray_ITEMSIZE(u), row = hidden * size
-    cell.layer.rule.hidden = hidden
+    cell.order_gates(hidden, 1, 0, 2)
     memset(weights, 0, sizeof(Weights))
     # The memory holds an (H, 2H) matrix for update and reset, then an (H, H) one.
     weights.recurrent[0] = Strided(PyArray_BYTES(u) + row, 2 * row, size)

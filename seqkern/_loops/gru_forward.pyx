@@ -6,7 +6,6 @@ the steps.
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport free
-from libc.string cimport memset
 
 from seqkern._loops.crew cimport (
     Hand,
@@ -44,6 +43,7 @@ cdef struct Worker:
     char* inputs  # per visit: a row of x or a token, then the state of each layer in turn
     Py_ssize_t input_stride
     char* projected  # per visit
+    Py_ssize_t projected_stride
     char* lanes  # per layer
     char* workspace
 
@@ -60,7 +60,8 @@ cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job) noexcept nogil
     w.input_stride = max(layer.input.panels.depth * layer.kernels.itemsize, w.slot, 8)
     lay_out_plan(&w.hand.plan, arena, job.staff.lanes, job.staff.capacity)
     w.inputs = reserve(arena, job.staff.capacity * w.input_stride)
-    w.projected = reserve(arena, job.staff.capacity * 3 * w.slot)
+    w.projected_stride = layer.rule.projected_width * layer.kernels.itemsize
+    w.projected = reserve(arena, job.staff.capacity * w.projected_stride + w.slot)
     w.lanes = reserve(arena, job.run.layer_count * job.staff.lanes * LANE_SLOTS * w.slot)
 
 
@@ -78,7 +79,7 @@ cdef void project_inputs(Worker* w, const Layer* layer) noexcept nogil:
     """Fill w.projected with W x + b for every visit of the block."""
     cdef const Forward* run = w.run
     cdef const int64_t* rows = w.hand.plan.rows
-    cdef Py_ssize_t visits = w.hand.plan.visits, stride = 3 * w.slot, gate, i
+    cdef Py_ssize_t visits = w.hand.plan.visits, stride = w.projected_stride, i
     cdef int64_t* tokens = <int64_t*>w.inputs
     if layer.feed == FEATURES:
         if layer == run.layers:
@@ -91,10 +92,7 @@ cdef void project_inputs(Worker* w, const Layer* layer) noexcept nogil:
             tokens[i] = index_at(Indices(run.x, run.x_stride == 8), rows[i])
         take_rows(w.projected, stride, layer.table, stride, tokens, visits, stride, True)
     else:
-        for gate in range(3):
-            take_rows(w.projected + gate * w.slot, stride,
-                      run.x + (1 - gate if gate < 2 else 2) * w.state_bytes, run.x_stride,
-                      rows, visits, w.state_bytes, True)
+        take_rows(w.projected, stride, run.x, run.x_stride, rows, visits, run.x_stride, True)
 
 
 cdef inline void advance(
@@ -148,7 +146,7 @@ cdef void take_steps(Worker* w, Py_ssize_t depth) noexcept nogil:
     for index in range(plan.step_count):
         step = plan.steps[index]
         begin_lanes(states, step, plan.sequences + visit, initial)
-        advance(w, layer, w.projected + visit * 3 * w.slot, lanes, step.live,
+        advance(w, layer, w.projected + visit * w.projected_stride, lanes, step.live,
                 step.carried if skip_zeros else step.live)
         if depth + 1 < w.run.layer_count:
             copy_rows(w.inputs + visit * w.input_stride, w.input_stride, states.data, stride,
@@ -168,8 +166,6 @@ cdef void work(void* task, Member* me) noexcept nogil:
     cdef uint64_t mode = flush_subnormals()
     lay_out_worker(&w, &arena, job)
     join(&w.hand, &job.staff, me, me.index, me.count)
-    if layers.feed != FEATURES and w.slot != w.state_bytes:
-        memset(w.projected, 0, job.staff.capacity * 3 * w.slot)
     while next_block(&w.hand):
         for depth in range(job.run.layer_count):
             project_inputs(&w, &layers[depth])

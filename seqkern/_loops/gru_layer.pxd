@@ -5,14 +5,14 @@ from seqkern._simd.table cimport GateRule, Kernels, Precision, Strided
 cdef enum Feed:
     FEATURES  # to be multiplied by the input weights
     TOKENS  # ids of rows in `table`
-    PADDLE_GATES  # already multiplied, in the order update, reset, candidate
+    PROJECTED  # already multiplied
 
-# The caller's weights, by gate: reset, update, candidate. A missing bias is NULL.
+# The caller's weights. A missing bias is NULL.
 cdef struct Weights:
     Py_ssize_t inputs
-    Strided input[3]
-    Strided recurrent[3]
-    const char* input_bias[3]
+    Strided input  # all three gates, in the order that the layer's rule gives
+    const char* input_bias  # likewise
+    Strided recurrent[3]  # by gate: reset, update, candidate
     const char* recurrent_bias[3]
 
 # One GRU in one direction, ready to run.

@@ -25,21 +25,25 @@ cdef void lay_out_layer(
 ) noexcept nogil:
     cdef const Kernels* kernels = layer.kernels
     cdef Py_ssize_t hidden = layer.rule.hidden
-    layer.input_bias = reserve(arena, 3 * layer.rule.padded * kernels.itemsize)
+    layer.input_bias = reserve(arena, layer.rule.projected_width * kernels.itemsize)
     layer.recurrent_bias = reserve(arena, 3 * layer.rule.padded * kernels.itemsize)
-    lay_out_matrix(&layer.input, arena, kernels, inputs, hidden, 3, few_rows, layer.precision)
+    lay_out_matrix(&layer.input, arena, kernels, inputs, 3 * hidden, 1, few_rows, layer.precision)
     lay_out_matrix(&layer.recurrent, arena, kernels, hidden, hidden, 2 + layer.rule.reset_after,
                    few_rows, layer.precision)
     lay_out_matrix(&layer.candidate, arena, kernels, hidden,
                    0 if layer.rule.reset_after else hidden, 1, few_rows, layer.precision)
 
 
-cdef void fill_bias(const Layer* layer, char* bias, const char* const* gates) noexcept nogil:
-    cdef Py_ssize_t size = layer.kernels.itemsize, gate
-    memset(bias, 0, 3 * layer.rule.padded * size)
+cdef void fill_biases(const Layer* layer, const Weights* weights) noexcept nogil:
+    cdef Py_ssize_t size = layer.kernels.itemsize, hidden = layer.rule.hidden, gate
+    cdef Py_ssize_t slot = layer.rule.padded * size
+    memset(layer.input_bias, 0, layer.rule.projected_width * size)
+    if weights.input_bias:
+        memcpy(layer.input_bias, weights.input_bias, 3 * hidden * size)
+    memset(layer.recurrent_bias, 0, 3 * slot)
     for gate in range(3):
-        if gates[gate]:
-            memcpy(bias + gate * layer.rule.padded * size, gates[gate], layer.rule.hidden * size)
+        if weights.recurrent_bias[gate]:
+            memcpy(layer.recurrent_bias + gate * slot, weights.recurrent_bias[gate], hidden * size)
 
 
 cdef bint prepare_layer(Layer* layer, const Weights* weights, bint few_rows) noexcept nogil:
@@ -49,15 +53,15 @@ cdef bint prepare_layer(Layer* layer, const Weights* weights, bint few_rows) noe
     """
     cdef Arena arena = Arena(NULL, 0)
     layer.rule.padded = round_up(layer.rule.hidden, layer.kernels.lanes)
+    layer.rule.projected_width = round_up(3 * layer.rule.hidden, layer.kernels.lanes)
     lay_out_layer(layer, &arena, weights.inputs, few_rows)
     if not allocate(&arena):
         return False
     layer.allocation = arena.allocation
     lay_out_layer(layer, &arena, weights.inputs, few_rows)
-    fill_bias(layer, layer.input_bias, weights.input_bias)
-    fill_bias(layer, layer.recurrent_bias, weights.recurrent_bias)
+    fill_biases(layer, weights)
     if layer.feed == FEATURES:
-        fill_matrix(&layer.input, weights.input, True)
+        fill_matrix(&layer.input, &weights.input, True)
     fill_matrix(&layer.recurrent, weights.recurrent, True)
     if not layer.rule.reset_after:
         fill_matrix(&layer.candidate, &weights.recurrent[2], True)

@@ -1,7 +1,7 @@
 # The elementwise part of a GRU step, on `count` lanes.
 #
-# It takes two passes because the candidate may need a product in between. A row of `projected`
-# holds W x + b for the reset gate, the update gate and the candidate.
+# It takes two passes because the candidate may need a product in between. A gate's last vector may
+# run on into other numbers of `projected`; they end up in the lane's padding, which nothing reads.
 
 from seqkern._simd.activations cimport Bounds, activate, argument_limit
 from seqkern._simd.table cimport (
@@ -30,13 +30,13 @@ cdef inline void open_gates_with(
     for _ in range(count):
         for block in range(width // LANES):
             x, unit = projected + block * LANES, lane + block * LANES
-            r = activate(f, limit, load(x) + load(unit + RESET * width))
-            z = activate(f, limit, load(x + width) + load(unit + UPDATE * width))
+            r = activate(f, limit, load(x + rule.reset_at) + load(unit + RESET * width))
+            z = activate(f, limit, load(x + rule.update_at) + load(unit + UPDATE * width))
             store(unit + RESET * width, r)
             store(unit + UPDATE * width, z)
             if not rule.reset_after:
                 store(unit + MIXED * width, r * load(unit + STATE * width))
-        projected += 3 * width
+        projected += rule.projected_width
         lane += LANE_SLOTS * width
 
 
@@ -50,7 +50,7 @@ cdef inline void update_state_with(
     for _ in range(count):
         for block in range(width // LANES):
             unit = lane + block * LANES
-            n = load(projected + 2 * width + block * LANES)
+            n = load(projected + rule.candidate_at + block * LANES)
             if rule.reset_after:
                 n = fma(load(unit + RESET * width), load(unit + MIXED * width), n)
             else:
@@ -64,7 +64,7 @@ cdef inline void update_state_with(
                 h = fma(z, n, (splat(1) - z) * h)
             store(unit + CANDIDATE * width, n)
             store(unit + STATE * width, h)
-        projected += 3 * width
+        projected += rule.projected_width
         lane += LANE_SLOTS * width
 
 

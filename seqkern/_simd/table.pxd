@@ -23,6 +23,9 @@ cdef struct GateRule:
     Activation gate_activation
     Activation activation
     double clip  # infinity for none
+    # A projected row holds W x + b for the three gates, in any order and with no gap between them.
+    Py_ssize_t projected_width  # 3 * hidden, rounded up to whole vectors
+    Py_ssize_t reset_at, update_at, candidate_at
 
 # A lane is the working row of one running sequence: these slots, each `padded` wide.
 cdef enum Slot:
