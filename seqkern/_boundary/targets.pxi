@@ -24,7 +24,7 @@ TARGETS = tuple([
 TARGET = os.environ.get("SEQKERN_TARGET") or TARGETS[len(TARGETS) - 1]
 if TARGET not in TARGETS:
     raise ImportError(f"SEQKERN_TARGET is {TARGET!r}, but this CPU and build can run {TARGETS}")
-# VNNI, or Arm's dot product in its place, changes no result, only the speed of the integer precisions.
+# VNNI, or Arm's dot product in its place, changes only the speed of the integer precisions.
 VNNI = bool(
     {"avx2": cpu_has_avx_vnni(), "avx512": cpu_has_avx512_vnni()}.get(TARGET, cpu_has_arm_dot())
     and os.environ.get("SEQKERN_VNNI") != "0"
