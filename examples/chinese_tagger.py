@@ -121,7 +121,7 @@ def read_sentences(arguments: list[str], file: Path | None, encoding: str) -> li
     text = "\n".join(arguments)
     if file:
         try:
-            text += "\n" + file.read_text(encoding=encoding)
+            text += "\n" + file.read_text(encoding=encoding).removeprefix("\ufeff")
         except OSError as error:
             sys.exit(f"Cannot read {file}: {error.strerror}.")
         except (UnicodeError, LookupError) as error:
@@ -134,8 +134,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sentences", nargs="*", help="sentences to tag; two are built in")
     parser.add_argument("--file", type=Path, help="a text file with a sentence on each line")
-    parser.add_argument("--encoding", default="utf-8-sig", help="the file's; UTF-8 by default")
-    parser.add_argument("--batch", type=int, default=512, help="sentences tagged together")
+    parser.add_argument("--encoding", default="utf-8", help="the file's; UTF-8 by default")
+    parser.add_argument("--batch", type=int, default=512, help="sentences at once (%(default)s)")
     parser.add_argument("--precision", choices=["full", "int16", "int8"], default="full")
     args = parser.parse_args()
     if args.batch < 1:

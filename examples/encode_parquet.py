@@ -6,6 +6,8 @@ and the output at the same paths.
 """
 
 import argparse
+import logging
+import shutil
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -109,8 +111,34 @@ def list_row_groups(source: Path, encoder: Encoder) -> list[tuple[str, int, int]
 def connect(scheduler: str | None, workers: int | None) -> distributed.Client:
     if scheduler:
         return distributed.Client(scheduler)
-    # Dask starts each worker with OMP_NUM_THREADS=1, so one task fills one core.
-    return distributed.Client(n_workers=workers, threads_per_worker=1, dashboard_address=None)
+    # Dask starts each worker with OMP_NUM_THREADS=1, so one task fills one core. A task's error
+    # reaches us, so the workers need not log it too.
+    return distributed.Client(
+        n_workers=workers,
+        threads_per_worker=1,
+        dashboard_address=None,
+        silence_logs=logging.CRITICAL,
+    )
+
+
+def encode_all(
+    client: distributed.Client, encoder: Encoder, groups: list[tuple[str, int, int]], folder: Path
+) -> None:
+    total, digits = sum(count for *_, count in groups), len(str(len(groups)))
+    topic = f"rows-for-{client.id}"  # Dask logs its own events under the plain id
+    with tqdm(total=total, unit=" rows") as bar:
+        client.subscribe_topic(topic, lambda event: bar.update(min(event[1], total - bar.n)))
+        # Submitted once, so that each worker fetches and prepares the weights once.
+        shared = client.submit(lambda: encoder, pure=False)
+        targets = (folder / f"part-{i:0{digits}}.parquet" for i in range(len(groups)))
+        client.gather(
+            [
+                client.submit(encode_row_group, shared, file, group, target, topic, pure=False)
+                for (file, group, _), target in zip(groups, targets, strict=True)
+            ]
+        )
+        client.unsubscribe_topic(topic)
+        bar.update(total - bar.n)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -122,21 +150,13 @@ def run(args: argparse.Namespace) -> None:
     for folder in (output, unfinished):
         if folder.exists():
             raise ValueError(f"{folder} already exists; remove it or choose another output")
-    total, digits = sum(count for *_, count in groups), len(str(len(groups)))
-    with connect(args.scheduler, args.workers) as client, tqdm(total=total, unit=" rows") as bar:
-        unfinished.mkdir(parents=True)
-        client.subscribe_topic(client.id, lambda event: bar.update(min(event[1], total - bar.n)))
-        # Submitted once, so that each worker fetches and prepares the weights once.
-        shared = client.submit(lambda: encoder, pure=False)
-        targets = (unfinished / f"part-{i:0{digits}}.parquet" for i in range(len(groups)))
-        client.gather(
-            [
-                client.submit(encode_row_group, shared, file, group, target, client.id, pure=False)
-                for (file, group, _), target in zip(groups, targets, strict=True)
-            ]
-        )
-        client.unsubscribe_topic(client.id)
-        bar.update(total - bar.n)
+    unfinished.mkdir(parents=True)
+    try:
+        with connect(args.scheduler, args.workers) as client:
+            encode_all(client, encoder, groups, unfinished)
+    except BaseException:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise
     unfinished.rename(output)
 
 
@@ -150,7 +170,7 @@ def main() -> None:
     add("--prefix", default="", help="what comes before the GRU's names in the state dict")
     add("--embedding", help="for token ids, the name of their table in the state dict")
     add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
-    add("--batch", type=int, default=4096, help="sequences that a worker holds at a time")
+    add("--batch", type=int, default=4096, help="sequences a worker holds; %(default)s by default")
     add("--scheduler", help="the address of a Dask scheduler; by default a local one is started")
     add("--workers", type=int, help="the local cluster's size; by default one per core")
     args = parser.parse_args()

@@ -103,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="words to pronounce; a few are built in")
     parser.add_argument("--file", type=Path, help="a UTF-8 text file of more words")
-    parser.add_argument("--batch", type=int, default=1024, help="words decoded together")
+    parser.add_argument("--batch", type=int, default=1024, help="words at once (%(default)s)")
     parser.add_argument("--precision", choices=["full", "int16", "int8"], default="full")
     args = parser.parse_args()
     if args.batch < 1:

@@ -158,8 +158,8 @@ def read_text(file: Path | None) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small word-level language model.")
     parser.add_argument("file", nargs="?", type=Path, help="UTF-8 text; by default, Python's help")
-    parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--prompt", default="the value of the", help="words to continue")
+    parser.add_argument("--epochs", type=int, default=4, help="passes over the text (%(default)s)")
+    parser.add_argument("--prompt", default="the value of the", help="words to guess the next of")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error("--epochs must be at least 1")
@@ -180,7 +180,8 @@ def main() -> None:
 
     prompt = corpus.encode([word for sentence in tokenize(args.prompt) for word in sentence])
     best = model.likeliest_after(prompt[:-1], k=min(5, len(corpus.words)))
-    print(f"After {args.prompt!r}:", ", ".join(f"{corpus.words[i]} {p:.0%}" for i, p in best))
+    as_read = " ".join(corpus.words[i] for i in prompt[1:-1])
+    print(f"After {as_read!r}:", ", ".join(f"{corpus.words[i]} {p:.0%}" for i, p in best))
     print("A sample:", " ".join(corpus.words[i] for i in model.make_sentence(rng)))
 
 

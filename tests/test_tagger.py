@@ -47,10 +47,10 @@ def test_any_batch_gives_the_same_words_and_keeps_every_character():
 
 def test_files_are_read_as_people_save_them(tmp_path):
     file, text = tmp_path / "text.txt", "你好 \r\n\r\n\u3000再见"
-    for saved, named in (("utf-8-sig", "utf-8-sig"), ("utf-8", "utf-8-sig"), ("gbk", "gb18030")):
+    for saved, named in (("utf-8-sig", "utf-8"), ("utf-8", "utf-8"), ("gbk", "gb18030")):
         file.write_bytes(text.encode(saved))
         assert chinese_tagger.read_sentences([], file, named) == ["你好", "再见"]
     for content, message in ((text.encode("gbk"), "--encoding"), (b" \n", "no text")):
         file.write_bytes(content)
         with pytest.raises(SystemExit, match=message):
-            chinese_tagger.read_sentences([], file, "utf-8-sig")
+            chinese_tagger.read_sentences([], file, "utf-8")
