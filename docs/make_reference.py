@@ -49,14 +49,14 @@ def methods(cls: type) -> dict[str, Any]:
     return {
         name: method
         for name, method in inspect.getmembers(cls, inspect.isroutine)
-        if is_ours(method) and (name[0] != "_" or name == "__call__")
+        if is_ours(method) and (name[0] != "_" or name == "__call__") and name != "extra_repr"
     }
 
 
-def members(cls: type, seen: set[Any]) -> Iterator[str]:
+def members(cls: type, seen: dict[Any, str]) -> Iterator[str]:
     for name, method in methods(cls).items():
-        text = "As above." if method in seen else docstring(method)
-        seen.add(method)
+        text = f"As `{seen[method]}`." if method in seen else docstring(method)
+        seen.setdefault(method, f"{cls.__name__}.{name}")
         yield f"#### `{cls.__name__}.{name}{signature(method)}`\n\n{text}"
     properties = [
         f"- `{name}`: {docstring(member)}"
@@ -68,7 +68,7 @@ def members(cls: type, seen: set[Any]) -> Iterator[str]:
 
 
 def entries(module: ModuleType) -> Iterator[str]:
-    seen: set[Any] = set()
+    seen: dict[Any, str] = {}
     yield f"## `{module.__name__}`\n\n{docstring(module)}"
     for name, thing in public_names(module).items():
         yield f"### `{name}{signature(thing)}`\n\n{docstring(thing)}"

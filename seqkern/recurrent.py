@@ -339,7 +339,7 @@ class GRU(_FeatureModel):
         bias_ih: ArrayLike | None = None,
         bias_hh: ArrayLike | None = None,
     ) -> Self:
-        """Make a GRU with the same options and other weights.
+        """Make a GRU with the same options and other weights. A bias that is left out is dropped.
 
         Examples
         --------
@@ -526,6 +526,27 @@ class EmbeddedGRU(_Model):
         self._table = _core.embedding_table(first[0], table)
         self._levels = [tuple(_core.embed_cell(cell, self._table) for cell in first), *rest]
         self._network = _core.Network(self._levels, stacked=isinstance(model, GRUStack))
+
+    @property
+    def hidden_size(self) -> int:
+        """H, the width of each GRU's state."""
+        return self._model.hidden_size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """float32 or float64: the type of all arithmetic and results."""
+        return self._model.dtype
+
+    def with_precision(self, name: Precision) -> Self:
+        """Make a copy that computes at another precision.
+
+        Examples
+        --------
+        >>> model = sk.GRU(np.ones((3, 1)), np.ones((3, 1))).with_embedding(np.ones((9, 1)))
+        >>> model.with_precision("int16").dtype
+        dtype('float32')
+        """
+        return type(self)(self._model.with_precision(name), self._table)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self._model, "table": self._table}

@@ -103,6 +103,8 @@ def test_the_same_bits_rule_holds(rng, precision, reset_after):
         sk.set_num_threads(threads)
         assert_same(stack(table[ids[:80]]).y, y[:80])
         assert_same(stack.with_embedding(table).final_state(ids, offsets), h)
+    embedded = stack.with_precision("full").with_embedding(table).with_precision(precision)
+    assert_same(embedded.final_state(ids, offsets), h)
 
 
 @each_precision

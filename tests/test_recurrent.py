@@ -249,6 +249,8 @@ def test_bad_constructor_arguments(changes, error, message):
         ({"x": np.ones((3, 4), complex)}, TypeError, "x must hold real numbers"),
         ({"x": np.full((3, 4), "1")}, TypeError, "x must hold real numbers"),
         ({"x": np.ma.ones((3, 4))}, TypeError, "masked"),
+        ({"x": [np.ones((1, 4)), np.ones((2, 4))]}, ValueError, r"concat\(\) makes a ragged"),
+        ({"x": iter(np.ones((3, 4)))}, TypeError, "make a list of the iterator"),
         ({"offsets": [0, 1, 4]}, ValueError, "offsets must end at"),
         ({"h0": np.ones((3, 2))}, ValueError, r"h0 must have shape \(2, 2\) or \(2,\)"),
         ({"h0": 0.0}, ValueError, "h0 must have shape"),
@@ -259,6 +261,14 @@ def test_bad_calls_write_nothing(rng, changes, error, message):
     with pytest.raises(error, match=message):
         random_gru(rng, 4, 2)(**{"x": np.ones((3, 4)), "offsets": [0, 1, 3]} | changes, out=out)
     assert (out == 7).all()
+
+
+def test_a_result_of_several_arrays_is_not_taken_for_one(rng):
+    model = random_gru(rng, 2, 2).with_embedding(np.ones((9, 2)))
+    with pytest.raises(TypeError, match=r"x is a whole Ragged\(values, offsets\)"):
+        model.final_state(sk.concat([[1, 2], [3]]))
+    with pytest.raises(TypeError, match=r"h0 is a whole GRUOutput\(y, h\)"):
+        model([1], [0, 1], model([1], [0, 1]))
 
 
 def test_out_must_not_overlap_an_input(rng):

@@ -220,3 +220,10 @@ def test_either_import_order_is_quiet_and_shares_threads(order):
 
 def test_seqkern_alone_does_not_import_torch():
     run_code("import sys, seqkern; assert 'torch' not in sys.modules")
+
+
+def test_mixing_up_the_two_interfaces_names_the_argument():
+    with pytest.raises(TypeError, match="pass offsets by name"):
+        sktorch.GRU(2, 3)(torch.ones(4, 2), [0, 1, 4])
+    with pytest.raises(TypeError, match=r"table cannot become an array: .*detach"):
+        sk.GRU(np.ones((3, 2)), np.ones((3, 1))).with_embedding(torch.nn.Embedding(5, 2).weight)

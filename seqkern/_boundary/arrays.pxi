@@ -42,6 +42,14 @@ cdef int refuse_masked(value, str name) except -1:
     return 0
 
 
+cdef int refuse_results(value, str name) except -1:
+    """NumPy would stack the arrays of a Ragged, say, whenever their shapes happened to agree."""
+    if isinstance(value, tuple) and type(value).__module__.startswith("seqkern."):
+        raise TypeError(f"{name} is a whole {type(value).__name__}({', '.join(value._fields)}); "
+                        "pass one of its fields, or unpack it with *")
+    return 0
+
+
 cdef ndarray fit_integers(value, ndarray array, str name, too_large):
     """NumPy turns listed integers that share no type into floats or objects. Undo that."""
     items = np.asarray(value, object)
@@ -59,15 +67,21 @@ cdef ndarray as_array(value, str name, too_large=None):
     if cnp.PyArray_CheckExact(value):
         array = <ndarray>value
     else:
+        refuse_results(value, name)
         try:
             array = np.asarray(value)
         except ValueError as error:
-            raise ValueError(f"{name} is not one rectangular array: {error}") from None
+            raise ValueError(f"{name} is not one rectangular array; concat() makes a ragged batch "
+                             f"of sequences. NumPy says: {error}") from None
+        except RuntimeError as error:  # a tensor that needs detach()
+            raise TypeError(f"{name} cannot become an array: {error}") from None
         refuse_masked(value, name)
         if too_large and isinstance(value, (list, tuple, int)) and array.dtype.kind in "fO":
             array = fit_integers(value, array, name, too_large) if array.size else array
     if not cnp.PyArray_ISNUMBER(array) and (<object>array).dtype.hasobject:
-        raise TypeError(f"{name} has dtype {array.dtype}, which holds Python objects")
+        iterable = array.ndim == 0 and array is not value and hasattr(value, "__iter__")
+        raise TypeError(f"{name} has dtype {array.dtype}, which holds Python objects"
+                        + (f"; make a list of the {type(value).__name__}" if iterable else ""))
     return array
 
 

@@ -26,7 +26,8 @@ cdef ndarray check_x(ndarray x, Py_ssize_t samples, ndarray weight):
         x = x.reshape(0, weight.shape[1])
     if x.ndim != 2 or x.shape[1] != weight.shape[1] or samples >= 0 and x.shape[0] != samples:
         raise ValueError(f"x must have shape ({'N' if samples < 0 else samples}, "
-                         f"{weight.shape[1]}), not {shape_of(x)}")
+                         f"{weight.shape[1]}) for a weight of shape {shape_of(weight)}, "
+                         f"not {shape_of(x)}")
     return x
 
 

@@ -26,7 +26,8 @@ def from_torch(source: Any, prefix: str = "") -> GRUStack:
     Returns
     -------
     GRUStack
-        It computes what the module does in ``eval()`` mode. Half precision becomes float32.
+        It computes what the module does in ``eval()`` mode, but reads 3-D input as (B, T, E)
+        whatever ``batch_first`` says. Half precision becomes float32.
 
     Examples
     --------

@@ -86,6 +86,8 @@ class GRU(torch.nn.GRU):
         >>> output.shape, h_n.shape
         (torch.Size([3, 5, 16]), torch.Size([1, 3, 16]))
         """
+        if hx is not None and not isinstance(hx, Tensor):
+            raise TypeError(f"hx must be a Tensor, not {type(hx).__name__}; pass offsets by name")
         if isinstance(input, PackedSequence):
             if offsets is not None:
                 raise ValueError("give a PackedSequence or offsets, not both")

@@ -184,15 +184,6 @@ class HierarchicalSoftmax(torch.nn.Module):
         return x, self.weight, self.bias
 
     def extra_repr(self) -> str:
-        """Give the constructor's arguments, for the module's ``repr``.
-
-        Examples
-        --------
-        >>> import torch, seqkern.torch
-        >>> output = seqkern.torch.HierarchicalSoftmax(16, sk.CodeTree.balanced(4))
-        >>> output.extra_repr()
-        '16, CodeTree(num_classes=4, depth=2), bias=True, sparse=False'
-        """
         return (
             f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
         )
