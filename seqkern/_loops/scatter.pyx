@@ -16,8 +16,6 @@ cdef enum:
     # Indices sampled per owner to balance the ranges, which is good to about a tenth.
     SAMPLES_PER_OWNER = 64
     MOST_OWNERS = 32
-    # Threads on neighbouring blocks smaller than this would fight over cache lines.
-    SMALL_BLOCK_BYTES = 4096
 
 # Every owner reads all the indices, at about this cost each.
 cdef double NANOSECONDS_TO_SKIP = 2
@@ -122,10 +120,11 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
     if job.row_bytes == 0 or scatter.selection.count == 0 or scatter.blocks == 0:
         return
     job.cold = scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
-    cdef double each = 0.5 + (job.row_bytes + CACHE_LINE * job.cold) / 24.0
+    cdef bint far = scatter.blocks * scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
+    cdef double each = 0.5 + (job.row_bytes + CACHE_LINE * far) / 24.0
     cdef Py_ssize_t count = scatter.blocks * scatter.selection.count
-    # Threads pay later than for a copy, as the target's lines must move between caches.
-    cdef int threads = team_size(count * each / 3, count)
+    # Within one block, threads pay later than for a copy, as each must read all the indices.
+    cdef int threads = team_size(count * each / (3 if scatter.blocks == 1 else 1), count)
     cdef double most = min(each / NANOSECONDS_TO_SKIP, <double>MOST_OWNERS)
     job.owners = max(1, min(<int>most, threads // scatter.blocks))
     if job.owners > 1:
@@ -133,7 +132,4 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
         job.owners = max(job.owners, min(<int>most // 2, 2 * job.owners))
         divide_rows(&job)
     cdef Py_ssize_t parts = scatter.blocks * job.owners
-    cdef Py_ssize_t chunk = 1 + parts // (8 * threads)
-    if scatter.selection.rows * job.row_bytes < SMALL_BLOCK_BYTES and job.owners == 1:
-        chunk = (parts + threads - 1) // threads
-    run_chunks(add_parts, &job, parts, chunk, min(threads, parts))
+    run_chunks(add_parts, &job, parts, 1 + parts // (8 * threads), min(threads, parts))

@@ -2,7 +2,7 @@
 
 from cython.parallel cimport parallel, prange
 
-from seqkern._loops.memory cimport DONE, INTERRUPTED
+from seqkern._loops.memory cimport CACHE_LINE, DONE, INTERRUPTED
 from seqkern._loops.platform cimport (
     flush_subnormals,
     get_float_mode,
@@ -215,20 +215,34 @@ cdef Status run_team(MemberTask task, void* job, int size) noexcept nogil:
     return INTERRUPTED if team.stopped else DONE
 
 
+cdef enum:
+    MOST_STRETCHES = 64  # larger teams share them, which keeps the search for work short
+
+cdef struct Stretch:
+    int64_t next
+    int64_t stop
+    char gap[CACHE_LINE]
+
 cdef struct Chunks:
     ChunkTask task
     void* job
-    Py_ssize_t count
     Py_ssize_t size
-    int64_t taken
+    int stretch_count
     int64_t work
+    Stretch stretches[MOST_STRETCHES]
 
 
 cdef void take_chunks(Chunks* chunks, int thread) noexcept nogil:
-    cdef int64_t began = cpu_nanoseconds(), first = shared_add(&chunks.taken, chunks.size)
-    while first < chunks.count:
-        chunks.task(chunks.job, first, min(chunks.count, first + chunks.size), thread)
-        first = shared_add(&chunks.taken, chunks.size)
+    """Each thread begins on its own stretch, where an earlier pass left lines in its cache."""
+    cdef int64_t began = cpu_nanoseconds(), first
+    cdef Stretch* stretch
+    cdef int i
+    for i in range(chunks.stretch_count):
+        stretch = &chunks.stretches[(thread + i) % chunks.stretch_count]
+        while shared_read(&stretch.next) < stretch.stop:
+            first = shared_add(&stretch.next, chunks.size)
+            if first < stretch.stop:
+                chunks.task(chunks.job, first, min(stretch.stop, first + chunks.size), thread)
     shared_add(&chunks.work, cpu_nanoseconds() - began)
 
 
@@ -236,17 +250,25 @@ cdef void run_chunks(
     ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
 ) noexcept nogil:
     """Cover [0, count) in ranges of `chunk`, in any order, or in one range on one thread."""
-    cdef Chunks chunks = Chunks(task, job, count, chunk, 0, 0)
+    cdef Chunks chunks
+    cdef Py_ssize_t total = (count + chunk - 1) // chunk
     cdef double start
-    cdef int thread
+    cdef int thread, parts, i
     size = threads_now(size)
-    if size > 1:
-        start = seconds_now()
-        for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
-            take_chunks(&chunks, thread)
-        judge_region(start, chunks.work)
-    elif count > 0:
-        task(job, 0, count, 0)
+    if size == 1:
+        if count > 0:
+            task(job, 0, count, 0)
+        return
+    parts = min(size, MOST_STRETCHES)
+    chunks.task, chunks.job, chunks.size = task, job, chunk
+    chunks.stretch_count, chunks.work = parts, 0
+    for i in range(parts):
+        chunks.stretches[i].next = total * i // parts * chunk
+        chunks.stretches[i].stop = min(count, total * (i + 1) // parts * chunk)
+    start = seconds_now()
+    for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
+        take_chunks(&chunks, thread)
+    judge_region(start, chunks.work)
 
 
 cdef struct Watched:
