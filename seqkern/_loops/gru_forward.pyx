@@ -102,15 +102,19 @@ cdef inline void advance(
     """One GRU step. Lanes from `nonzero` on have a zero state, so their products are the bias."""
     cdef Py_ssize_t stride = LANE_SLOTS * w.slot
     cdef const char* candidate_bias = layer.recurrent_bias + 2 * w.slot
+    # U h + c
     affine(w, &layer.recurrent, layer.recurrent_bias, lanes + STATE * w.slot, stride, nonzero,
            lanes, stride)
     if nonzero < live:
         copy_rows(lanes + nonzero * stride, stride, layer.recurrent_bias, 0, live - nonzero,
                   3 * w.slot)
+    # r, z = f(W x + b + U h + c)
     layer.kernels.open_gates(&layer.rule, projected, lanes, live)
     if not layer.rule.reset_after:
+        # Un (r * h) + cn
         affine(w, &layer.candidate, candidate_bias, lanes + MIXED * w.slot, stride, live,
                lanes + CANDIDATE * w.slot, stride)
+    # n = g(Wn x + bn + its recurrent term), and h = z * h + (1 - z) * n
     layer.kernels.update_state(&layer.rule, projected, lanes, live)
 
 

@@ -60,14 +60,26 @@ def results(threads: int) -> Iterator[Result]:
 def worst(threads: int) -> Table:
     found, by_function = sorted(results(threads)), defaultdict(list)
     for result in found:
-        by_function[result.function].append(result.speedup)
-    table = Table(f"The ten worst of {len(found):,} random cases")
-    for speedup, function, case, ours, theirs in found[:10]:
-        times = {"seqkern": duration(ours), "best peer": duration(theirs)}
-        table.rows.append({"call": function, "case": case, **times, "speed-up": f"{speedup:.2f}x"})
-    means = sorted((geometric_mean(values), name) for name, values in by_function.items())
+        by_function[result.function].append(result)
+    table = Table(f"The ten calls with the worst of {len(found):,} random cases")
+    for cases in list(by_function.values())[:10]:
+        speedup, function, case, ours, theirs = cases[0]
+        table.rows.append(
+            {
+                "call": function,
+                "worst case": case,
+                "seqkern": duration(ours),
+                "best peer": duration(theirs),
+                "speed-up": f"{speedup:.2f}x",
+                "cases behind": f"{sum(each.speedup < 1 for each in cases)} of {len(cases)}",
+            }
+        )
+    means = sorted(
+        (geometric_mean(each.speedup for each in cases), name)
+        for name, cases in by_function.items()
+    )
     table.note = (
-        f"{sum(result.speedup < 1 for result in found)} cases are behind. Geometric means: "
+        f"{sum(result.speedup < 1 for result in found)} cases are behind in all. Geometric means: "
         f"{'; '.join(f'{name} {mean:.1f}x' for mean, name in means)}."
     )
     return table
