@@ -229,3 +229,10 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_subnormal_input_keeps_its_value():
+    x, weight, tree = np.float32([[1e-38]]), np.float32([[3e38]]), sk.CodeTree.balanced(2)
+    expected = -np.logaddexp(0, [[3.0, -3.0]]).astype(np.float32)
+    assert_close(hsoftmax.log_probs(x, tree, weight), expected)
+    assert_close(hsoftmax.loss(x, tree.paths([0]), weight), -expected[0, :1])

@@ -135,6 +135,9 @@ def test_integer_models_are_float32_and_do_not_train(rng):
     assert small.dtype == small([[1, 2, 3]]).y.dtype == np.float32
     assert_same(small.with_precision("full")([[1, 2, 3]]).y, gru([[1, 2, 3]]).y)
     assert pickle.loads(pickle.dumps(small)).precision == "int8"
+    table = rng.standard_normal((5, 3))
+    restored = small.with_embedding(table).with_precision("full")
+    assert_same(restored([4, 0]).y, gru(table[[4, 0]]).y)
     for model in (small, sk.GRUStack([small])):
         with pytest.raises(ValueError, match="vjp needs precision 'full', not 'int8'"):
             model.vjp([[1, 2, 3]])

@@ -191,6 +191,7 @@ def test_bad_offsets(call, offsets, error, message):
         (lambda: sk.unpad(np.zeros((2, 3)), [1]), ValueError, "1 entries"),
         (lambda: sk.unpad(np.zeros(2), [1, 1]), ValueError, "padded must have shape"),
         (lambda: sk.concat([[[1, 2]], [[3]]]), ValueError, r"sequences\[1\] has rows of shape"),
+        (lambda: sk.concat(sk.concat([[1], [2]])), TypeError, "sequences is a whole Ragged"),
         (lambda: sk.concat([[1], 2]), ValueError, r"sequences\[1\] must have an axis"),
         (lambda: sk.concat([[1], ["a"]]), TypeError, r"sequences\[1\] has dtype"),
         (lambda: sk.concat([[1], np.ones(1, "u8")]), TypeError, "mix uint64"),

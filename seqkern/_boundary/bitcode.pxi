@@ -156,8 +156,7 @@ cdef ndarray places_in(rows, PathLists paths, ndarray values):
     if (falls := listed[1:] <= listed[:len(listed) - 1]).any():
         raise ValueError("weight.rows must be sorted and unique, "
                          f"but {entry(listed, 'weight.rows', falls.argmax() + 1)}")
-    cdef Selection nodes = select_rows(paths.nodes, paths.entries, paths.least_rows)
-    touched, ranks = unique_rows(&nodes)
+    touched, ranks = paths.unique_nodes()
     places = np.searchsorted(listed, touched)
     if (absent := np.append(listed, -1)[places] != touched).any():
         raise IndexError(f"weight.rows does not list node {touched[absent][0]}, which is on a path")

@@ -155,12 +155,14 @@ def embedding_table(Cell cell not None, table):
         given = given.reshape(0, inputs)
     if given.ndim != 2 or given.shape[1] != inputs:
         raise ValueError(f"table must have shape (tokens, {inputs}), not {shape_of(given)}")
-    return frozen_copy(given, "table", cell.kind)
+    # In the type of the weights, so that a change of precision can be undone.
+    return frozen_copy(given, "table", cnp.PyArray_TYPE(cell.weights[0]))
 
 
 def embed_cell(Cell cell not None, ndarray table not None):
     """The same cell, fed by ids into a table from embedding_table()."""
     cdef Py_ssize_t tokens = table.shape[0]
+    table = as_type(table, cell.kind)
     cdef ndarray projected = np.empty(
         tokens * cell.layer.rule.projected_width + CACHE_LINE, dtype_for(cell.kind)
     )

@@ -58,7 +58,7 @@ cdef tuple join_alike(list sequences):
     cdef ndarray values = new_array(&shape, first.descr)
     job.target = PyArray_BYTES(values)
     with nogil:
-        layout.join(&job, start_data)
+        layout.concatenate(&job, start_data)
     return values, offsets
 
 
@@ -95,6 +95,7 @@ cdef tuple join_any(list sequences, str name):
 
 
 def concat(sequences, str name="sequences"):
+    refuse_results(sequences, name)
     cdef list items = [*sequences]
     cdef tuple joined = None
     if items:

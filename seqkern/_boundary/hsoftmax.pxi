@@ -40,7 +40,7 @@ cdef class Softmax:
         shape_with_rows(&shape, self.weight_rows, self.x, 1)
         cdef Selection nodes = select_rows(self.paths.nodes, self.paths.entries, shape.dims[0])
         if compact:
-            rows, ranks = unique_rows(&nodes)
+            rows, ranks = self.paths.unique_nodes()
             shape.dims[0] = bias_shape.dims[0] = len(rows)
             nodes = select_rows(ranks, self.paths.entries, len(rows))
         grad_weight = scatter_into_zeros(&shape, weight_scatter(nodes, self.x, samples, factors))

@@ -14,8 +14,6 @@ cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
 # With this many bytes of table per update or fewer, most pages will be used. Writing to them in
 # order is then faster than faulting them in at random.
 cdef Py_ssize_t BYTES_PER_UPDATE = 65536
-# A gather this small takes about as long as releasing the GIL.
-cdef Py_ssize_t BYTES_UNDER_GIL = 16384
 
 
 @cython.final
@@ -156,8 +154,6 @@ cdef object take(ndarray x, Lookup lookup, out):
         columns = lookup.index.reshape(lookup.selection.count, lookup.selection.depth).T
         picked = x[(*[slice(None)] * lookup.axis, *columns)]
         target[...] = np.reshape(picked, shape_of(target))
-    elif size < BYTES_UNDER_GIL:
-        gather_loop.gather(&job)
     else:
         with nogil:
             gather_loop.gather(&job)
@@ -187,10 +183,10 @@ cdef void scatter_into(ndarray target, Scatter job) noexcept:
 
 
 cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
-    cdef ndarray target = new_array(shape, FLOAT32 if job.kernels.itemsize == 4 else FLOAT64)
+    cdef ndarray target = new_zeros_if_free(
+        shape, FLOAT32 if job.kernels.itemsize == 4 else FLOAT64
+    )
     cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
-    if size >= FRESH_BYTES:
-        target = np.zeros(shape_of(target), target.descr)
     job.target = PyArray_BYTES(target)
     with nogil:
         if size < FRESH_BYTES:

@@ -1,6 +1,7 @@
 # The paths of a batch through a tree.
 
 from libc.stdint cimport uint8_t
+from libc.string cimport memset
 
 from seqkern._loops.trees cimport NODES_AHEAD, Paths
 
@@ -30,15 +31,18 @@ cdef class PathLists:
     def lengths(self):
         return np.diff(self.offsets)
 
-    def touched(self):
+    cdef tuple unique_nodes(self):
+        """The touched nodes, and each entry's place among them."""
         cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
-        return unique_rows(&selection)[0]
+        return unique_rows(&selection)
+
+    def touched(self):
+        return self.unique_nodes()[0]
 
     cdef tuple compacted(self):
         """The touched nodes, and these paths with each node's place among them."""
-        cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
         cdef PathLists result = new_paths(self.offsets, self.width)
-        rows, result.nodes[:self.entries] = unique_rows(&selection)
+        rows, result.nodes[:self.entries] = self.unique_nodes()
         result.bits[:] = self.bits
         return rows, result
 

@@ -135,7 +135,7 @@ cdef ndarray repeated_fill(fill, ndarray values):
         held = False
     if not held:
         raise ValueError(f"fill = {fill!r} does not fit the values' dtype, {dtype}")
-    return np.full(1 + FILL_BYTES // max(1, dtype.itemsize), item)
+    return np.full(1 + FILL_BYTES // dtype.itemsize, item) if any(item.tobytes()) else None
 
 
 def pad(values, offsets, fill):
@@ -148,10 +148,8 @@ def pad(values, offsets, fill):
     cdef Shape shape
     shape.ndim, shape.dims[0], shape.dims[1] = 2, bounds.batch.sequences, bounds.batch.longest
     extend(&shape, source.shape + 1, source.ndim - 1)
-    cdef ndarray target = new_array(&shape, source.descr)
-    cdef bint zeroed = filler is None and cnp.PyArray_NBYTES(target) >= FRESH_BYTES
-    if zeroed:
-        target = np.zeros(shape_of(target), source.descr)
+    cdef ndarray target = new_zeros_if_free(&shape, source.descr)
+    cdef bint zeroed = cnp.PyArray_NBYTES(target) >= FRESH_BYTES
     cdef Rearrangement job = rearrangement(bounds, source, 1, target)
     with nogil:
         layout.pad(&job, fill_data, fill_bytes, zeroed)

@@ -82,6 +82,12 @@ cdef ndarray new_array(const Shape* shape, cnp.dtype dtype):
         raise MemoryError(f"cannot allocate shape {as_tuple(shape)} of {dtype}") from None
 
 
+cdef ndarray new_zeros_if_free(const Shape* shape, cnp.dtype dtype):
+    """Zeros from FRESH_BYTES on. The caller's threads clear a smaller array faster."""
+    cdef ndarray array = new_array(shape, dtype)
+    return array if cnp.PyArray_NBYTES(array) < FRESH_BYTES else np.zeros(shape_of(array), dtype)
+
+
 cdef ndarray new_matrix(Py_ssize_t rows, Py_ssize_t columns, cnp.dtype dtype):
     cdef Shape shape
     shape.ndim, shape.dims[0], shape.dims[1] = 2, rows, columns

@@ -79,8 +79,12 @@ def huffman_tree(counts):
     cdef ndarray weights = frozen_copy(given, "counts", NPY_FLOAT64)
     if weights.ndim != 1 or weights.shape[0] == 0:
         raise ValueError(f"counts must have shape (classes,), not {shape_of(weights)}")
-    cdef Py_ssize_t classes = weights.shape[0]
-    cdef ndarray labels = descending_order(weights, given), ordered = weights.take(labels)
+    cdef Py_ssize_t classes = weights.shape[0], label
+    cdef const double* data = <const double*>PyArray_BYTES(weights)
+    for label in range(classes):
+        if not 0 <= data[label] < INFINITY:
+            raise ValueError(f"{entry(given, 'counts', label)} is negative or not finite")
+    cdef ndarray labels = descending_order(weights), ordered = weights.take(labels)
     cdef ndarray sums = new_vector(classes, FLOAT64), children = new_vector(2 * classes - 2, INT64)
     cdef const double* ordered_data = <const double*>PyArray_BYTES(ordered)
     cdef const int64_t* label_data = int64_data(labels)
@@ -91,7 +95,7 @@ def huffman_tree(counts):
     return linked_tree(children, classes - 2), weights
 
 
-cdef ndarray descending_order(ndarray counts, ndarray given):
+cdef ndarray descending_order(ndarray counts):
     """Equal counts keep their order."""
     cdef const double* data = <const double*>PyArray_BYTES(counts)
     cdef Py_ssize_t classes = counts.shape[0], i
@@ -101,8 +105,6 @@ cdef ndarray descending_order(ndarray counts, ndarray given):
     cdef bint packed = True
     # NumPy sorts plain integers several times faster than it finds a stable order.
     for i in range(classes):
-        if not 0 <= data[i] < INFINITY:
-            raise ValueError(f"{entry(given, 'counts', i)} is negative or not finite")
         packed = packed and data[i] * place < 2.0 ** 62 and data[i] == <int64_t>data[i]
         keys[i] = i - <int64_t>data[i] * place if packed else 0
     if not packed:

@@ -5,7 +5,7 @@ from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memset
 
 from seqkern._loops cimport blas
-from seqkern._loops.platform cimport flush_subnormals, get_float_mode, prefetch, set_float_mode
+from seqkern._loops.platform cimport flush_tiny_results, get_float_mode, prefetch, set_float_mode
 from seqkern._loops.rows cimport prefetch_row
 from seqkern._loops.threads cimport run_chunks, team_size
 from seqkern._loops.trees cimport NODES_AHEAD
@@ -133,7 +133,7 @@ cdef inline void walk_samples(
 cdef void walk_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
     cdef const Walk* w = <const Walk*>task
     # Paddle's kernels are plain sums, which keep every bit.
-    cdef uint64_t mode = flush_subnormals() if w.operation == LOSS else get_float_mode()
+    cdef uint64_t mode = flush_tiny_results() if w.operation == LOSS else get_float_mode()
     if w.classifier.kernels.itemsize == 4:
         walk_samples(w, first, stop, <float*>w.per_sample)
     else:

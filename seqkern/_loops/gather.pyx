@@ -9,8 +9,8 @@ from seqkern._loops.rows cimport copy_rows, prefetch_row, run_copy, take_rows
 cdef enum:
     # A copy of fewer items than this costs less than its call, so the loops change places.
     SHORT_RUN = 12
-    # Lines that such a pass may come back to, and still find in the first cache.
-    REVISITED_LINES = 128
+    # Blocks in one such pass: the next index still finds their lines in the first cache.
+    BLOCK_RUN = 128
     # Fetching rows of several lines ahead costs more than it saves in a table up to this size.
     WARM_BYTES = 4 << 20
 
@@ -67,7 +67,7 @@ cdef void gather_down_blocks(
     cdef int64_t buffer[SHORT_RUN]
     cdef const int64_t* rows = resolve(&job.selection, 0, count, buffer)
     while first < stop:
-        run = min(<Py_ssize_t>REVISITED_LINES, stop - first)
+        run = min(<Py_ssize_t>BLOCK_RUN, stop - first)
         for k in range(count):
             copy_rows(job.target + (first * count + k) * size, count * size,
                       job.source + first * job.block_stride + rows[k] * job.row_stride,

@@ -61,6 +61,7 @@ cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job) noexcept nogil
     lay_out_plan(&w.hand.plan, arena, job.staff.lanes, job.staff.capacity)
     w.inputs = reserve(arena, job.staff.capacity * w.input_stride)
     w.projected_stride = layer.rule.projected_width * layer.kernels.itemsize
+    # The last gate's last vector may be read past the last row.
     w.projected = reserve(arena, job.staff.capacity * w.projected_stride + w.slot)
     w.lanes = reserve(arena, job.run.layer_count * job.staff.lanes * LANE_SLOTS * w.slot)
 

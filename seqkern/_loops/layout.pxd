@@ -10,7 +10,7 @@ cdef struct Rearrangement:
     char* target
 
 cdef void reverse(const Rearrangement* job) noexcept nogil
-cdef void join(const Rearrangement* job, const char** sequences) noexcept nogil
+cdef void concatenate(const Rearrangement* job, const char** sequences) noexcept nogil
 cdef void pad(
     const Rearrangement* job, const char* fill, Py_ssize_t fill_bytes, bint zeroed
 ) noexcept nogil

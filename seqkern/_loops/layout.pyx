@@ -160,7 +160,7 @@ cdef void unpad(const Rearrangement* copy, Py_ssize_t width) noexcept nogil:
     run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
 
 
-cdef void join(const Rearrangement* copy, const char** sequences) noexcept nogil:
+cdef void concatenate(const Rearrangement* copy, const char** sequences) noexcept nogil:
     """Like unpad, from sequences that each lie in a place of their own."""
     cdef Job job
     job.copy, job.sequences = copy[0], sequences

@@ -63,14 +63,17 @@ static inline int cpu_has_avx_vnni(void) { /* older compilers have no name for i
 #define get_float_mode() _mm_getcsr()
 #define set_float_mode(mode) _mm_setcsr((unsigned)(mode))
 #define FLUSH_SUBNORMALS 0x8040
+#define FLUSH_TINY_RESULTS 0x8000
 #elif defined(__aarch64__)
 #define spin_pause() __asm__ volatile("yield")
 #define get_float_mode() ({ uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); mode; })
 #define set_float_mode(mode) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)) : "memory")
 #define FLUSH_SUBNORMALS (1 << 24)
+#define FLUSH_TINY_RESULTS 0 /* Arm's one switch would flush inputs too. */
 #else
 #define spin_pause() ((void)0)
 #define get_float_mode() 0
 #define set_float_mode(mode) ((void)(mode))
 #define FLUSH_SUBNORMALS 0
+#define FLUSH_TINY_RESULTS 0
 #endif

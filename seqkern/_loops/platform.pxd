@@ -20,6 +20,7 @@ cdef extern from "seqkern/_loops/platform.h" nogil:
     bint cpu_has_arm_dot()
 
     const uint64_t FLUSH_SUBNORMALS
+    const uint64_t FLUSH_TINY_RESULTS
     uint64_t get_float_mode()
     void set_float_mode(uint64_t mode)
 
@@ -28,4 +29,11 @@ cdef inline uint64_t flush_subnormals() noexcept nogil:
     """Subnormal numbers would slow some CPUs a hundredfold. Returns the mode to restore."""
     cdef uint64_t mode = get_float_mode()
     set_float_mode(mode | FLUSH_SUBNORMALS)
+    return mode
+
+
+cdef inline uint64_t flush_tiny_results() noexcept nogil:
+    """Milder: subnormal inputs keep their value, so no result moves by more than one of them."""
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | FLUSH_TINY_RESULTS)
     return mode

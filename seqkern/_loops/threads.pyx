@@ -4,7 +4,7 @@ from cython.parallel cimport parallel, prange
 
 from seqkern._loops.memory cimport CACHE_LINE, DONE, INTERRUPTED
 from seqkern._loops.platform cimport (
-    flush_subnormals,
+    flush_tiny_results,
     get_float_mode,
     seconds_now,
     set_float_mode,
@@ -280,7 +280,7 @@ cdef struct Watched:
 
 cdef void run_and_watch(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
     cdef Watched* watched = <Watched*>job
-    cdef uint64_t mode = flush_subnormals()
+    cdef uint64_t mode = flush_tiny_results()
     while first < stop and not shared_read(&watched.team.stopped):
         watched.task(watched.job, first, min(stop, first + watched.chunk), thread)
         first += watched.chunk
@@ -292,7 +292,7 @@ cdef void run_and_watch(void* job, Py_ssize_t first, Py_ssize_t stop, int thread
 cdef Status run_watched_chunks(
     ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size
 ) noexcept nogil:
-    """As run_chunks, but Ctrl-C stops it, and subnormal numbers count as zero.
+    """As run_chunks, but Ctrl-C stops it, and subnormal results become zero.
 
     The chunks are the same at any team size.
     """

@@ -1,7 +1,7 @@
 # The elementwise part of a GRU step, on `count` lanes.
 #
 # It takes two passes because the candidate may need a product in between. A gate's last vector may
-# run on into other numbers of `projected`; they end up in the lane's padding, which nothing reads.
+# run on into other numbers of `projected`; they end up in the lane's padding, and in no result.
 
 from seqkern._simd.activations cimport Bounds, activate, argument_limit
 from seqkern._simd.table cimport (
