@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .timing import Table
+from ..timing import Table
 
 
 def draw(table: Table, cpu: str, path: Path) -> None:
