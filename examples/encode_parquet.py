@@ -116,7 +116,7 @@ def connect(scheduler: str | None, workers: int | None) -> distributed.Client:
     return distributed.Client(
         n_workers=workers,
         threads_per_worker=1,
-        dashboard_address=None,
+        dashboard_address="127.0.0.1:0",  # even None would open port 8787 to the network
         silence_logs=logging.CRITICAL,
     )
 
@@ -131,13 +131,16 @@ def encode_all(
         # Submitted once, so that each worker fetches and prepares the weights once.
         shared = client.submit(lambda: encoder, pure=False)
         targets = (folder / f"part-{i:0{digits}}.parquet" for i in range(len(groups)))
-        client.gather(
-            [
-                client.submit(encode_row_group, shared, file, group, target, topic, pure=False)
-                for (file, group, _), target in zip(groups, targets, strict=True)
-            ]
-        )
-        client.unsubscribe_topic(topic)
+        tasks = [
+            client.submit(encode_row_group, shared, file, group, target, topic, pure=False)
+            for (file, group, _), target in zip(groups, targets, strict=True)
+        ]
+        try:
+            client.gather(tasks)
+        finally:
+            # After a failure, the other tasks would go on reporting to a closed client.
+            client.unsubscribe_topic(topic)
+            client.cancel(tasks)
         bar.update(total - bar.n)
 
 

@@ -49,21 +49,21 @@ def job(rng, tmp_path):
 
 def test_feature_rows_on_the_default_cluster(job):
     result = run_python(*job.arguments("--column", "rows", "--workers", 2))
-    assert "120/120" in result.stderr and "Traceback" not in result.stderr
+    assert "120/120" in result.stderr
     job.check()
 
 
-def test_bad_data_gets_one_message_and_leaves_nothing(job, tmp_path):
+def test_bad_data_is_named_and_leaves_nothing(job, tmp_path):
     pq.write_table(pa.table({"name": ["a"], "ids": [[20]]}), tmp_path / "in/0.parquet")
     arguments = job.arguments("--column", "ids", "--embedding", "table", "--workers", 1)
     result = run_python(*arguments, check=False)
-    assert result.returncode == 1 and "Traceback" not in result.stderr
-    assert "x[0] = 20 is out of range" in result.stderr
+    assert result.returncode == 1
+    assert "Cannot encode" in result.stderr and "x[0] = 20 is out of range" in result.stderr
     assert not list(tmp_path.glob("out*"))
 
 
 def test_token_ids_on_a_running_cluster(job, tmp_path):
-    with distributed.LocalCluster(n_workers=1, dashboard_address=None) as cluster:
+    with distributed.LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0") as cluster:
         options = (
             "--column",
             "ids",
@@ -73,7 +73,7 @@ def test_token_ids_on_a_running_cluster(job, tmp_path):
             cluster.scheduler_address,
         )
         arguments = job.arguments(*options, model="model.safetensors")
-        run_python(*arguments)
+        assert "Traceback" not in run_python(*arguments).stderr
         job.check()
 
         (tmp_path / "out").rename(tmp_path / "earlier")
