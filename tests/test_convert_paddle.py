@@ -134,3 +134,8 @@ def test_a_damaged_header_gives_an_error_or_the_files_own_data(read_bytes, edits
         assert "not a readable Paddle tensor" in str(error)
     else:
         assert data.endswith(array.tobytes())
+
+
+def test_a_list_of_masked_rows_is_refused():
+    with pytest.raises(TypeError, match="fc_weight is or holds a masked array"):
+        sk.convert.from_paddle(np.ones((1, 3)), None, [np.ma.ones(3)])

@@ -28,7 +28,7 @@ cdef inline bint is_blank(ndarray array) noexcept:
     return array.ndim == 1 and array.shape[0] == 0
 
 
-cdef int refuse_masked(value, str name) except -1:
+cpdef int refuse_masked(value, str name) except -1:
     masked = sys.modules.get("numpy.ma")  # without that import, no masked array exists
     level = [value]
     while masked is not None:

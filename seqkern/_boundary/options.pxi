@@ -39,7 +39,7 @@ cdef int read_axis(value, int ndim) except -1:
     return axis + ndim if axis < 0 else axis
 
 
-cdef int read_activation(value, str name, bint numbered) except -1:
+cpdef int read_activation(value, str name, bint numbered) except -1:
     if isinstance(value, str):
         if value in ACTIVATION_NUMBERS:
             return ACTIVATION_NUMBERS[value]
@@ -50,7 +50,7 @@ cdef int read_activation(value, str name, bint numbered) except -1:
     raise ValueError(f"{name} must be one of {ACTIVATIONS}{numbers_too}, not {value!r}")
 
 
-cdef bint read_flag(value, str name) except -1:
+cpdef bint read_flag(value, str name) except -1:
     if value is True or value is False:
         return value
     # Any other object has a truth value too, but "False" must not mean True.

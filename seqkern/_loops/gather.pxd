@@ -1,7 +1,7 @@
 from seqkern._loops.indices cimport Selection
 
 # target[block, k] = source[block, selection[k]], for rows of `width` items. The target is
-# contiguous; the source's strides count bytes.
+# contiguous and not empty; the source's strides count bytes.
 cdef struct Gather:
     Selection selection
     Py_ssize_t blocks

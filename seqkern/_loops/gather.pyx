@@ -79,8 +79,6 @@ cdef void gather(const Gather* job) noexcept nogil:
     cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count
     # A row costs at least its index, and a cold one a wait for a line or two.
     cdef Py_ssize_t cost = size + (CACHE_LINE if is_cold(job) else 8)
-    if size == 0:
-        return
     if count < SHORT_RUN and 2 * count < job.blocks and size < CACHE_LINE and has_whole_rows(job):
         run_copy(gather_down_blocks, <void*>job, job.blocks, count * cost)
     else:

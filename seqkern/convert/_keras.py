@@ -5,15 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from seqkern._core import read_flag
 from seqkern._types import Activation
-from seqkern.convert._shared import (
-    check_shape,
-    hidden_size,
-    listing,
-    reset_first,
-    to_array,
-    to_flag,
-)
+from seqkern.convert._shared import check_shape, hidden_size, listing, reset_first, to_array
 from seqkern.recurrent import GRU, GRUStack
 
 _ACTIVATIONS: dict[str | None, Activation] = {
@@ -123,7 +117,7 @@ def _activation(options: Mapping[str, Any], name: str, default: str) -> Activati
 def _convert(weights: Sequence[Any], options: Mapping[str, Any]) -> GRU:
     if unknown := options.keys() - _HONOURED - _IRRELEVANT:
         raise ValueError(f"unsupported options for a Keras GRU: {listing(sorted(unknown))}")
-    if to_flag(options.get("stateful", False), "stateful"):
+    if read_flag(options.get("stateful", False), "stateful"):
         raise ValueError(
             "stateful=True is not supported, since a seqkern GRU keeps no state; "
             "convert with stateful=False, and pass each call's h as the next one's h0"
@@ -150,5 +144,5 @@ def _convert(weights: Sequence[Any], options: Mapping[str, Any]) -> GRU:
         reset_after=options.get("reset_after", shown.get("reset_after", True)),
         gate_activation=_activation(options, "recurrent_activation", "sigmoid"),
         activation=_activation(options, "activation", "tanh"),
-        reverse=to_flag(options.get("go_backwards", False), "go_backwards"),
+        reverse=read_flag(options.get("go_backwards", False), "go_backwards"),
     )

@@ -3,21 +3,14 @@
 import math
 import os
 from collections.abc import Iterator
-from numbers import Integral
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from seqkern._core import ACTIVATIONS, read_activation, read_flag
 from seqkern._types import Activation, Array
-from seqkern.convert._shared import (
-    check_shape,
-    errors_in,
-    hidden_size,
-    reset_first,
-    to_array,
-    to_flag,
-)
+from seqkern.convert._shared import check_shape, errors_in, hidden_size, reset_first, to_array
 from seqkern.recurrent import GRU
 
 # By their numbers in Paddle's VarType.
@@ -74,10 +67,10 @@ def from_paddle(
         _bias(fc_bias, "fc_bias", hidden),
         _bias(bias, "bias", hidden),
         reset_after=False,
-        update_keeps_state=to_flag(origin_mode, "origin_mode"),
-        gate_activation=_activation(gate_activation),
-        activation=_activation(activation),
-        reverse=to_flag(is_reverse, "is_reverse"),
+        update_keeps_state=read_flag(origin_mode, "origin_mode"),
+        gate_activation=ACTIVATIONS[read_activation(gate_activation, "gate_activation", True)],
+        activation=ACTIVATIONS[read_activation(activation, "activation", True)],
+        reverse=read_flag(is_reverse, "is_reverse"),
     )
 
 
@@ -87,13 +80,6 @@ def _bias(value: ArrayLike | None, name: str, hidden: int) -> Array | None:
     bias = to_array(value, name)
     check_shape(bias, name, *([1] if bias.ndim == 2 else []), 3 * hidden)
     return reset_first(bias.ravel())
-
-
-def _activation(value: Any) -> Any:
-    """The name for one of Paddle's numbers. GRU judges every other value."""
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        return dict(enumerate(get_args(Activation))).get(int(value), value)
-    return value
 
 
 def read_paddle_tensor(path: str | os.PathLike[str]) -> Array:

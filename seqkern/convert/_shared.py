@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from seqkern._core import refuse_masked
 from seqkern._types import Array
 from seqkern.trees import CodeTree
 
@@ -29,23 +30,15 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def to_array(value: Any, name: str) -> Array:
     """A parameter as an array. A tensor may need gradients, be on a GPU or be bfloat16."""
-    if is_instance(value, "numpy.ma", "MaskedArray"):
-        raise TypeError(f"{name} is a masked array, whose mask would be lost")
     if is_instance(value, "torch", "Tensor"):
         narrow = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if narrow else value).numpy(force=True)
     with errors_in(name):
         array = np.asarray(value)
+    refuse_masked(value, name)
     if not np.can_cast(array.dtype, float, "same_kind"):
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     return array
-
-
-def to_flag(value: Any, name: str) -> bool:
-    """GRU checks its flags too, but under names that the caller did not use."""
-    if np.ndim(value) or value not in (False, True):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
 
 
 def reset_first(array: Array) -> Array:
