@@ -8,14 +8,14 @@ import seqkern as sk
 from support import run_python
 
 ARITHMETIC = [
-    "test_activations.py",
-    "test_recurrent.py",
-    "test_paddle_ops.py",
-    "test_gradients.py",
-    "test_precision.py",
-    "test_indexing.py",
-    "test_bitcode.py",
-    "test_hsoftmax.py",
+    "recurrent/test_activations.py",
+    "recurrent/test_forward.py",
+    "recurrent/test_paddle_ops.py",
+    "recurrent/test_gradients.py",
+    "recurrent/test_precision.py",
+    "ragged/test_indexing.py",
+    "trees/test_bitcode.py",
+    "trees/test_hsoftmax.py",
 ]
 
 info = sk.info()

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import seqkern as sk
+from faults.test_interrupt import delay_in_stopping
 from public_calls import FAMILIES, calls_of
 from reference import gru as reference
 from support import assert_close, assert_same, random_batch, random_gru, random_stack, run_code
-from test_faults_interrupt import delay_in_stopping
 
 unchecked = pytest.mark.skipif(
     os.environ.get("SEQKERN_CHECKED") == "1", reason="AddressSanitizer has its own allocator"
@@ -126,7 +126,7 @@ def interrupt_long_calls():
 @needs_mallinfo
 @pytest.mark.parametrize("failures", [exceed_a_memory_cap, interrupt_long_calls])
 def test_calls_that_run_out_of_memory_or_are_interrupted_leak_nothing(failures):
-    run_code(f"import test_faults_memory as m; m.{failures.__name__}()", **EXACT_MALLOC)
+    run_code(f"import faults.test_memory as m; m.{failures.__name__}()", **EXACT_MALLOC)
 
 
 @unchecked
@@ -182,7 +182,7 @@ def count_leaks():
 @needs_mallinfo
 def test_calls_leak_nothing():
     run_code("""
-        from test_faults_memory import count_leaks
+        from faults.test_memory import count_leaks
         (size, objects, references), repeats = count_leaks()
         # Half of what any one of the calls would leave, if it leaked malloc's smallest block.
         assert size < 16 * repeats, (size, repeats)
