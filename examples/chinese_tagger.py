@@ -7,6 +7,7 @@ after each sentence.
 
 import argparse
 import importlib.util
+import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -130,9 +131,16 @@ def read_sentences(arguments: list[str], file: Path | None, encoding: str) -> li
     return sentences or sys.exit("The input has no text to tag.")
 
 
+def utf8(argument: str) -> str:
+    """In an ASCII locale, Python leaves an argument's other bytes undecoded."""
+    return argument.encode(errors="surrogateescape").decode()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sentences", nargs="*", help="sentences to tag; two are built in")
+    parser.add_argument(
+        "sentences", nargs="*", type=utf8, help="sentences to tag; two are built in"
+    )
     parser.add_argument("--file", type=Path, help="a text file with a sentence on each line")
     parser.add_argument("--encoding", default="utf-8", help="the file's; UTF-8 by default")
     parser.add_argument("--batch", type=int, default=512, help="sentences at once (%(default)s)")
@@ -156,4 +164,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     main()

@@ -1,15 +1,16 @@
 """Encode each sequence in a Parquet list column as a GRU's final state, on a Dask cluster.
 
 Each row group is one task, which streams its rows batch by batch into one output file. Sorted by
-name, those files are in input order. Every worker needs seqkern and pyarrow, and must see the input
-and the output at the same paths.
+name, those files are in input order, where part.2 comes before part.10. Every worker needs seqkern
+and pyarrow, and must see the input and the output at the same paths.
 """
 
 import argparse
 import logging
+import re
 import shutil
+import signal
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,26 +68,37 @@ def encode_row_group(encoder: Encoder, source: str, group: int, target: Path, to
             distributed.get_worker().log_event(topic, len(batch))
 
 
-def load_parameters(path: Path) -> Mapping[str, np.ndarray]:
-    if path.suffix == ".safetensors":
-        return safetensors.numpy.load_file(path)
-    if path.suffix == ".npz":
-        with np.load(path) as archive:
+def load_parameters(path: Path) -> dict[str, np.ndarray]:
+    if path.suffix not in (".safetensors", ".npz"):
+        raise ValueError(f"{path} must be a state dict saved as .safetensors or .npz")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.numpy.load_file(path)
+        with np.lib.npyio.NpzFile(path) as archive:
             return dict(archive)
-    raise ValueError(f"{path} must be a state dict saved as .safetensors or .npz")
+    except Exception as error:  # each kind of damage has its own type of error
+        raise ValueError(f"{path} is not a readable {path.suffix} file: {error}") from None
 
 
 def make_encoder(args: argparse.Namespace) -> Encoder:
     parameters = load_parameters(args.model)
-    stack = sk.convert.from_torch(parameters, args.prefix)
-    directions = 1 if isinstance(stack.layers[-1], sk.GRU) else 2
-    if args.embedding is None:
-        model, row_type = stack, pa.list_(pa.from_numpy_dtype(stack.dtype), stack.input_size)
-    elif args.embedding in parameters:
-        model, row_type = stack.with_embedding(parameters[args.embedding]), None
-    else:
+    if args.embedding is not None and args.embedding not in parameters:
         raise ValueError(f"{args.model} has no {args.embedding!r}, only {list(parameters)}")
-    return Encoder(model, row_type, directions, args.column, args.keep, args.batch)
+    table = parameters.pop(args.embedding, None)
+    stack = sk.convert.from_torch(parameters, args.prefix)
+    directions = 2 if isinstance(stack.layers[-1], tuple) else 1
+    if table is None:
+        model, row_type = stack, pa.list_(pa.from_numpy_dtype(stack.dtype), stack.input_size)
+    else:
+        model, row_type = stack.with_embedding(table), None
+    keep = list(dict.fromkeys(args.keep))
+    return Encoder(model, row_type, directions, args.column, keep, args.batch)
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A sort key that compares runs of digits as numbers."""
+    parts = re.split("([0-9]+)", name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
 def list_row_groups(source: Path, encoder: Encoder) -> list[tuple[str, int, int]]:
@@ -94,10 +106,14 @@ def list_row_groups(source: Path, encoder: Encoder) -> list[tuple[str, int, int]
     if not source.exists():
         raise ValueError(f"{source} does not exist")
     groups = []
-    for file in sorted(pyarrow.dataset.dataset(source.resolve(), format="parquet").files):
+    files = pyarrow.dataset.dataset(source.resolve(), format="parquet").files
+    for file in sorted(files, key=natural_order):
         schema, metadata = pq.read_schema(file), pq.read_metadata(file)
-        if missing := {encoder.column, *encoder.keep} - set(schema.names):
-            raise ValueError(f"{file} has no column {min(missing)!r}, only {schema.names}")
+        for name in (encoder.column, *encoder.keep):
+            if name not in schema.names:
+                raise ValueError(f"{file} has no column {name!r}, only {schema.names}")
+            if schema.names.count(name) > 1:
+                raise ValueError(f"{file} has several columns named {name!r}")
         entry = getattr(schema.field(encoder.column).type, "value_type", pa.null())
         if encoder.row_type is not None and pa.types.is_integer(entry):
             raise ValueError(f"column {encoder.column!r} holds token ids; name their --embedding")
@@ -111,14 +127,19 @@ def list_row_groups(source: Path, encoder: Encoder) -> list[tuple[str, int, int]
 def connect(scheduler: str | None, workers: int | None) -> distributed.Client:
     if scheduler:
         return distributed.Client(scheduler)
-    # Dask starts each worker with OMP_NUM_THREADS=1, so one task fills one core. A task's error
-    # reaches us, so the workers need not log it too.
-    return distributed.Client(
-        n_workers=workers,
-        threads_per_worker=1,
-        dashboard_address="127.0.0.1:0",  # even None would open port 8787 to the network
-        silence_logs=logging.CRITICAL,
-    )
+    # Ctrl-C reaches the workers too. Started while it is ignored, they leave it to this process.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        # Dask starts each worker with OMP_NUM_THREADS=1, so one task fills one core. A task's
+        # error reaches us, so the workers need not log it too.
+        return distributed.Client(
+            n_workers=workers,
+            threads_per_worker=1,
+            dashboard_address="127.0.0.1:0",  # even None would open port 8787 to the network
+            silence_logs=logging.CRITICAL,
+        )
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def encode_all(
@@ -136,7 +157,9 @@ def encode_all(
             for (file, group, _), target in zip(groups, targets, strict=True)
         ]
         try:
-            client.gather(tasks)
+            # After Ctrl-C, client.gather would log a traceback for each task.
+            for task in distributed.as_completed(tasks):
+                task.result()
         finally:
             # After a failure, the other tasks would go on reporting to a closed client.
             client.unsubscribe_topic(topic)
@@ -183,8 +206,11 @@ def main() -> None:
         parser.error(f"cannot keep a column named {STATE_COLUMN!r}, which the output has already")
     try:
         run(args)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
+    except (OSError, TypeError, ValueError) as error:
         sys.exit(f"Cannot encode: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted; nothing was written.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ last states and emits one phoneme a step.
 import argparse
 import importlib.util
 import re
+import signal
 import string
 import sys
 import time
@@ -24,6 +25,13 @@ DEFAULT_WORDS = ["ragged", "kernel", "sequence", "hierarchical", "activationist"
 # The model's letters are padding, unknown, the end mark, then a to z.
 END_OF_WORD = "\x02"
 LETTER_IDS = str.maketrans(string.ascii_lowercase, "".join(map(chr, range(3, 29))))
+# Latin letters that Unicode does not split into a plain letter and an accent.
+RESPELLED = str.maketrans(
+    {"æ": "ae", "œ": "oe", "ð": "th", "þ": "th", "ŋ": "ng"}
+    | {"ø": "o", "ł": "l", "đ": "d", "ħ": "h", "ŧ": "t", "\N{LATIN SMALL LETTER DOTLESS I}": "i"}
+)
+# Accents and apostrophes, which the model has no letters for.
+UNSPOKEN = re.compile("[\u0300-\u036f'\u2019\u02bb\u02bc]")
 
 # Its phonemes are four marks, then ARPAbet in alphabetical order, with three stresses per vowel.
 VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
@@ -45,10 +53,20 @@ def load_weights() -> dict[str, np.ndarray]:
         return dict(archive)
 
 
+def plain_letters(text: str) -> str:
+    """Without case, accents or apostrophes."""
+    return UNSPOKEN.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(RESPELLED)
+
+
+def can_spell(word: str) -> bool:
+    return bool(re.fullmatch("[a-z]+", plain_letters(word)))
+
+
 def spell(words: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The words as a ragged batch of letter ids. Case, accents and punctuation are dropped."""
-    text = unicodedata.normalize("NFKD", "\n".join(words).casefold())
-    letters = re.sub("[^a-z\n]", "", text).replace("\n", END_OF_WORD) + END_OF_WORD
+    """The words as a ragged batch of letter ids."""
+    letters = plain_letters(END_OF_WORD.join(words)) + END_OF_WORD
+    if other := re.search(f"[^a-z{END_OF_WORD}]", letters):
+        raise ValueError(f"the model has no letter for {other[0]!r}")
     ids = np.frombuffer(letters.translate(LETTER_IDS).encode(), np.uint8)
     return ids, np.concatenate([[0], np.flatnonzero(ids == ord(END_OF_WORD)) + 1])
 
@@ -91,17 +109,25 @@ def read_words(arguments: list[str], file: Path | None) -> list[str]:
             sys.exit(f"Cannot read {file}: {error.strerror}.")
         except UnicodeDecodeError as error:
             sys.exit(f"{file} is not UTF-8 text (byte {error.start}); save it as UTF-8.")
+    text = text.replace("\N{SOFT HYPHEN}", "")
     # A word may hold apostrophes and accents; anything else separates words.
     words = re.findall(r"(?:[^\W\d_]|[\u0300-\u036f]|(?<=\w)['\u2019](?=\w))+", text)
-    if skipped := [word for word in words if len(spell([word])[0]) == 1]:
-        print(f"Skipping {len(skipped)} words with no Latin letter: {skipped[0]}", file=sys.stderr)
-        words = [word for word in words if len(spell([word])[0]) > 1]
+    if skipped := [word for word in words if not can_spell(word)]:
+        print(f"Skipping {len(skipped)} words with unknown letters: {skipped[0]}", file=sys.stderr)
+        words = list(filter(can_spell, words))
     return words or sys.exit("The input has no words to pronounce.")
+
+
+def utf8(argument: str) -> str:
+    """In an ASCII locale, Python leaves an argument's other bytes undecoded."""
+    return argument.encode(errors="surrogateescape").decode()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="words to pronounce; a few are built in")
+    parser.add_argument(
+        "words", nargs="*", type=utf8, help="words to pronounce; a few are built in"
+    )
     parser.add_argument("--file", type=Path, help="a UTF-8 text file of more words")
     parser.add_argument("--batch", type=int, default=1024, help="words at once (%(default)s)")
     parser.add_argument("--precision", choices=["full", "int16", "int8"], default="full")
@@ -110,6 +136,7 @@ def main() -> None:
         parser.error("--batch must be at least 1")
     words = read_words(args.words or ([] if args.file else DEFAULT_WORDS), args.file)
     pronounce = Pronouncer(load_weights(), args.precision)
+    sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may have no accents
 
     seconds = 0.0
     # NumPy's BLAS threads spin after each product, on the cores that the GRU needs.
@@ -130,4 +157,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     main()

@@ -8,8 +8,10 @@ result and a backward function, so backpropagation is calling those in reverse o
 
 import argparse
 import re
+import signal
 import sys
 import time
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,10 +30,14 @@ LONGEST = 200  # words; longer sentences are cut up, which bounds a batch's memo
 
 
 def tokenize(text: str) -> list[list[str]]:
-    """Sentences of lower-case words and punctuation marks."""
+    """Sentences of lower-case words and punctuation marks. A line's end also ends a sentence."""
+    text = unicodedata.normalize("NFC", text.lower()).replace("\N{SOFT HYPHEN}", "")
+    # \w leaves out combining marks, such as Hindi's vowels.
+    marks = "".join(c for c in set(text) if unicodedata.category(c).startswith("M"))
+    token = re.compile(rf"\w[\w{marks}]*(?:['\u2019][\w{marks}]+)?|[.,;:!?]")
     sentences = []
-    for part in re.split(r"(?<=[.!?])\s+|\n\s*\n", text.lower()):
-        words = re.findall(r"\w+(?:['\u2019]\w+)?|[.,;:!?]", part)
+    for part in re.sub(r"(?<=[.!?])\s", "\n", text).splitlines():
+        words = token.findall(part)
         sentences += [words[i : i + LONGEST] for i in range(0, len(words), LONGEST)]
     return sentences
 
@@ -144,9 +150,14 @@ class LanguageModel:
             yield word
 
 
+def unwrap(text: str) -> str:
+    """Put each paragraph on one line."""
+    return "\n".join(" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", text))
+
+
 def read_text(file: Path | None) -> str:
     if file is None:
-        return "\n\n".join(topics.values())
+        return unwrap("\n\n".join(topics.values()))
     try:
         return file.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -155,15 +166,23 @@ def read_text(file: Path | None) -> str:
         sys.exit(f"{file} is not UTF-8 text (byte {error.start}); save it as UTF-8.")
 
 
+def utf8(argument: str) -> str:
+    """In an ASCII locale, Python leaves an argument's other bytes undecoded."""
+    return argument.encode(errors="surrogateescape").decode()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small word-level language model.")
     parser.add_argument("file", nargs="?", type=Path, help="UTF-8 text; by default, Python's help")
     parser.add_argument("--epochs", type=int, default=4, help="passes over the text (%(default)s)")
-    parser.add_argument("--prompt", default="the value of the", help="words to guess the next of")
+    parser.add_argument("--wrapped", action="store_true", help="sentences run on over line ends")
+    parser.add_argument("--prompt", type=utf8, default="the value of the", help="words to continue")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error("--epochs must be at least 1")
-    corpus, rng = Corpus(read_text(args.file)), np.random.default_rng(0)
+    sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may lack the text's letters
+    text = read_text(args.file)
+    corpus, rng = Corpus(unwrap(text) if args.wrapped else text), np.random.default_rng(0)
     model = LanguageModel(corpus.counts, rng)
 
     tokens, start = args.epochs * len(targets_of(corpus.training)), time.perf_counter()
@@ -186,4 +205,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     main()

@@ -1,3 +1,7 @@
+import os
+import re
+import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -31,8 +35,8 @@ def job(rng, tmp_path):
     names = [f"{i:04}" for i in range(120)]
     table = pa.table({"name": names, "ids": sk.split(ids, offsets), "rows": rows})
     (tmp_path / "in").mkdir()
-    for i in range(2):
-        pq.write_table(table.slice(60 * i, 60), tmp_path / f"in/{i}.parquet", row_group_size=10)
+    for i, name in enumerate(["part.2.parquet", "part.10.parquet"]):
+        pq.write_table(table.slice(60 * i, 60), tmp_path / "in" / name, row_group_size=10)
 
     def check():
         result = pq.read_table(tmp_path / "out")
@@ -41,7 +45,8 @@ def job(rng, tmp_path):
         assert_close(states, np.hstack(stack.final_state(x, offsets)[2:]))
 
     def arguments(*more, model="model.npz"):
-        common = "--model", tmp_path / model, "--prefix", "rnn", "--keep", "name", "--batch", 4
+        common = "--model", tmp_path / model, "--prefix", "rnn", "--batch", 4
+        common += "--keep", "name", "name"
         return list(map(str, [SCRIPT, tmp_path / "in", tmp_path / "out", *common, *more]))
 
     return SimpleNamespace(arguments=arguments, check=check)
@@ -101,6 +106,41 @@ def test_mistakes_are_named_before_any_work(job, tmp_path, monkeypatch, options,
     monkeypatch.setattr(sys, "argv", job.arguments(*options))
     with pytest.raises(SystemExit, match=message):
         example.main()
+
+
+@pytest.mark.parametrize("name", ["model.npz", "model.safetensors"])
+@pytest.mark.parametrize("kept", [0, 3, 200, -1])
+def test_a_cut_model_file_is_named(job, tmp_path, monkeypatch, name, kept):
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
+    monkeypatch.setattr(sys, "argv", job.arguments("--column", "rows", model=name))
+    with pytest.raises(SystemExit, match=f"{name} is not a readable"):
+        example.main()
+
+
+def test_a_repeated_input_column_is_named(job, tmp_path, monkeypatch):
+    table = pa.table([["a"], ["b"], [[[0.0] * 3]]], names=["name", "name", "rows"])
+    pq.write_table(table, tmp_path / "in/part.3.parquet")
+    monkeypatch.setattr(sys, "argv", job.arguments("--column", "rows"))
+    with pytest.raises(SystemExit, match="several columns named 'name'"):
+        example.main()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="signals a process group")
+def test_ctrl_c_leaves_nothing_and_prints_no_traceback(job, tmp_path):
+    table = pa.table({"name": ["a"] * 10**5, "ids": [[1]] * 10**5})
+    pq.write_table(table, tmp_path / "in/part.3.parquet")
+    options = "--column", "ids", "--embedding", "table", "--workers", 1
+    command = [sys.executable, *job.arguments(*options)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as process:
+        seen = b""
+        while not re.search(rb"\| [1-9]\d*/", seen):  # until the bar has moved
+            seen += (more := process.stderr.read1())
+            assert more, seen
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does, to the workers too
+        seen += process.stderr.read()
+    assert process.returncode == 130
+    assert b"Interrupted" in seen and b"Traceback" not in seen, seen.decode()
+    assert not list(tmp_path.glob("out*"))
 
 
 def test_memory_follows_the_batch_and_not_the_row_group(rng, tmp_path, monkeypatch):

@@ -1,17 +1,14 @@
-import importlib.util
-import os
 import re
+import unicodedata
 
 import pytest
 
 import g2p
-from support import TESTS, optional, run_python
+from support import optional, run_python
 
-EXAMPLES = TESTS.parent / "examples"
+from .scripts import ASCII_LOCALE, EXAMPLES, needs_files_of
 
-needs_g2p = pytest.mark.skipif(
-    not os.environ.get("CI") and not importlib.util.find_spec("g2p_en"), reason="needs g2p-en"
-)
+needs_g2p = needs_files_of("g2p_en")
 
 
 @needs_g2p
@@ -38,6 +35,37 @@ def test_g2p_reads_files_as_people_save_them(tmp_path):
         file.write_bytes(content)
         with pytest.raises(SystemExit, match=message):
             g2p.read_words([], file)
+
+
+def test_g2p_drops_no_letter(capsys):
+    words = g2p.read_words(["Søren Encyclopædia ŁÓDŹ Straße Ǿ co\xadop Bak\u0131 βeta"], None)
+    plain = ["soren", "encyclopaedia", "lodz", "strasse", "o", "coop", "baki"]
+    assert g2p.spell(words)[0].tolist() == g2p.spell(plain)[0].tolist()
+    assert "1 words with unknown letters: βeta" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="no letter for 'β'"):
+        g2p.spell(["βeta"])
+
+
+@needs_g2p
+def test_g2p_in_an_ascii_locale():
+    assert run_python(EXAMPLES / "g2p.py", "Cät", **ASCII_LOCALE).stdout == "Cät\tK AE1 T\n"
+
+
+def test_the_language_model_keeps_words_whole_and_lines_apart():
+    optional("tqdm")
+    example = optional("language_model")
+    for form in ("NFC", "NFD"):
+        text = unicodedata.normalize(form, "Naïve café\r\nहिन्दी भाषा\n\nIt's so. Yes")
+        sentences = [["naïve", "café"], ["हिन्दी", "भाषा"], ["it's", "so", "."], ["yes"]]
+        assert example.tokenize(text) == sentences
+        assert example.tokenize(example.unwrap(text))[0] == sentences[0] + sentences[1]
+
+
+def test_the_language_model_on_short_lines_in_an_ascii_locale(tmp_path):
+    optional("tqdm")
+    (tmp_path / "text").write_text("".join(f"café crème {i}\n" for i in range(40)), "utf-8")
+    arguments = EXAMPLES / "language_model.py", tmp_path / "text", "--prompt", "café"
+    assert "After 'café': crème" in run_python(*arguments, "--epochs", 20, **ASCII_LOCALE).stdout
 
 
 def test_the_language_model_beats_a_unigram_model():

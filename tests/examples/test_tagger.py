@@ -1,17 +1,15 @@
-import importlib.util
 import itertools
-import os
 
 import numpy as np
 import pytest
 
 import chinese_tagger
 import seqkern as sk
-from support import TESTS, run_python
+from support import run_python
 
-needs_jieba = pytest.mark.skipif(
-    not os.environ.get("CI") and not importlib.util.find_spec("jieba"), reason="needs jieba"
-)
+from .scripts import ASCII_LOCALE, EXAMPLES, needs_files_of
+
+needs_jieba = needs_files_of("jieba")
 
 
 def test_viterbi_finds_each_best_path(rng):
@@ -30,9 +28,15 @@ def test_viterbi_finds_each_best_path(rng):
 
 @needs_jieba
 def test_the_built_in_sentences_are_tagged():
-    result = run_python(TESTS.parent / "examples/chinese_tagger.py", PYTHONIOENCODING="ascii")
+    result = run_python(EXAMPLES / "chinese_tagger.py", PYTHONIOENCODING="ascii")
     assert "我们\tr\n明天\tTIME\n去\tv\n北京\tLOC\n参观\tv\n" in result.stdout
     assert "characters a second" in result.stderr
+
+
+@needs_jieba
+def test_arguments_in_an_ascii_locale():
+    result = run_python(EXAMPLES / "chinese_tagger.py", "我们明天去北京", **ASCII_LOCALE)
+    assert "北京\tLOC\n" in result.stdout
 
 
 @needs_jieba
