@@ -1,5 +1,6 @@
 """Compile seqkern's Cython modules. Everything else is in pyproject.toml."""
 
+import multiprocessing
 import os
 import sys
 import sysconfig
@@ -90,14 +91,17 @@ def kernel_extension(target: str, bits: int, vnni: bool = False) -> Extension:
     return extension(f"seqkern._simd.{name}", source, ["-O3", *flags], macros)
 
 
+def module_extension(source: Path) -> Extension:
+    name = ".".join(source.with_suffix("").parts)
+    if "_engine" in source.parts:
+        return extension(name, source, ["-O3"], {"CYTHON_INLINE": FORCE_INLINE})
+    return extension(name, source, ["-O2"], {})
+
+
 def extensions() -> list[Extension]:
-    loops = [
-        extension(f"seqkern._loops.{source.stem}", source, ["-O3"], {"CYTHON_INLINE": FORCE_INLINE})
-        for source in sorted(PACKAGE.glob("_loops/*.pyx"))
-    ]
     kernels = [kernel_extension(target, bits) for target in TARGETS for bits in (32, 64)]
     kernels += [kernel_extension(target, 32, vnni=True) for target in VNNI_FLAGS]
-    return [extension("seqkern._core", PACKAGE / "_core.pyx", ["-O2"], {}), *kernels, *loops]
+    return [*kernels, *map(module_extension, sorted(PACKAGE.rglob("*.pyx")))]
 
 
 class BuildWhatCompiles(build_ext):
@@ -115,7 +119,7 @@ class BuildWhatCompiles(build_ext):
         else:
             compile_flags, link_flags = ["-fopenmp"], ["-fopenmp"]
         if OPENMP and self.builds(OPENMP_PROBE, compile_flags, link_flags):
-            threads = next(e for e in self.extensions if e.name == "seqkern._loops.threads")
+            threads = next(e for e in self.extensions if e.name == "seqkern._base.parallel")
             threads.extra_compile_args += compile_flags
             threads.extra_link_args += link_flags
         else:
@@ -142,7 +146,12 @@ class BuildWhatCompiles(build_ext):
 
 setup(
     ext_modules=cythonize(
-        extensions(), build_dir=str(GENERATED), include_path=["."], compiler_directives=DIRECTIVES
+        extensions(),
+        build_dir=str(GENERATED),
+        include_path=["."],
+        compiler_directives=DIRECTIVES,
+        # Where processes are spawned, not forked, each would run this file again.
+        nthreads=os.cpu_count() if multiprocessing.get_start_method() == "fork" else 0,
     ),
     cmdclass={"build_ext": BuildWhatCompiles},
 )

@@ -28,7 +28,7 @@ from seqkern.ragged import (
     to_time_major,
     unpad,
 )
-from seqkern.recurrent import GRU, EmbeddedGRU, GRUStack
+from seqkern.recurrent import GRU, LSTM, EmbeddedGRU, EmbeddedLSTM, GRUStack, LSTMStack
 from seqkern.runtime import get_num_threads, info, set_num_threads
 from seqkern.trees import CodeTree, Paths
 
@@ -36,9 +36,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GRU",
+    "LSTM",
     "CodeTree",
     "EmbeddedGRU",
+    "EmbeddedLSTM",
     "GRUStack",
+    "LSTMStack",
     "Paths",
     "SparseRows",
     "bitcode",

@@ -7,4 +7,5 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Int64Array: TypeAlias = NDArray[np.int64]
-Activation: TypeAlias = Literal["identity", "sigmoid", "tanh", "relu"]
+Activation: TypeAlias = Literal["identity", "sigmoid", "tanh", "relu", "hard_sigmoid"]
+Precision: TypeAlias = Literal["full", "int16", "int8"]

@@ -2,17 +2,11 @@
 
 import operator
 import os
-import threading
 from typing import Any
 
-import numpy as np
-
 from seqkern import _core, _fork, _host
-from seqkern._loops import matmul, threads
-from seqkern.recurrent import GRU
-
-# The OpenBLAS kernels whose small-matrix path runs at the FMA peak.
-_PEAK_GEMM_CORES = ("skylakex", "cooperlake", "sapphirerapids")
+from seqkern._base import parallel, signals
+from seqkern._engine.linear import matrix
 
 
 def set_num_threads(n: int | None) -> None:
@@ -34,9 +28,9 @@ def set_num_threads(n: int | None) -> None:
     if n is not None:
         if isinstance(n, bool) or not hasattr(n, "__index__"):
             raise TypeError(f"n must be an integer or None, not {n!r}")
-        if not 1 <= operator.index(n) <= threads.MOST_THREADS:
-            raise ValueError(f"n must be from 1 to {threads.MOST_THREADS}, not {n}")
-    threads.set_threads(n or 0)
+        if not 1 <= operator.index(n) <= parallel.MOST_THREADS:
+            raise ValueError(f"n must be from 1 to {parallel.MOST_THREADS}, not {n}")
+    parallel.set_threads(n or 0)
 
 
 def get_num_threads() -> int:
@@ -47,7 +41,7 @@ def get_num_threads() -> int:
     >>> sk.get_num_threads() >= 1
     True
     """
-    return threads.get_threads()
+    return parallel.get_threads()
 
 
 def info() -> dict[str, Any]:
@@ -58,8 +52,8 @@ def info() -> dict[str, Any]:
     dict
         ``target`` is the instruction set in use, out of the ``targets`` that this CPU can run.
         ``threads`` is `get_num_threads`, and ``openmp`` is False in a serial build. ``blas`` names
-        SciPy's BLAS. ``matmul`` is "blas" if that computes the GRU's products, or "tile" if
-        seqkern's own register tile does. ``vnni`` says whether the integer precisions use VNNI,
+        SciPy's BLAS. ``matmul`` is "tile" if seqkern's own register tile multiplies prepared
+        weights, or "blas" if that does. ``vnni`` says whether the integer precisions use VNNI,
         or on Arm the dot product instruction.
 
     Examples
@@ -67,34 +61,21 @@ def info() -> dict[str, Any]:
     >>> sorted(sk.info())
     ['blas', 'matmul', 'openmp', 'target', 'targets', 'threads', 'vnni']
     """
+    from seqkern._engine.linear.blas import blas_name  # it imports SciPy, which is slow
+
     return {
         "target": _core.TARGET,
         "targets": list(_core.TARGETS),
         "threads": get_num_threads(),
-        "openmp": threads.has_openmp(),
-        "blas": f"OpenBLAS ({_blas_core})" if _blas_core else _host.blas_name(),
+        "openmp": parallel.has_openmp(),
+        "blas": blas_name(),
         "matmul": _matmul,
         "vnni": _core.VNNI,
     }
 
 
-def _gemm_keeps_bits() -> bool:
-    """Whether BLAS gives a row the same bits in any batch. No version of it promises that."""
-    matmul.prefer_gemm(True)
-    numbers = np.sin(np.arange(264 * 88)).reshape(264, 88) / 9
-    for weight in (numbers, numbers.astype(np.float32)):
-        step, rows = GRU(weight, weight).step, weight[:13]
-        whole = step(rows, rows)
-        if any((step(rows[-n:], rows[-n:]) != whole[-n:]).any() for n in (1, 2, 3, 5, 8)):
-            return False
-    return True
-
-
 def _choose_matmul() -> str:
-    at_peak = _core.TARGET == "avx512" and (_blas_core or "").lower() in _PEAK_GEMM_CORES
-    name = os.environ.get("SEQKERN_MATMUL") or (
-        "blas" if at_peak and _gemm_keeps_bits() else "tile"
-    )
+    name = os.environ.get("SEQKERN_MATMUL") or ("tile" if _core.HAS_VECTORS else "blas")
     if name not in ("blas", "tile"):
         raise ImportError(f"SEQKERN_MATMUL must be 'blas' or 'tile', not {name!r}")
     return name
@@ -103,23 +84,22 @@ def _choose_matmul() -> str:
 def _before_fork() -> None:
     # libgomp's child would wait for ever on workers that the fork did not copy.
     global _pool_released
-    _pool_released = threads.release_pool()
+    _pool_released = parallel.release_pool()
 
 
 def _in_forked_child() -> None:
-    threads.set_main_thread(threading.get_ident())
+    signals.adopt_main_thread()
     if not _pool_released:
-        threads.forbid_teams()
+        parallel.forbid_teams()
 
 
 if _fork.POOL_MAY_BE_DEAD:
-    threads.forbid_teams()
-_blas_core = _host.openblas_core()
+    parallel.forbid_teams()
 _matmul = _choose_matmul()
 _pool_released = False
-matmul.prefer_gemm(_matmul == "blas")
-threads.set_main_thread(threading.main_thread().ident or 0)
+if _matmul == "blas":
+    matrix.use_only_blas()
 if not os.environ.get("OMP_NUM_THREADS"):
-    threads.cap_default(_host.cpu_quota() or threads.MOST_THREADS)
+    parallel.cap_default(_host.cpu_quota() or parallel.MOST_THREADS)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

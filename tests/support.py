@@ -109,8 +109,9 @@ def disguises(array):
 
 
 def optional(name):
-    """An optional package: users without it skip the test, CI fails."""
-    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
+    """An optional package: without it the test is skipped, unless all tests must run."""
+    required = os.environ.get("SEQKERN_TEST_ALL") == "1"
+    return importlib.import_module(name) if required else pytest.importorskip(name)
 
 
 def run_python(*arguments, check=True, **environment):

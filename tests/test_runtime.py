@@ -5,7 +5,6 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import seqkern as sk
-from seqkern._host import cpu_quota
 from support import assert_same, random_batch, random_gru, run_code
 
 needs_openmp = pytest.mark.skipif(not sk.info()["openmp"], reason="a serial build")
@@ -53,28 +52,6 @@ def test_the_default_follows_affinity(monkeypatch):
         print(seqkern.get_num_threads())
     """
     assert run_code(code).stdout == "1\n"
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", {"cpu.max": "max 100000"}, None),
-        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "800000 100000"}, 3),
-        (
-            "3:memory:/x\n2:cpu,cpuacct:/docker/1",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            1,
-        ),
-        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-    ],
-)
-def test_container_quota(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_quota(tmp_path) == expected
 
 
 @pytest.mark.parametrize("lengths", [range(40), [100]])

@@ -3,13 +3,16 @@
 # docs/numerics.md has their worst errors. Sigmoid and tanh saturate to exactly 0, 1 or -1, keep
 # their relative accuracy near 0, and keep NaN.
 
-from seqkern._simd.table cimport RELU, SIGMOID, TANH, Activation
+from libc.math cimport INFINITY
+
+from seqkern._simd.cell_table cimport HARD_SIGMOID, RELU, SIGMOID, TANH, Activation
 from seqkern._simd.vector cimport (
     REAL_BITS,
     at_least,
     at_most,
     by_type,
     fma,
+    if_less,
     low_bits_as_exponent,
     splat,
     vec,
@@ -26,6 +29,13 @@ cdef struct Pade:
     vec odd
 
 cdef struct Bounds:
+    vec low
+    vec high
+
+# An activation for the backward pass, with its results at the two ends of its argument's range.
+cdef struct Curve:
+    Activation kind
+    bint clipped
     vec low
     vec high
 
@@ -68,6 +78,8 @@ cdef inline Bounds argument_limit(Activation kind, double clip) noexcept nogil:
         low, high = max(low, -20.0), min(high, 20.0)
     elif kind == RELU:
         low = 0
+    elif kind == HARD_SIGMOID:
+        low, high = max(low, -2.5), min(high, 2.5)
     return Bounds(splat(low), splat(high))
 
 
@@ -93,4 +105,28 @@ cdef inline vec activate(Activation kind, Bounds limit, vec x) noexcept nogil:
         return sigmoid(x)
     if kind == TANH:
         return tanh(x)
+    if kind == HARD_SIGMOID:  # 0.2 is stored a little too large, which would pass 0 at the limit
+        return at_least(fma(x, splat(0.2), splat(0.5)), splat(0))
     return x
+
+
+cdef inline Curve curve_of(Activation kind, double clip) noexcept nogil:
+    cdef Bounds limit = argument_limit(kind, clip)
+    return Curve(kind=kind, clipped=kind == RELU or kind == HARD_SIGMOID or clip != INFINITY,
+                 low=activate(kind, limit, limit.low), high=activate(kind, limit, limit.high))
+
+
+cdef inline vec through(Curve curve, vec result, vec gradient) noexcept nogil:
+    """The gradient of an activation's argument, given its result and the result's gradient."""
+    if curve.kind == SIGMOID:
+        gradient = gradient * result * (splat(1) - result)
+    elif curve.kind == TANH:
+        gradient = gradient * fma(-result, result, splat(1))
+    elif curve.kind == HARD_SIGMOID:
+        gradient = gradient * splat(0.2)
+    if curve.clipped:
+        # A product, not a choice, so that a NaN gradient stays NaN.
+        gradient = gradient * if_less(
+            curve.low, result, if_less(result, curve.high, splat(1), splat(0)), splat(0)
+        )
+    return gradient

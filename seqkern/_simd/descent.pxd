@@ -3,11 +3,11 @@
 # The pass jumps about, so it cannot be vectorised along a row. It takes a vector of samples at a
 # time instead, transposed so that each node's numbers lie together.
 
-from seqkern._loops.platform cimport prefetch
+from seqkern._base.platform cimport prefetch
 from seqkern._simd.packing cimport transpose
 from seqkern._simd.softplus cimport softplus
-from seqkern._simd.table cimport Descent, Split
-from seqkern._simd.vector cimport LANES, load, real, splat, store, vec
+from seqkern._simd.tree_table cimport Descent, Split
+from seqkern._simd.vector cimport VLEN, load, real, splat, store, vec
 
 cdef enum:
     SPLITS_AHEAD = 16  # at a few cycles each, about the latency of the last cache
@@ -19,19 +19,19 @@ cdef inline void exchange(
     bint to_rows,
 ) noexcept nogil:
     """Copy between rows[sample, i] and columns[i, sample], whose rows are `width` long."""
-    cdef vec square[LANES]
+    cdef vec square[VLEN]
     cdef Py_ssize_t done = 0, i, j
-    while width > 1 and done + LANES <= count:
-        for j in range(LANES):
-            square[j] = load(columns + (done + j) * LANES if to_rows
+    while width > 1 and done + VLEN <= count:
+        for j in range(VLEN):
+            square[j] = load(columns + (done + j) * VLEN if to_rows
                              else rows + min(j, samples - 1) * pitch + done)
         transpose(square)
-        for j in range(LANES):
+        for j in range(VLEN):
             if not to_rows:
-                store(columns + (done + j) * LANES, square[j])
+                store(columns + (done + j) * VLEN, square[j])
             elif j < samples:
                 store(rows + j * pitch + done, square[j])
-        done += LANES
+        done += VLEN
     for i in range(done, count):
         for j in range(width):
             if not to_rows:
@@ -48,7 +48,7 @@ cdef inline void subtract(real* out, const real* a, const real* b, int width) no
 
 
 cdef inline void descend_with(Descent d, int width) noexcept nogil:
-    cdef Py_ssize_t nodes = d.classes - 1, part = d.classes * width + LANES, done = 0, count, i
+    cdef Py_ssize_t nodes = d.classes - 1, part = d.classes * width + VLEN, done = 0, count, i
     cdef real* zero_costs = <real*>d.scratch
     cdef real* one_costs = zero_costs + part
     cdef real* log_probs = one_costs + part
@@ -79,4 +79,4 @@ cdef inline void descend(const Descent* descent) noexcept nogil:
     if descent.samples == 1:
         descend_with(descent[0], 1)
     else:
-        descend_with(descent[0], LANES)
+        descend_with(descent[0], VLEN)

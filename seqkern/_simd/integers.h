@@ -1,4 +1,4 @@
-/* Integer primitives, on 32-bit lanes that hold a sum or a word of packed fields. */
+/* Integer primitives, on 32-bit elements that hold a sum or a word of packed fields. */
 #pragma once
 #include "seqkern/_simd/vector.h"
 
@@ -54,7 +54,7 @@ static CYTHON_INLINE ints low_field(vec v, int shift, int bits) {
 #elif defined(INTS)
 #define dot_pairs(sum, x, w) ((sum) + INTS(madd_epi16)(REG(x), REG(w)))
 #elif defined(NEON)
-static CYTHON_INLINE ints dot_pairs(ints sum, ints x, ints w) { /* every lane of x is the same */
+static CYTHON_INLINE ints dot_pairs(ints sum, ints x, ints w) { /* all words of x are equal */
     const uint8x16_t evens_then_odds = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
     int16x8_t apart = (int16x8_t)vqtbl1q_s8((int8x16_t)w, evens_then_odds);
     int32x4_t half = vmlal_laneq_s16((int32x4_t)sum, vget_low_s16(apart), (int16x8_t)x, 0);

@@ -1,3 +1,4 @@
+from seqkern._simd.ranges cimport word
 from seqkern._simd.vector cimport vec
 
 

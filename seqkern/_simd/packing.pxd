@@ -2,7 +2,7 @@
 
 from seqkern._simd.table cimport Panels, Strided
 from seqkern._simd.tile cimport PANEL_COLUMNS
-from seqkern._simd.vector cimport LANES, interleave, load, real, splat, store, vec
+from seqkern._simd.vector cimport VLEN, interleave, load, real, splat, store, vec
 
 cdef enum:
     # Rows of a row-major source to read side by side: few enough for the hardware to follow.
@@ -10,13 +10,13 @@ cdef enum:
 
 
 cdef inline void transpose(vec* square) noexcept nogil:
-    cdef vec mixed[LANES]
+    cdef vec mixed[VLEN]
     cdef int i, done = 1
-    while done < LANES:
-        for i in range(LANES // 2):
-            mixed[2 * i] = interleave(square[i], square[i + LANES // 2], 0)
-            mixed[2 * i + 1] = interleave(square[i], square[i + LANES // 2], 1)
-        for i in range(LANES):
+    while done < VLEN:
+        for i in range(VLEN // 2):
+            mixed[2 * i] = interleave(square[i], square[i + VLEN // 2], 0)
+            mixed[2 * i + 1] = interleave(square[i], square[i + VLEN // 2], 1)
+        for i in range(VLEN):
             square[i] = mixed[i]
         done *= 2
 
@@ -26,25 +26,25 @@ cdef inline vec pack_strip(
 ) noexcept nogil:
     """Copy up to one vector of columns. Returns zeros, or NaN for a column that is not finite."""
     cdef Py_ssize_t step = source.depth_stride, gap = source.column_stride, k = 0, j
-    cdef vec square[LANES]
+    cdef vec square[VLEN]
     cdef vec poison = splat(0)
-    if columns == LANES and gap == sizeof(real):
+    if columns == VLEN and gap == sizeof(real):
         while k < depth:
             square[0] = load(<const real*>(source.data + k * step))
             store(target + k * width, square[0])
             poison = poison + (square[0] - square[0])
             k += 1
     elif step == sizeof(real):
-        while k + LANES <= depth:
-            for j in range(LANES):
+        while k + VLEN <= depth:
+            for j in range(VLEN):
                 square[j] = splat(0)
                 if j < columns:
                     square[j] = load(<const real*>(source.data + j * gap) + k)
             transpose(square)
-            for j in range(LANES):
+            for j in range(VLEN):
                 store(target + (k + j) * width, square[j])
                 poison = poison + (square[j] - square[j])
-            k += LANES
+            k += VLEN
     while k < depth:
         store(target + k * width, splat(0))
         for j in range(columns):
@@ -61,7 +61,7 @@ cdef inline bint pack(
     cdef Py_ssize_t depth = panels.depth, top = 0, done, column, panel, width
     cdef Py_ssize_t band = ROW_BAND if source.column_stride == sizeof(real) else depth
     cdef Strided strip = source[0]
-    cdef real lanes[LANES]
+    cdef real checks[VLEN]
     cdef vec poison = splat(0)
     cdef int j
     while top < depth:
@@ -73,12 +73,12 @@ cdef inline bint pack(
             strip.data = source.data + top * source.depth_stride + done * source.column_stride
             poison = poison + pack_strip(
                 <real*>panels.data + panel * depth + top * width + column - panel, width, strip,
-                min(band, depth - top), min(<Py_ssize_t>LANES, columns - done),
+                min(band, depth - top), min(<Py_ssize_t>VLEN, columns - done),
             )
-            done += LANES
+            done += VLEN
         top += band
-    store(lanes, poison)
-    for j in range(LANES):
-        if lanes[j] != 0:
+    store(checks, poison)
+    for j in range(VLEN):
+        if checks[j] != 0:
             return False
     return True

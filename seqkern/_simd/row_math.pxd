@@ -2,16 +2,17 @@
 
 from libc.stdint cimport int64_t
 
-from seqkern._loops.memory cimport CACHE_LINE
-from seqkern._loops.platform cimport prefetch
-from seqkern._loops.rows cimport SCALAR_RUN, SCALARS_AHEAD, prefetch_row, rows_in_flight
-from seqkern._simd.table cimport Additions, Table
+from seqkern._base.arena cimport CACHE_LINE
+from seqkern._base.platform cimport prefetch
+from seqkern._base.prefetch cimport SCALAR_RUN, SCALARS_AHEAD, prefetch_row, rows_in_flight
+from seqkern._simd.row_table cimport Additions
+from seqkern._simd.tree_table cimport Table
 from seqkern._simd.vector cimport (
-    LANES,
+    VLEN,
     fma,
     if_less,
-    lane_numbers,
     load,
+    positions,
     real,
     splat,
     store,
@@ -42,23 +43,23 @@ cdef inline void dot_wide_group(
     for i in range(count):
         row[i], cold[i] = row_of(table, rows[i]), row_of(table, upcoming[i])
         even[i] = odd[i] = splat(0)
-    while done + 2 * LANES <= table.width:
+    while done + 2 * VLEN <= table.width:
         for i in range(count):
             prefetch(cold[i] + done)
-            if LANES * sizeof(real) == CACHE_LINE:
-                prefetch(cold[i] + done + LANES)
+            if VLEN * sizeof(real) == CACHE_LINE:
+                prefetch(cold[i] + done + VLEN)
             even[i] = fma(load(row[i] + done), load(x + done), even[i])
-            odd[i] = fma(load(row[i] + done + LANES), load(x + done + LANES), odd[i])
-        done += 2 * LANES
-    if done + LANES <= table.width:
+            odd[i] = fma(load(row[i] + done + VLEN), load(x + done + VLEN), odd[i])
+        done += 2 * VLEN
+    if done + VLEN <= table.width:
         for i in range(count):
             even[i] = fma(load(row[i] + done), load(x + done), even[i])
-        done += LANES
+        done += VLEN
     if done < table.width:
         # The last vector overlaps the one before, whose products must not count twice.
-        last = table.width - LANES
+        last = table.width - VLEN
         for i in range(count):
-            odd[i] = odd[i] + if_less(lane_numbers(), splat(done - last), splat(0),
+            odd[i] = odd[i] + if_less(positions(), splat(done - last), splat(0),
                                       load(row[i] + last) * load(x + last))
     for i in range(count):
         prefetch(cold[i] + table.width - 1)
@@ -74,7 +75,7 @@ cdef inline void dot_narrow_group(
     for i in range(count):
         prefetch(row_of(table, upcoming[i]))
         sums[i] = 0
-    for k in range(LANES - 1):
+    for k in range(VLEN - 1):
         if k < table.width:
             for i in range(count):
                 sums[i] += row_of(table, rows[i])[k] * x[k]
@@ -85,7 +86,7 @@ cdef inline void dot_narrow_group(
 cdef inline void dot_group(
     Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
 ) noexcept nogil:
-    if table.width < LANES:
+    if table.width < VLEN:
         dot_narrow_group(table, rows, upcoming, x, out, count)
     else:
         dot_wide_group(table, rows, upcoming, x, out, count)
@@ -113,20 +114,20 @@ cdef inline Py_ssize_t combine_columns(
     cdef const real* row
     cdef Py_ssize_t i
     cdef int j
-    while done + vectors * LANES <= table.width:
+    while done + vectors * VLEN <= table.width:
         for j in range(vectors):
-            sums[j] = load(out + done + j * LANES)
+            sums[j] = load(out + done + j * VLEN)
         i = 0
         while True:  # a loop that might not run would make GCC spill the sums
             row = row_of(table, rows[i]) + done
             for j in range(vectors):
-                sums[j] = fma(splat(factors[i]), load(row + j * LANES), sums[j])
+                sums[j] = fma(splat(factors[i]), load(row + j * VLEN), sums[j])
             i += 1
             if i == count:
                 break
         for j in range(vectors):
-            store(out + done + j * LANES, sums[j])
-        done += vectors * LANES
+            store(out + done + j * VLEN, sums[j])
+        done += vectors * VLEN
     return done
 
 
@@ -155,16 +156,16 @@ cdef inline void add_row(
 ) noexcept nogil:
     # Not fused, so that the result is NumPy's to the bit.
     cdef Py_ssize_t done = 0, k
-    if width < LANES:
+    if width < VLEN:
         for k in range(width):
             target[k] += factor * source[k]
         return
     # The last vector may overlap the one before, so it is read first and written last.
-    cdef vec last = load(target + width - LANES) + splat(factor) * load(source + width - LANES)
-    while done + LANES < width:
+    cdef vec last = load(target + width - VLEN) + splat(factor) * load(source + width - VLEN)
+    while done + VLEN < width:
         store(target + done, load(target + done) + splat(factor) * load(source + done))
-        done += LANES
-    store(target + width - LANES, last)
+        done += VLEN
+    store(target + width - VLEN, last)
 
 
 cdef inline void add_to_row(char* target, const char* source, Py_ssize_t width) noexcept nogil:

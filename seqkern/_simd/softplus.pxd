@@ -3,10 +3,10 @@
 from libc.math cimport INFINITY
 
 from seqkern._simd.activations cimport Pade, Reduced, activate, argument_limit, pade, reduce
-from seqkern._simd.table cimport SIGMOID
+from seqkern._simd.cell_table cimport SIGMOID
 from seqkern._simd.vector cimport (
-    LANES,
     REAL_BITS,
+    VLEN,
     at_least,
     by_type,
     fma,
@@ -47,12 +47,12 @@ cdef inline void softplus(
     """
     cdef vec u, shared
     cdef Py_ssize_t block
-    for block in range((count + LANES - 1) // LANES):
-        u = load(<const real*>arguments + block * LANES)
+    for block in range((count + VLEN - 1) // VLEN):
+        u = load(<const real*>arguments + block * VLEN)
         shared = log1p_exp_minus_abs(u)
-        store(<real*>values + block * LANES, at_least(u, splat(0)) + shared)
+        store(<real*>values + block * VLEN, at_least(u, splat(0)) + shared)
         if mirrored:
-            store(<real*>mirrored + block * LANES, at_least(-u, splat(0)) + shared)
+            store(<real*>mirrored + block * VLEN, at_least(-u, splat(0)) + shared)
         if slopes:
-            store(<real*>slopes + block * LANES,
+            store(<real*>slopes + block * VLEN,
                   activate(SIGMOID, argument_limit(SIGMOID, INFINITY), u))

@@ -3,8 +3,8 @@
 # Every sum is one chain in depth order, whatever the tile's shape. So a row's bits do not depend
 # on the rows beside it. Shape and precision reach tile() as constants, which unrolls its loops.
 
-from seqkern._loops.platform cimport prefetch_far
-from seqkern._loops.rows cimport prefetch_row
+from seqkern._base.platform cimport prefetch_far
+from seqkern._base.prefetch cimport prefetch_row
 from seqkern._simd.integers cimport (
     INTEGER_TILE_ROWS,
     dot_pairs,
@@ -16,10 +16,10 @@ from seqkern._simd.integers cimport (
 )
 from seqkern._simd.table cimport FULL, INT8, INT16, Panels, Precision, Product, words_for
 from seqkern._simd.vector cimport (
-    LANES,
     PANEL_VECTORS,
     REAL_BITS,
     TILE_ROWS,
+    VLEN,
     fma,
     load,
     real,
@@ -30,7 +30,7 @@ from seqkern._simd.vector cimport (
 
 cdef enum:
     TILE_SUMS = TILE_ROWS * PANEL_VECTORS
-    PANEL_COLUMNS = PANEL_VECTORS * LANES
+    PANEL_COLUMNS = PANEL_VECTORS * VLEN
     # Depth per pass: that much of a block's rows stays in the second cache beside the panels.
     BAND_DEPTH = 512
 
@@ -45,8 +45,8 @@ cdef struct Cursor:
     Py_ssize_t upcoming_step
     # for integers
     const real* offsets
-    const real* column_steps
-    const float* row_steps
+    const real* column_scales
+    const float* row_scales
 
 
 cdef inline int tallest(Precision precision) noexcept nogil:
@@ -68,32 +68,33 @@ cdef inline void tile(
     cdef const real* start
     cdef const real* left
     cdef int width = panels * vectors, i, j, n
-    cdef Py_ssize_t k = 0, end = at.depth * p.left_step, panel_size = at.depth * PANEL_COLUMNS
+    cdef Py_ssize_t k = 0, end = at.depth * p.left_depth_stride
+    cdef Py_ssize_t panel_size = at.depth * PANEL_COLUMNS
     cdef const real* weights = at.weights
     for i in range(rows):
         start = <const real*>(at.start + i * p.start_stride)
         for j in range(width):
             if precision == FULL:
-                sums[i * width + j] = load(start + j * LANES)
+                sums[i * width + j] = load(start + j * VLEN)
             else:
-                counts[i * width + j] = load_ints(at.offsets + j * LANES)
+                counts[i * width + j] = load_ints(at.offsets + j * VLEN)
     if precision == FULL and p.add_to_out:
         for i in range(rows):
-            prefetch_row(at.out + i * p.out_stride, width * LANES * sizeof(real))
+            prefetch_row(at.out + i * p.out_stride, width * VLEN * sizeof(real))
     while True:  # a loop that might not run would make GCC spill the sums
         for i in range(rows):
             left = <const real*>(at.left + i * p.left_stride + k)
             for j in range(width):
-                weight, n = weights + j // vectors * panel_size + j % vectors * LANES, i * width + j
+                weight, n = weights + j // vectors * panel_size + j % vectors * VLEN, i * width + j
                 if precision == FULL:
                     sums[n] = fma(splat(left[0]), load(weight), sums[n])
                 else:
                     counts[n] = add_dot(precision, counts[n], splat_word(left), load_ints(weight))
-        weights += vectors * LANES
+        weights += vectors * VLEN
         if rows > 2:
             prefetch_far(at.upcoming)
             at.upcoming += at.upcoming_step
-        k += p.left_step
+        k += p.left_depth_stride
         if k == end:
             break
     for i in range(rows):
@@ -101,18 +102,18 @@ cdef inline void tile(
         out = <real*>(at.out + i * p.out_stride)
         for j in range(width):
             if precision != FULL:
-                x = to_real(counts[i * width + j]) * load(at.column_steps + j * LANES)
-                x = fma(x, splat(at.row_steps[i]), load(start + j * LANES))
+                x = to_real(counts[i * width + j]) * load(at.column_scales + j * VLEN)
+                x = fma(x, splat(at.row_scales[i]), load(start + j * VLEN))
             elif p.add_to_out:
-                x = sums[i * width + j] + load(out + j * LANES)
+                x = sums[i * width + j] + load(out + j * VLEN)
             else:
                 x = sums[i * width + j]
-            store(out + j * LANES, x)
+            store(out + j * VLEN, x)
     at.left += rows * p.left_stride
     at.start += rows * p.start_stride
     at.out += rows * p.out_stride
     if precision != FULL:
-        at.row_steps += rows
+        at.row_scales += rows
 
 
 cdef inline void tiles(
@@ -198,19 +199,19 @@ cdef inline void multiply_band(
         at.upcoming = <const char*>at.weights + (
             -panel_bytes if p.last_panel_first else panel_bytes
         )
-        at.left = p.left + top * p.left_step
+        at.left = p.left + top * p.left_depth_stride
         at.start = p.start + column * sizeof(real)
         at.out = p.out + column * sizeof(real)
-        at.offsets, at.column_steps, at.row_steps = NULL, NULL, p.left_steps
+        at.offsets, at.column_scales, at.row_scales = NULL, NULL, p.left_scales
         if precision != FULL:
             at.offsets = <const real*>(matrix.offsets + column)
-            at.column_steps = <const real*>(matrix.steps + column)
+            at.column_scales = <const real*>(matrix.scales + column)
         if panels > 1:
             flat_tile(precision, p, &at, panels)
         else:
             for part in range(1 + (tall < count)):
                 tiles_of_shape(precision, p, &at, count - tall if part else tall, height - part,
-                               columns // LANES)
+                               columns // VLEN)
 
 
 cdef inline void multiply(const Panels* matrix, const Product* product) noexcept nogil:
@@ -233,20 +234,3 @@ cdef inline void multiply_int16(const Panels* matrix, const Product* product) no
 cdef inline void multiply_int8(const Panels* matrix, const Product* product) noexcept nogil:
     if REAL_BITS == 32:
         multiply_band(INT8, matrix, product[0], 0, words_for(INT8, matrix.depth))
-
-
-cdef inline double spin_fma(Py_ssize_t rounds) noexcept nogil:
-    """Run nothing but independent fma(), to measure the machine's peak. Returns the FLOP done."""
-    cdef vec sums[TILE_SUMS]
-    cdef vec decay = splat(1 - 1 / (2.0 + rounds))
-    cdef real total[LANES]
-    cdef int j
-    for j in range(TILE_SUMS):
-        sums[j] = splat(j + 2)
-    for _ in range(rounds):
-        for j in range(TILE_SUMS):
-            sums[j] = fma(sums[j], decay, decay)
-    for j in range(1, TILE_SUMS):
-        sums[0] = sums[0] + sums[j]
-    store(total, sums[0])
-    return 2.0 * rounds * TILE_SUMS * LANES if total[0] > 0 else 0

@@ -22,13 +22,13 @@ typedef real_bits vec_bits __attribute__((vector_size(VECTOR_BYTES)));
 #define splat(x) ((real)(x) - (vec){0})
 #define if_less(a, b, yes, no) \
     ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
-#else /* MSVC has no vector types: one lane. */
+#else /* MSVC has no vector types, so a vector is one number. */
 typedef real vec, unaligned_vec;
 typedef real_bits vec_bits;
 #define splat(x) ((real)(x))
 #define if_less(a, b, yes, no) ((a) < (b) ? (yes) : (no))
 #endif
-#define LANES ((int)(sizeof(vec) / sizeof(real)))
+#define VLEN ((int)(sizeof(vec) / sizeof(real)))
 
 #if VECTOR_BYTES == 64 && defined(__AVX512F__)
 #define X86(op) BY_TYPE(_mm512_##op##_ps, _mm512_##op##_pd)
@@ -73,22 +73,30 @@ enum { TILE_ROWS = 4, PANEL_VECTORS = 3 };
 enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
 #endif
 
+/* An array of negative size does not compile, in any version of C. */
+#define STATIC_ASSERT(name, holds) typedef char name[(holds) ? 1 : -1]
+/* tile.pxd has one case for each height and width, and one row takes three panels at once. */
+STATIC_ASSERT(tile_has_a_case_for_each_height, TILE_ROWS <= 6);
+STATIC_ASSERT(tile_has_a_case_for_each_width, 1 <= PANEL_VECTORS && PANEL_VECTORS <= 4);
+STATIC_ASSERT(tile_holds_three_panels_of_one_row, TILE_ROWS >= 3);
+STATIC_ASSERT(shuffles_and_scratch_cover_a_vector, VLEN <= 16 && sizeof(vec) <= 64);
+
 #define vec_load(p) ((vec)*(const unaligned_vec *)(p))
 #define vec_store(p, v) (*(unaligned_vec *)(p) = (v))
 
-static CYTHON_INLINE vec lane_numbers(void) {
+static CYTHON_INLINE vec positions(void) {
     static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return vec_load(numbers);
 }
 
-/* Lane i of `result` becomes lane `from` of a then b. A constant pattern compiles to shuffles. */
+/* result[i] = (a then b)[from]. A constant pattern compiles to shuffles. */
 #if defined(__clang__)
 #define SHUFFLE(result, a, b, from) \
-    for (int i = 0; i < LANES; i++) result[i] = ((from) < LANES ? a : b)[(from) % LANES]
+    for (int i = 0; i < VLEN; i++) result[i] = ((from) < VLEN ? a : b)[(from) % VLEN]
 #elif defined(__GNUC__)
 #define SHUFFLE(result, a, b, from) \
     vec_bits order = {0}; \
-    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) order[i] = (from); \
+    _Pragma("GCC unroll 16") for (int i = 0; i < VLEN; i++) order[i] = (from); \
     result = __builtin_shuffle(a, b, order)
 #else
 #define SHUFFLE(result, a, b, from) result = a
@@ -97,7 +105,7 @@ static CYTHON_INLINE vec lane_numbers(void) {
 /* The low (half = 0) or high halves of a and b, alternating. */
 static CYTHON_INLINE vec interleave(vec a, vec b, int half) {
     vec result = a;
-    SHUFFLE(result, a, b, (half * LANES + i) / 2 + i % 2 * LANES);
+    SHUFFLE(result, a, b, (half * VLEN + i) / 2 + i % 2 * VLEN);
     return result;
 }
 
@@ -107,14 +115,14 @@ static CYTHON_INLINE vec fold(vec v, int distance, int add) {
     return !distance ? v : add ? v + other : (vec)at_least(v, other);
 }
 
-static CYTHON_INLINE real fold_lanes(vec v, int add) {
+static CYTHON_INLINE real fold_all(vec v, int add) {
     real first;
-    v = fold(fold(fold(fold(v, LANES / 2, add), LANES / 4, add), LANES / 8, add), LANES / 16, add);
+    v = fold(fold(fold(fold(v, VLEN / 2, add), VLEN / 4, add), VLEN / 8, add), VLEN / 16, add);
     memcpy(&first, &v, sizeof first);
     return first;
 }
-#define vec_total(v) fold_lanes(v, 1)
-#define vec_largest(v) fold_lanes(v, 0)
+#define vec_total(v) fold_all(v, 1)
+#define vec_largest(v) fold_all(v, 0)
 
 static CYTHON_INLINE vec low_bits_as_exponent(vec v) {
     vec_bits bits;

@@ -1,18 +1,19 @@
 # Cython takes `vec` for a number, so + - * / work on it. Constants must go through splat().
 
+
 cdef extern from "seqkern/_simd/vector.h" nogil:
     ctypedef double real
     ctypedef double vec
 
     enum:
         REAL_BITS
-        LANES
+        VLEN
         TILE_ROWS
         PANEL_VECTORS
 
     double by_type "BY_TYPE"(double for_float32, double for_float64)
     vec splat(real x)
-    vec lane_numbers()
+    vec positions()
     vec load "vec_load"(const real* source)
     void store "vec_store"(real* target, vec v)
     vec fma "vec_fma"(vec a, vec b, vec c)
@@ -23,3 +24,7 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     real total "vec_total"(vec v)
     real largest "vec_largest"(vec v)
     vec low_bits_as_exponent(vec v)
+
+
+cdef inline void add_to(real* target, vec v) noexcept nogil:
+    store(target, load(target) + v)

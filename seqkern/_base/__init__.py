@@ -1,0 +1,1 @@
+"""What all compiled code stands on: the platform, memory, threads and signals."""

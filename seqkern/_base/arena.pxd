@@ -1,0 +1,42 @@
+# Scratch memory: one allocation, cut into pieces that each begin on a cache line.
+
+from seqkern._base.platform cimport prefer_huge_pages
+
+
+cdef extern from "Python.h" nogil:
+    # malloc and free, but counted by tracemalloc.
+    void* PyMem_RawMalloc(size_t size)
+    void PyMem_RawFree(void* memory)
+
+cdef enum:
+    CACHE_LINE = 64
+    # NumPy's threshold too: from here on, most of an allocation lies in whole huge pages.
+    HUGE_BYTES = 4 << 20
+
+# Lay the pieces out twice: first with no memory, to learn the size, then again after allocate().
+cdef struct Arena:
+    void* allocation
+    size_t position
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t size, Py_ssize_t unit) noexcept nogil:
+    return (size + unit - 1) // unit * unit
+
+
+cdef inline char* reserve(Arena* arena, Py_ssize_t size) noexcept nogil:
+    cdef char* piece = <char*>arena.position
+    arena.position += round_up(size, CACHE_LINE)
+    return piece
+
+
+cdef inline bint allocate(Arena* arena) noexcept nogil:
+    """Get memory for what was reserved, and rewind. The caller must release() it."""
+    arena.allocation = PyMem_RawMalloc(arena.position + CACHE_LINE)
+    if arena.position >= HUGE_BYTES and arena.allocation:
+        prefer_huge_pages(arena.allocation, arena.position)
+    arena.position = (<size_t>arena.allocation + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
+    return arena.allocation != NULL
+
+
+cdef inline void release(Arena* arena) noexcept nogil:
+    PyMem_RawFree(arena.allocation)

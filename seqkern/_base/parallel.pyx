@@ -1,0 +1,371 @@
+"""The only user of OpenMP: team sizes and parallel regions.
+
+Every thread works under the caller's floating-point mode. A long job leaves its region ten times a
+second, so that signal handlers can run, and then resumes.
+"""
+
+from cython.parallel cimport parallel, prange
+from libc.math cimport INFINITY
+
+from seqkern._base.platform cimport (
+    get_float_mode,
+    seconds_now,
+    set_float_mode,
+    shared_add,
+    shared_write,
+    spin_pause,
+    yield_cpu,
+)
+from seqkern._base.signals cimport POLL_SECONDS, handles_signals, run_handlers
+from seqkern._base.status cimport DONE, RAISED
+
+
+cdef extern from "seqkern/_base/openmp.h" nogil:
+    const bint HAS_OPENMP
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+    int omp_get_num_threads()
+    int omp_get_thread_num()
+    bint release_openmp_pool()
+    int threads_that_fit(int count)
+    int64_t cpu_nanoseconds()
+
+# Waking a sleeping thread takes tens of microseconds, so each must get at least this much work.
+cdef double NANOSECONDS_PER_THREAD = 25e3
+# Tens of microseconds. A thread later than that has probably lost its core.
+cdef int SPINS_BEFORE_YIELD = 2000
+# OpenMP aborts the process if it cannot start a thread, so absurd counts are never asked for.
+cdef int LARGEST_TEAM = 1024
+MOST_THREADS = LARGEST_TEAM
+# OpenMP's threads spin for each other, so a team that shares its cores, say with NumPy's idle BLAS
+# threads, loses a time slice or two in every region. Once teams have lost this much against serial
+# work, calls run alone for a while: long enough that trying again costs a few percent.
+cdef double TOLERATED_LOSS = 0.01
+cdef double SECONDS_ALONE = 0.3
+# A lockstep team that shares its cores loses that at every barrier. It disbands once a thread has
+# stalled for half its time, and for longer than waking a thread can take.
+cdef double TOLERATED_STALL = 3e-4
+# None forms again for this multiple of the time that was lost, so trying costs about 5%.
+cdef double LOCKSTEP_REST = 20
+
+# Python threads may race on these, which only shifts a pause or a count.
+cdef double recent_loss = 0
+cdef double alone_until = 0
+cdef double no_lockstep_until = 0
+cdef int64_t teams = 0, lockstep_teams = 0, disbanded_teams = 0
+
+cdef int chosen_threads = 0
+cdef int default_cap = 0
+cdef bint teams_work = HAS_OPENMP
+
+
+def has_openmp() -> bool:
+    return HAS_OPENMP
+
+
+def get_threads() -> int:
+    return thread_limit()
+
+
+def set_threads(int count) -> None:
+    """Fix the most threads a call may use; 0 follows OpenMP's setting."""
+    global alone_until, chosen_threads, no_lockstep_until, recent_loss
+    chosen_threads = count
+    alone_until = no_lockstep_until = recent_loss = 0
+
+
+def cap_default(int count) -> None:
+    """Keep the default within `count` and the CPU affinity; 0 lifts both limits."""
+    global default_cap
+    default_cap = count
+
+
+def release_pool() -> bool:
+    """End this thread's idle OpenMP workers. False if the runtime cannot."""
+    # Ending a pool that a fork has emptied would wait for ever.
+    return teams_work and release_openmp_pool()
+
+
+def forbid_teams() -> None:
+    global teams_work
+    teams_work = False
+
+
+def take_counts() -> dict:
+    """How many teams of several threads ran since the last call. No result shows that."""
+    global disbanded_teams, lockstep_teams, teams
+    counts = {"teams": teams, "lockstep": lockstep_teams, "disbanded": disbanded_teams}
+    teams = lockstep_teams = disbanded_teams = 0
+    return counts
+
+
+cdef int thread_limit() noexcept nogil:
+    if not teams_work:
+        return 1
+    if chosen_threads:
+        return chosen_threads
+    if default_cap:
+        return min(omp_get_max_threads(), omp_get_num_procs(), default_cap)
+    return min(omp_get_max_threads(), LARGEST_TEAM)
+
+
+cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
+    """Threads worth starting for about that much serial work, in at most `parts` pieces."""
+    cdef double worthwhile = min(nanoseconds / NANOSECONDS_PER_THREAD, <double>parts)
+    return 1 if worthwhile < 2 else <int>min(worthwhile, <double>thread_limit())
+
+
+cdef int threads_now(int size) noexcept nogil:
+    """Up to `size`, but fewer if the cores are contended or memory is short."""
+    if size == 1 or not teams_work or not chosen_threads and seconds_now() < alone_until:
+        return 1
+    return threads_that_fit(size)
+
+
+# What the threads of a region have in common, whatever their job.
+cdef struct Region:
+    uint64_t float_mode
+    double start
+    int64_t work_nanoseconds
+    int size
+
+
+cdef inline Region open_region(uint64_t float_flags) noexcept nogil:
+    return Region(float_mode=get_float_mode() | float_flags, start=seconds_now(),
+                  work_nanoseconds=0, size=1)
+
+
+cdef inline uint64_t enter(Region* region) noexcept nogil:
+    """Returns this thread's own mode, which other users of the OpenMP pool expect to find."""
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(region.float_mode)
+    shared_add(&region.work_nanoseconds, -cpu_nanoseconds())
+    if omp_get_thread_num() == 0:
+        region.size = omp_get_num_threads()
+    return mode
+
+
+cdef inline void leave(Region* region, uint64_t mode) noexcept nogil:
+    shared_add(&region.work_nanoseconds, cpu_nanoseconds())
+    set_float_mode(mode)
+
+
+cdef void close_region(const Region* region) noexcept nogil:
+    global alone_until, recent_loss, teams
+    cdef double now = seconds_now()
+    teams += region.size > 1
+    recent_loss = max(0, recent_loss + (now - region.start) - 1e-9 * region.work_nanoseconds)
+    if recent_loss > TOLERATED_LOSS:
+        alone_until, recent_loss = now + SECONDS_ALONE, 0.9 * TOLERATED_LOSS
+
+
+cdef bint look_at_clock(Thread* thread) noexcept nogil:
+    """True if this thread must return at once."""
+    cdef Team* team = thread.team
+    thread.unclocked_nanoseconds = 0
+    if team.pause_time == 0:  # a lone thread reads the clock only once its call proves long
+        team.pause_time = seconds_now() + POLL_SECONDS
+    if team.pause_time == INFINITY or seconds_now() < team.pause_time:
+        return False
+    if not team.lockstep or thread.count == 1:
+        shared_write(&team.paused, True)
+        return True
+    if thread.index == 0 and not team.pause_barrier:
+        shared_write(&team.pause_barrier, thread.barriers + 1)
+    return False
+
+
+cdef inline bint all_arrived(const Thread* thread) noexcept nogil:
+    return shared_read(&thread.team.arrivals) >= thread.barriers * thread.count
+
+
+cdef void barrier(Thread* thread) noexcept nogil:
+    """Wait for a lockstep team. OpenMP's own barrier makes a system call each time."""
+    cdef Team* team = thread.team
+    cdef double began
+    cdef int spins = 0
+    thread.barriers += 1
+    if thread.stalled_seconds > TOLERATED_STALL and not shared_read(&team.disband_barrier):
+        if 2 * thread.stalled_seconds > seconds_now() - team.start:
+            shared_write(&team.disband_barrier, thread.barriers)
+    shared_add(&team.arrivals, 1)
+    while spins < SPINS_BEFORE_YIELD and not all_arrived(thread):
+        spins += 1
+        spin_pause()
+    if spins == SPINS_BEFORE_YIELD:
+        began = seconds_now()
+        while not all_arrived(thread):
+            yield_cpu()
+        # The spinning was lost too, and on a crowded core it is about as long as the rest.
+        thread.stalled_seconds += 2 * (seconds_now() - began)
+    if shared_read(&team.disband_barrier) == thread.barriers:
+        thread.dismissed, thread.count = thread.index > 0, 1
+
+
+cdef inline void run_thread(
+    TeamTask task, void* job, Team* team, int index, int count
+) noexcept nogil:
+    cdef Thread thread = Thread(team=team, index=index, count=count, dismissed=False, barriers=0,
+                                stalled_seconds=0, unclocked_nanoseconds=0)
+    task(job, &thread)
+
+
+cdef void join_team(TeamTask task, void* job, Team* team, Region* region) noexcept nogil:
+    cdef uint64_t mode = enter(region)
+    run_thread(task, job, team, omp_get_thread_num(), omp_get_num_threads())
+    leave(region, mode)
+
+
+cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nogil:
+    """Returns how many threads were still at work in the end."""
+    global disbanded_teams, lockstep_teams, no_lockstep_until
+    cdef Region region = open_region(0)
+    team.start = region.start
+    team.pause_time += region.start + POLL_SECONDS
+    with parallel(num_threads=size):
+        join_team(task, job, team, &region)
+    close_region(&region)
+    lockstep_teams += team.lockstep and region.size > 1
+    if not team.disband_barrier:
+        return region.size
+    disbanded_teams += 1
+    no_lockstep_until = seconds_now()
+    no_lockstep_until += LOCKSTEP_REST * min(no_lockstep_until - region.start, TOLERATED_LOSS)
+    return 1
+
+
+cdef Status run_team(
+    TeamTask task, void* job, int size, bint lockstep, bint interruptible
+) noexcept nogil:
+    """Run `task` on up to `size` threads, and again after each time that must_return() paused it.
+
+    A lockstep team never grows between those runs, so each of its threads has kept up.
+    """
+    cdef Team team
+    cdef int count
+    if lockstep and seconds_now() < no_lockstep_until:
+        size = 1
+    while True:
+        team.lockstep = lockstep
+        team.paused = team.pause_barrier = team.disband_barrier = team.arrivals = 0
+        team.pause_time = 0 if interruptible and handles_signals() else INFINITY
+        count = threads_now(size)
+        if count == 1:
+            run_thread(task, job, &team, 0, 1)
+        else:
+            count = run_region(task, job, &team, count)
+        if not team.paused and not team.pause_barrier:
+            return DONE
+        if run_handlers() != DONE:
+            return RAISED
+        size = count if lockstep else size
+
+
+cdef enum:
+    MOST_STRETCHES = 64  # larger teams share them, which keeps the search for work short
+
+# The chunks that one thread takes first.
+cdef struct Stretch:
+    int64_t next
+    int64_t stop
+    char gap[CACHE_LINE]
+
+cdef struct Chunks:
+    ChunkTask task
+    void* job
+    Py_ssize_t size
+    double pause_time
+    int stretch_count
+    Stretch stretches[MOST_STRETCHES]
+
+
+cdef void divide(
+    Chunks* chunks, ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size, int threads
+) noexcept nogil:
+    cdef Py_ssize_t total = (count + size - 1) // size
+    cdef int parts = min(threads, MOST_STRETCHES), i
+    chunks.task, chunks.job, chunks.size, chunks.stretch_count = task, job, size, parts
+    chunks.pause_time = INFINITY
+    for i in range(parts):
+        chunks.stretches[i].next = total * i // parts * size
+        chunks.stretches[i].stop = min(count, total * (i + 1) // parts * size)
+
+
+cdef void take_chunks(Chunks* chunks, int thread) noexcept nogil:
+    """Each thread begins on its own stretch, where an earlier pass left lines in its cache."""
+    cdef int64_t first
+    cdef Stretch* stretch
+    cdef int i
+    for i in range(chunks.stretch_count):
+        stretch = &chunks.stretches[(thread + i) % chunks.stretch_count]
+        while shared_read(&stretch.next) < stretch.stop:
+            first = shared_add(&stretch.next, chunks.size)
+            if first < stretch.stop:
+                chunks.task(chunks.job, first, min(stretch.stop, first + chunks.size), thread)
+            if chunks.pause_time != INFINITY and seconds_now() > chunks.pause_time:
+                return
+
+
+cdef bint any_left(const Chunks* chunks) noexcept nogil:
+    cdef int i
+    for i in range(chunks.stretch_count):
+        if chunks.stretches[i].next < chunks.stretches[i].stop:
+            return True
+    return False
+
+
+cdef void join_chunks(Chunks* chunks, int thread, Region* region) noexcept nogil:
+    cdef uint64_t mode = enter(region)
+    take_chunks(chunks, thread)
+    leave(region, mode)
+
+
+cdef void share_chunks(Chunks* chunks, int size, uint64_t float_flags) noexcept nogil:
+    cdef Region region = open_region(float_flags)
+    cdef int thread
+    for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
+        join_chunks(chunks, thread, &region)
+    close_region(&region)
+
+
+cdef void run_chunks(
+    ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
+) noexcept nogil:
+    """Cover [0, count) in ranges of `chunk`, in any order, or in one range on one thread."""
+    cdef Chunks chunks
+    size = threads_now(size)
+    if size > 1:
+        divide(&chunks, task, job, count, chunk, size)
+        share_chunks(&chunks, size, 0)
+    elif count > 0:
+        task(job, 0, count, 0)
+
+
+cdef Status run_interruptible_chunks(
+    ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size,
+    uint64_t float_flags,
+) noexcept nogil:
+    """As run_chunks, but Ctrl-C stops it, and the chunks are the same at any team size.
+
+    `float_flags` are added to the floating-point mode. One item must take well under half a second.
+    """
+    cdef Py_ssize_t chunk = 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
+    cdef Chunks chunks
+    cdef uint64_t mode
+    cdef int threads
+    divide(&chunks, task, job, count, chunk, size)
+    while True:
+        if count > chunk and handles_signals():
+            chunks.pause_time = seconds_now() + POLL_SECONDS
+        threads = threads_now(size)
+        if threads > 1:
+            share_chunks(&chunks, threads, float_flags)
+        else:
+            mode = get_float_mode()
+            set_float_mode(mode | float_flags)
+            take_chunks(&chunks, 0)
+            set_float_mode(mode)
+        if not any_left(&chunks):
+            return DONE
+        if run_handlers() != DONE:
+            return RAISED

@@ -1,0 +1,42 @@
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "seqkern/_base/platform.h" nogil:
+    void yield_cpu()
+    void sleep_briefly()
+    void spin_pause()
+    double seconds_now()
+
+    void prefetch(const void* address)
+    void prefetch_far(const void* address)  # as far as the second-level cache
+
+    int64_t shared_add(int64_t* counter, int64_t amount)  # atomic; returns the old value
+    int64_t shared_read(const int64_t* counter)
+    void shared_write(int64_t* counter, int64_t value)
+
+    void prefer_huge_pages(void* memory, size_t size)
+
+    bint cpu_has_avx2()
+    bint cpu_has_avx512()
+    bint cpu_has_avx_vnni()
+    bint cpu_has_avx512_vnni()
+    bint cpu_has_arm_dot()
+
+    const uint64_t FLUSH_SUBNORMALS
+    const uint64_t FLUSH_TINY_RESULTS
+    uint64_t get_float_mode()
+    void set_float_mode(uint64_t mode)
+
+
+cdef inline uint64_t flush_subnormals() noexcept nogil:
+    """Subnormal numbers would slow some CPUs a hundredfold. Returns the mode to restore."""
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | FLUSH_SUBNORMALS)
+    return mode
+
+
+cdef inline uint64_t flush_tiny_results() noexcept nogil:
+    """Milder: subnormal inputs keep their value, so no result moves by more than one of them."""
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | FLUSH_TINY_RESULTS)
+    return mode

@@ -1,0 +1,51 @@
+"""Runs Python's signal handlers during a long call.
+
+A handler may do anything, such as fork or call seqkern, so it must never run inside a parallel
+region or under a changed floating-point mode.
+"""
+
+from seqkern._base.platform cimport seconds_now
+from seqkern._base.status cimport DONE, RAISED
+
+
+cdef extern from "Python.h":
+    unsigned long PyThread_get_thread_ident() nogil
+    int Py_AddPendingCall(int (*function)(void*) noexcept, void* argument)
+    int PyErr_CheckSignals()  # no except clause: the error stays pending for the bindings
+
+POLL_SECONDS = 0.1
+cdef unsigned long main_thread = 0  # until it is known, every thread polls
+cdef double next_poll = 0
+
+
+cdef int record_main_thread(void* _unused) noexcept:
+    global main_thread
+    main_thread = PyThread_get_thread_ident()
+    return 0
+
+
+# Only the main thread runs pending calls. Under gevent, `threading` would name a greenlet.
+Py_AddPendingCall(record_main_thread, NULL)
+
+
+def adopt_main_thread() -> None:
+    """In a forked child, the thread that forked is the main one."""
+    record_main_thread(NULL)
+
+
+cdef bint handles_signals() noexcept nogil:
+    return main_thread == 0 or PyThread_get_thread_ident() == main_thread
+
+
+cdef Status run_handlers() noexcept nogil:
+    with gil:
+        return DONE if PyErr_CheckSignals() == 0 else RAISED
+
+
+cdef Status poll_signals() noexcept nogil:
+    """For a call made of passes that may each be too short to look for signals."""
+    global next_poll
+    if not handles_signals() or seconds_now() < next_poll:
+        return DONE
+    next_poll = seconds_now() + POLL_SECONDS
+    return run_handlers()

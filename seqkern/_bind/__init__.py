@@ -1,0 +1,1 @@
+"""Where Python meets the engine: every check and allocation, and no algorithm."""

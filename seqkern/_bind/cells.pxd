@@ -1,0 +1,25 @@
+cimport cython
+from numpy cimport ndarray
+
+from seqkern._engine.rnn.layer cimport Layer
+from seqkern._engine.rnn.walk cimport States
+
+
+@cython.final
+cdef class BoundLayer:
+    cdef Layer layer
+    cdef int kind
+    cdef bint owns_memory
+    cdef object kept  # whatever else the layer points into
+    cdef Py_ssize_t vocabulary
+    cdef readonly tuple weights  # by Parameter
+
+    cdef int read_options(self, gate_activation, activation, clip, bint numbered) except -1
+    cdef int prepare(self, bint in_place) except -1
+
+
+cdef BoundLayer new_layer(int kind, Py_ssize_t inputs)
+cdef BoundLayer borrowed_layer(str cell, list weights)
+cdef States as_states(
+    ndarray states, str name, Py_ssize_t layers, Py_ssize_t sequences, Py_ssize_t width
+) except *

@@ -1,0 +1,334 @@
+"""Gathers, their gradients, and scatter_add."""
+
+import sys
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport INT64_MAX, int64_t
+from libc.string cimport memmove
+from numpy cimport NPY_INT64, PyArray_BYTES, npy_intp
+
+from seqkern._bind.arguments cimport (
+    KERNELS32,
+    arithmetic_type,
+    as_array,
+    as_column,
+    as_integers,
+    as_plain,
+    as_type,
+    entry,
+    find_outside,
+    indices_of,
+    int64_data,
+    is_blank,
+    is_native,
+    kernels_for,
+    native_dtype,
+    read_axis,
+    read_flag,
+    read_integers,
+    read_number,
+    shape_of,
+)
+from seqkern._bind.results cimport (
+    FLOAT32,
+    FLOAT64,
+    FRESH_BYTES,
+    INT64,
+    append,
+    as_real_target,
+    as_tuple,
+    check_apart,
+    extend,
+    has_shape,
+    new_vector,
+    new_zeros_if_free,
+    output,
+    read_real,
+)
+from seqkern._engine.ragged cimport scatter, zeros
+from seqkern._engine.ragged.gather cimport Gather, gather_rows
+from seqkern._engine.ragged.indices cimport first_unresolvable, resolve
+from seqkern._engine.ragged.unique cimport Marks, mark_rows, rank_rows, rank_sorted
+
+cnp.import_array()
+
+# A bitmap of the table finds the unique rows fastest, while it is small beside the indices.
+cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
+# With this many bytes of table per update or fewer, most pages will be used. Writing to them in
+# order is then faster than faulting them in at random.
+cdef Py_ssize_t BYTES_PER_UPDATE = 65536
+
+
+@cython.final
+@cython.freelist(4)
+@cython.no_gc
+cdef class Lookup:
+    """Checked indices into the axes [axis, axis + depth) of a table."""
+
+    cdef ndarray given, index
+    cdef Shape table, result
+    cdef int axis
+    cdef Selection selection
+    cdef Py_ssize_t blocks, width  # the numbers of items before and after those axes
+
+    cdef int finish(self, int axis, int depth, int index_axes) except -1:
+        cdef npy_intp* dims = self.table.dims
+        cdef int after = axis + depth
+        self.axis = axis
+        self.blocks = product(dims, axis)
+        self.width = product(dims + after, self.table.ndim - after)
+        self.selection = Selection(
+            indices_of(self.index), product(self.index.shape, index_axes), depth,
+            <Py_ssize_t*>dims + axis, product(dims + axis, depth), False,
+        )
+        extend(&self.result, dims, axis)
+        extend(&self.result, self.index.shape, index_axes)
+        extend(&self.result, dims + after, self.table.ndim - after)
+        return self.check_indices()
+
+    cdef int check_indices(self) except -1:
+        cdef Py_ssize_t depth = self.selection.depth, k, size, smallest = INT64_MAX, position
+        for k in range(depth):
+            smallest = min(smallest, self.selection.sizes[k])
+        if find_outside(self.index, 0, smallest) < 0:
+            return 0
+        self.selection.negative = True
+        with nogil:
+            position = first_unresolvable(KERNELS32, &self.selection)
+        if position >= 0:
+            k, size = self.axis + position % depth, self.selection.sizes[position % depth]
+            raise IndexError(f"{entry(self.index, 'index', position)} is out of range "
+                             f"for axis {k} of size {size}")
+        return 0
+
+
+cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
+    cdef size_t result = 1
+    cdef int i
+    for i in range(count):
+        result *= dims[i]
+    return result
+
+
+cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept:
+    """A selection of int64 row numbers that are known to be in range."""
+    return Selection(indices_of(rows), count, 1, NULL, table_rows, False)
+
+
+cdef ndarray row_numbers(const Selection* selection):
+    cdef ndarray numbers = new_vector(selection.count, INT64)
+    cdef int64_t* data = int64_data(numbers)
+    with nogil:
+        memmove(data, resolve(selection, 0, selection.count, data), selection.count * 8)
+    return numbers
+
+
+cdef Lookup new_lookup(index, const npy_intp* dims, int ndim):
+    cdef Lookup lookup = Lookup.__new__(Lookup)
+    extend(&lookup.table, dims, ndim)
+    lookup.given = as_array(index, "index", IndexError)
+    lookup.index = as_integers(lookup.given, "index", IndexError)
+    return lookup
+
+
+cdef Lookup along_axis(index, const npy_intp* dims, int ndim, axis):
+    cdef Lookup lookup = new_lookup(index, dims, ndim)
+    cdef int number = read_axis(axis, ndim)
+    lookup.index = as_column(
+        lookup.index, "index", "K", "; for other shapes, use gather_nd(x, index[..., None])"
+    )
+    lookup.finish(number, 1, 1)
+    if lookup.blocks > 1 and (lookup.selection.negative or not lookup.selection.indices.wide):
+        # Once, not for every block.
+        lookup.index = row_numbers(&lookup.selection)
+        lookup.selection = select_rows(lookup.index, lookup.selection.count, lookup.selection.rows)
+    return lookup
+
+
+cdef Lookup along_leading_axes(index, const npy_intp* dims, int ndim):
+    cdef Lookup lookup = new_lookup(index, dims, ndim)
+    cdef int last = lookup.index.ndim - 1
+    if is_blank(lookup.given) and not cnp.PyArray_ISINTEGER(lookup.given):
+        raise ValueError("index is an empty list, which does not say how many axes it indexes; "
+                         "give an integer array of shape (0, K)")
+    if last < 0 or lookup.index.shape[last] > ndim:
+        raise ValueError(f"index must have shape (..., K) with K <= {ndim}, "
+                         f"not {shape_of(lookup.index)}")
+    lookup.finish(0, lookup.index.shape[last], last)
+    return lookup
+
+
+cdef bint merge_axes(ndarray array, int first, int stop, Py_ssize_t* stride) noexcept:
+    """Whether one stride steps through all these axes in order."""
+    cdef Py_ssize_t covered = 1
+    cdef int axis
+    stride[0] = 0
+    for axis in range(stop - 1, first - 1, -1):
+        if covered == 1:
+            stride[0] = array.strides[axis]
+        elif array.shape[axis] > 1 and array.strides[axis] != stride[0] * covered:
+            return False
+        covered *= array.shape[axis]
+    return True
+
+
+cdef bint read_in_place(Gather* job, ndarray x, int axis) noexcept:
+    """Point the job at x, if three strides describe it."""
+    cdef int after = axis + job.selection.depth
+    job.source = PyArray_BYTES(x)
+    return (merge_axes(x, 0, axis, &job.block_stride)
+            and merge_axes(x, axis, after, &job.row_stride)
+            and merge_axes(x, after, x.ndim, &job.item_stride))
+
+
+cdef object take(ndarray x, Lookup lookup, out):
+    cdef ndarray target = output(out, &lookup.result, native_dtype(x))
+    if out is not None:
+        check_apart(target, "out", x, "x")
+        check_apart(target, "out", lookup.given, "index")
+    cdef Gather job = Gather(lookup.selection, lookup.blocks, lookup.width,
+                             cnp.PyArray_ITEMSIZE(x), NULL, 0, 0, 0, PyArray_BYTES(target))
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
+    if size >= cnp.PyArray_NBYTES(x):  # so repacking the table costs less than the gather
+        x = as_plain(x)
+    if size == 0:
+        pass
+    elif not (is_native(x) and read_in_place(&job, x, lookup.axis)):
+        columns = lookup.index.reshape(lookup.selection.count, lookup.selection.depth).T
+        picked = x[(*[slice(None)] * lookup.axis, *columns)]
+        target[...] = np.reshape(picked, shape_of(target))
+    else:
+        with nogil:
+            gather_rows(&job)
+    return target if out is None else out
+
+
+def gather(x, index, axis, out):
+    cdef ndarray table = as_array(x, "x")
+    return take(table, along_axis(index, table.shape, table.ndim, axis), out)
+
+
+def gather_nd(x, index, out):
+    cdef ndarray table = as_array(x, "x")
+    return take(table, along_leading_axes(index, table.shape, table.ndim), out)
+
+
+cdef Scatter plain_scatter(Selection selection, Py_ssize_t width, ndarray source) noexcept:
+    """A scatter-add of one block and no factors, with its target still to be set."""
+    return Scatter(kernels_for(cnp.PyArray_TYPE(source)), selection, 1, width, NULL,
+                   PyArray_BYTES(source), NULL, NULL, 1)
+
+
+cdef void scatter_into(ndarray target, Scatter job) noexcept:
+    job.target = PyArray_BYTES(target)
+    with nogil:
+        scatter.scatter_add(&job)
+
+
+cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
+    cdef ndarray target = new_zeros_if_free(
+        shape, FLOAT32 if job.kernels.itemsize == 4 else FLOAT64
+    )
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
+    job.target = PyArray_BYTES(target)
+    with nogil:
+        if size < FRESH_BYTES:
+            zeros.clear(job.target, size)
+        elif size // BYTES_PER_UPDATE <= job.blocks * job.selection.count:
+            zeros.touch_pages(job.target, size)
+        scatter.scatter_add(&job)
+    return target
+
+
+cdef tuple unique_rows(const Selection* selection):
+    """The sorted rows that a selection names, and each entry's place among them."""
+    if selection.rows // MOST_ROWS_PER_INDEX > selection.count:
+        return unique_by_sorting(row_numbers(selection))
+    cdef ndarray bitmap = np.zeros((selection.rows + 63) // 64 * 2, INT64)
+    cdef Marks* marks = <Marks*>PyArray_BYTES(bitmap)
+    cdef Py_ssize_t count
+    with nogil:
+        count = mark_rows(selection, marks)
+    cdef ndarray unique = new_vector(count, INT64), ranks = new_vector(selection.count, INT64)
+    cdef int64_t* unique_data = int64_data(unique)
+    cdef int64_t* rank_data = int64_data(ranks)
+    with nogil:
+        rank_rows(selection, marks, unique_data, rank_data)
+    return unique, ranks
+
+
+cdef tuple unique_by_sorting(ndarray rows):
+    """It turns `rows` into the ranks. np.unique takes 20 µs for even one row."""
+    cdef ndarray order = as_type(rows.argsort(), NPY_INT64)
+    cdef Py_ssize_t count = rank_sorted(int64_data(rows), int64_data(order), rows.shape[0])
+    return order[:count].copy(), rows
+
+
+cdef ndarray read_updates(ndarray updates, str name, Lookup lookup):
+    if is_blank(updates) and product(lookup.result.dims, lookup.result.ndim) == 0:
+        return updates
+    if not has_shape(updates, &lookup.result):
+        raise ValueError(f"{name} must have shape {as_tuple(&lookup.result)}, "
+                         f"not {shape_of(updates)}")
+    return updates
+
+
+cdef int read_shape(Shape* shape, value) except -1:
+    sizes = value
+    if type(value) is not tuple or not all([type(size) is int for size in value]):
+        sizes = read_integers(value, "shape", ValueError)
+        sizes = sizes.reshape(-1).tolist() if sizes.ndim < 2 else None
+    if sizes is None or not all([0 <= size <= INT64_MAX for size in sizes]):
+        raise ValueError(f"shape must be a sequence of sizes, none negative, not {value!r}")
+    shape.ndim = 0
+    total = 1
+    for size in sizes:
+        append(shape, size)
+        total *= size or 1
+    if total > sys.maxsize:
+        raise MemoryError(f"cannot index an array of shape {as_tuple(shape)}")
+    return 0
+
+
+cdef object gradient_of(grad, Lookup lookup, bint sparse):
+    cdef ndarray updates = as_array(grad, "grad")
+    updates = read_updates(as_type(updates, arithmetic_type(updates, "grad")), "grad", lookup)
+    cdef Scatter job = plain_scatter(lookup.selection, lookup.width, updates)
+    job.blocks = lookup.blocks
+    if not sparse:
+        return scatter_into_zeros(&lookup.table, job)
+    rows, ranks = unique_rows(&lookup.selection)
+    cdef Shape shape = lookup.table
+    shape.dims[0] = len(rows)
+    job.selection = select_rows(ranks, lookup.selection.count, len(rows))
+    return rows, scatter_into_zeros(&shape, job)
+
+
+def gather_grad(grad, index, shape, axis, sparse):
+    cdef Shape table
+    read_shape(&table, shape)
+    cdef Lookup lookup = along_axis(index, table.dims, table.ndim, axis)
+    if read_flag(sparse, "sparse") and lookup.axis != 0:
+        raise ValueError(f"sparse=True needs axis 0, not axis {axis}")
+    return gradient_of(grad, lookup, sparse)
+
+
+def gather_nd_grad(grad, index, shape):
+    cdef Shape table
+    read_shape(&table, shape)
+    return gradient_of(grad, along_leading_axes(index, table.dims, table.ndim), False)
+
+
+def scatter_add(target, index, updates, axis, scale):
+    cdef ndarray table = as_real_target(target, "target")
+    cdef Lookup lookup = along_axis(index, table.shape, table.ndim, axis)
+    check_apart(table, "target", lookup.given, "index")
+    cdef ndarray source = read_real(updates, "updates", table, "target")
+    cdef Scatter job = plain_scatter(
+        lookup.selection, lookup.width, read_updates(source, "updates", lookup)
+    )
+    job.blocks, job.scale = lookup.blocks, read_number(scale, "scale")
+    scatter_into(table, job)

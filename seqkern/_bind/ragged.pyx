@@ -1,0 +1,336 @@
+"""Offsets, and the calls that join and rearrange a ragged batch."""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int64_t
+from numpy cimport PyArray_BYTES
+
+from seqkern._bind.arguments cimport (
+    as_array,
+    as_integers,
+    as_plain,
+    data_of,
+    entry,
+    indices_of,
+    int64_data,
+    is_blank,
+    is_plain,
+    read_integers,
+    refuse_results,
+    shape_of,
+)
+from seqkern._bind.results cimport (
+    FRESH_BYTES,
+    INT64,
+    append,
+    bytes_from,
+    check_apart,
+    extend,
+    new_array,
+    new_vector,
+    new_zeros_if_free,
+    output,
+)
+from seqkern._engine.ragged cimport layout
+from seqkern._engine.ragged.batch cimport (
+    measure_offsets,
+    ragged_batch,
+    sort_longest_first,
+    sum_lengths,
+)
+from seqkern._engine.ragged.layout cimport Rearrangement
+
+cnp.import_array()
+
+# Bytes of a repeated fill value to copy at a time: a page, which stays in the first cache.
+cdef Py_ssize_t FILL_BYTES = 4096
+
+
+@cython.final
+cdef class Offsets:
+    """Checked offsets. They are a private copy, so no later change can mislead a loop."""
+
+
+cdef Offsets read_offsets(offsets, Py_ssize_t rows, str values_name):
+    cdef Offsets result = Offsets.__new__(Offsets)
+    result.given = as_array(offsets, "offsets", ValueError)
+    cdef ndarray given = as_integers(result.given, "offsets", ValueError)
+    if given.ndim != 1 or given.shape[0] == 0:
+        raise ValueError(f"offsets must have shape (sequences + 1,), not {shape_of(given)}")
+    result.array = new_vector(given.shape[0], INT64)
+    cdef int64_t* copy = int64_data(result.array)
+    cdef Py_ssize_t fall = measure_offsets(indices_of(given), given.shape[0], copy, &result.batch)
+    if copy[0] != 0:
+        raise ValueError(f"offsets must start at 0, but offsets[0] = {copy[0]}; "
+                         "for lengths, use offsets_from_lengths")
+    if fall >= 0:
+        raise ValueError(f"offsets must not fall, but offsets[{fall}] = {copy[fall]} "
+                         f"follows {copy[fall - 1]}")
+    if result.batch.rows != rows:
+        raise ValueError(f"offsets must end at len({values_name}) = {rows}, "
+                         f"but offsets[{result.batch.sequences}] = {result.batch.rows}")
+    return result
+
+
+cdef ndarray as_rows(values, str name):
+    cdef ndarray array = as_array(values, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have an axis of rows, but is the scalar {array}")
+    return array
+
+
+cdef int shape_with_rows(Shape* shape, Py_ssize_t rows, ndarray like, int row_axis) except -1:
+    shape.ndim = 0
+    append(shape, rows)
+    return extend(shape, like.shape + row_axis, like.ndim - row_axis)
+
+
+cdef inline Rearrangement rearrangement(
+    Offsets offsets, ndarray source, int row_axis, ndarray target
+) noexcept:
+    return Rearrangement(
+        offsets.batch, bytes_from(source, row_axis), PyArray_BYTES(source), PyArray_BYTES(target)
+    )
+
+
+def offsets_from_lengths(lengths):
+    cdef ndarray given = read_integers(lengths, "lengths", ValueError)
+    if given.ndim != 1:
+        raise ValueError(f"lengths must have shape (sequences,), not {shape_of(given)}")
+    cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
+    cdef Py_ssize_t bad = sum_lengths(indices_of(given), given.shape[0], int64_data(offsets))
+    if bad >= 0:
+        reason = "is negative" if given[bad] < 0 else "takes the total past 64 bits"
+        raise ValueError(f"{entry(given, 'lengths', bad)} {reason}")
+    return offsets
+
+
+def time_major_offsets(batch_sizes):
+    """What a network takes in place of offsets, for rows that lie step by step."""
+    cdef ndarray steps = offsets_from_lengths(batch_sizes)
+    cdef const int64_t* at = int64_data(steps)
+    cdef Py_ssize_t count = steps.shape[0] - 1, step, rank = 0
+    if count == 0:
+        raise ValueError("the input has no steps")
+    for step in range(1, count):
+        if at[step + 1] - at[step] > at[step] - at[step - 1]:
+            raise ValueError(f"batch_sizes must not rise, but does at step {step}")
+    cdef ndarray lengths = new_vector(at[1], INT64)
+    for step in range(count, 0, -1):
+        while rank < at[step] - at[step - 1]:
+            int64_data(lengths)[rank] = step
+            rank += 1
+    cdef Offsets result = read_offsets(offsets_from_lengths(lengths), at[count], "x")
+    result.step_offsets, result.batch.step_offsets, result.batch.time_major = steps, at, True
+    return result
+
+
+def split(values, offsets):
+    cdef ndarray rows = as_rows(values, "values")
+    cdef Offsets bounds = read_offsets(offsets, rows.shape[0], "values")
+    cdef const int64_t* at = bounds.batch.offsets
+    return [rows[at[i]:at[i + 1]] for i in range(bounds.batch.sequences)]
+
+
+def sequence_reverse(x, offsets, out):
+    cdef ndarray given = as_rows(x, "x")
+    cdef Offsets bounds = read_offsets(offsets, given.shape[0], "x")
+    cdef ndarray source = as_plain(given)
+    cdef Shape shape
+    shape_with_rows(&shape, source.shape[0], source, 1)
+    cdef ndarray target = output(out, &shape, source.descr)
+    check_apart(target, "out", given, "x")
+    check_apart(target, "out", bounds.given, "offsets")
+    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
+    with nogil:
+        layout.reverse(&job)
+    return target if out is None else out
+
+
+cdef ndarray repeated_fill(fill, ndarray values):
+    """A run of `fill` in the type of `values`, or None if it is all zero bytes."""
+    if type(fill) is int and fill == 0:
+        return None
+    dtype = values.dtype
+    cdef ndarray wanted = np.asarray(fill) if type(fill) is int else as_array(fill, "fill")
+    if wanted.ndim:
+        raise ValueError(f"fill must be a scalar, not of shape {shape_of(wanted)}")
+    strict = dtype.kind in "fc" and type(fill) is not int
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            item = wanted.astype(dtype, casting="same_kind" if strict else "unsafe")
+        held = dtype.kind in "fc" or item == wanted or (item != item and wanted != wanted)
+    except (TypeError, ValueError, ArithmeticError):
+        held = False
+    if not held:
+        raise ValueError(f"fill = {fill!r} does not fit the values' dtype, {dtype}")
+    return np.full(1 + FILL_BYTES // dtype.itemsize, item) if any(item.tobytes()) else None
+
+
+def pad(values, offsets, fill):
+    cdef ndarray source = as_rows(values, "values")
+    cdef Offsets bounds = read_offsets(offsets, source.shape[0], "values")
+    source = as_plain(source)
+    cdef ndarray filler = repeated_fill(fill, source)
+    cdef const char* fill_data = data_of(filler)
+    cdef Py_ssize_t fill_bytes = 0 if filler is None else cnp.PyArray_NBYTES(filler)
+    cdef Shape shape
+    shape.ndim, shape.dims[0], shape.dims[1] = 2, bounds.batch.sequences, bounds.batch.longest
+    extend(&shape, source.shape + 1, source.ndim - 1)
+    cdef ndarray target = new_zeros_if_free(&shape, source.descr)
+    cdef bint zeroed = cnp.PyArray_NBYTES(target) >= FRESH_BYTES
+    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
+    with nogil:
+        layout.pad(&job, fill_data, fill_bytes, zeroed)
+    return target
+
+
+def unpad(padded, lengths):
+    cdef ndarray source = as_array(padded, "padded")
+    if is_blank(source):
+        source = source.reshape(0, 0)
+    if source.ndim < 2:
+        raise ValueError(f"padded must have shape (sequences, steps, ...), not {shape_of(source)}")
+    offsets = offsets_from_lengths(lengths)
+    cdef Offsets bounds = read_offsets(offsets, offsets[len(offsets) - 1], "values")
+    cdef Py_ssize_t width = source.shape[1]
+    if bounds.batch.sequences != source.shape[0]:
+        raise ValueError(f"lengths has {bounds.batch.sequences} entries, "
+                         f"but padded has {source.shape[0]} sequences")
+    if bounds.batch.longest > width:
+        found = np.diff(offsets)
+        raise ValueError(f"{entry(found, 'lengths', np.argmax(found > width))} "
+                         f"exceeds the {width} steps of padded")
+    source = as_plain(source)
+    cdef Shape shape
+    shape_with_rows(&shape, bounds.batch.rows, source, 2)
+    cdef ndarray target = new_array(&shape, source.descr)
+    cdef Rearrangement job = rearrangement(bounds, source, 2, target)
+    with nogil:
+        layout.unpad(&job, width)
+    return target, offsets
+
+
+def transpose_batch(values, str name, offsets, bint to_time_major):
+    """Into or out of the time-major layout. Returns (values, step_offsets, order)."""
+    cdef ndarray source = as_rows(values, name)
+    cdef Offsets bounds = read_offsets(offsets, source.shape[0], name)
+    source = as_plain(source)
+    cdef Shape shape
+    shape_with_rows(&shape, source.shape[0], source, 1)
+    cdef ndarray target = new_array(&shape, source.descr)
+    cdef ndarray steps = new_vector(bounds.batch.longest + 1, INT64)
+    cdef ndarray order = new_vector(bounds.batch.sequences, INT64)
+    cdef ndarray spare = new_vector(bounds.batch.sequences, INT64)
+    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
+    cdef int64_t* order_data = int64_data(order)
+    cdef int64_t* spare_data = int64_data(spare)
+    cdef int64_t* step_data = int64_data(steps)
+    with nogil:
+        sort_longest_first(&job.batch, order_data, spare_data)
+        layout.find_steps(&job.batch, order_data, step_data)
+        layout.transpose(&job, order_data, step_data, to_time_major)
+    return target, steps, order
+
+
+cdef inline bint same_row_shape(ndarray a, ndarray b) noexcept:
+    return a.ndim == b.ndim and cnp.PyArray_CompareLists(a.shape + 1, b.shape + 1, a.ndim - 1)
+
+
+cdef tuple join_tokens(list sequences):
+    """For lists of Python integers, else None."""
+    cdef ndarray offsets = new_vector(len(sequences) + 1, INT64)
+    cdef int64_t* bounds = int64_data(offsets)
+    cdef Py_ssize_t i, row = 0
+    cdef int overflow = 0
+    bounds[0] = 0
+    for i, sequence in enumerate(sequences):
+        if type(sequence) is not list:
+            return None
+        bounds[i + 1] = bounds[i] + len(<list>sequence)
+    cdef ndarray values = new_vector(bounds[len(sequences)], INT64)
+    for i, sequence in enumerate(sequences):
+        if len(<list>sequence) != bounds[i + 1] - bounds[i]:  # another thread has changed it
+            return None
+        for token in <list>sequence:
+            if type(token) is not int:
+                return None
+            int64_data(values)[row] = PyLong_AsLongLongAndOverflow(token, &overflow)
+            if overflow:
+                return None
+            row += 1
+    return (values, offsets) if row else None
+
+
+cdef tuple join_alike(list sequences):
+    """For contiguous arrays of numbers with one type and row shape, else None."""
+    cdef ndarray offsets = new_vector(len(sequences) + 1, INT64), part
+    cdef ndarray starts = new_vector(len(sequences), INT64), first = sequences[0]
+    cdef const char** start_data = <const char**>PyArray_BYTES(starts)
+    cdef int64_t* bounds = int64_data(offsets)
+    cdef Py_ssize_t i
+    # Rows of no bytes could add up past 64 bits.
+    if not (first.ndim and cnp.PyArray_ISNUMBER(first) and bytes_from(first, 1)):
+        return None
+    bounds[0] = 0
+    for i, sequence in enumerate(sequences):
+        if not cnp.PyArray_CheckExact(sequence):
+            return None
+        part = <ndarray>sequence
+        if not (cnp.PyArray_TYPE(part) == cnp.PyArray_TYPE(first) and is_plain(part)
+                and same_row_shape(part, first)):
+            return None
+        start_data[i], bounds[i + 1] = PyArray_BYTES(part), bounds[i] + part.shape[0]
+    cdef Batch batch = ragged_batch(bounds, len(sequences), 0)
+    cdef Shape shape
+    shape_with_rows(&shape, batch.rows, first, 1)
+    cdef Rearrangement job = Rearrangement(batch, bytes_from(first, 1), NULL, NULL)
+    cdef ndarray values = new_array(&shape, first.descr)
+    job.target = PyArray_BYTES(values)
+    with nogil:
+        layout.concatenate(&job, start_data)
+    return values, offsets
+
+
+cdef tuple join_any(list sequences, str name):
+    cdef ndarray lengths = new_vector(len(sequences), INT64), part, first = None
+    cdef list parts = []
+    cdef bint all_integers = True
+    cdef Py_ssize_t i
+    for i, sequence in enumerate(sequences):
+        if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence) and (
+            cnp.PyArray_NDIM(sequence)
+        ):
+            part = <ndarray>sequence
+        else:
+            part = as_rows(sequence, f"{name}[{i}]")
+        int64_data(lengths)[i] = part.shape[0]
+        if is_blank(part):
+            if hasattr(sequence, "dtype") and not parts:
+                first = part
+            continue
+        if not parts:
+            first = part
+        elif not same_row_shape(part, first):
+            raise ValueError(f"{name}[{i}] has rows of shape "
+                             f"{shape_of(part)[1:]}, but earlier ones {shape_of(first)[1:]}")
+        elif cnp.PyArray_ISSTRING(part) != cnp.PyArray_ISSTRING(first):
+            raise TypeError(f"{name}[{i}] has dtype {part.dtype}, but earlier ones {first.dtype}")
+        all_integers &= cnp.PyArray_ISINTEGER(part)
+        parts.append(part)
+    values = np.concatenate(parts or [np.empty(0) if first is None else first])
+    if parts and all_integers and values.dtype.kind == "f":
+        raise TypeError(f"{name} mix uint64 with signed integers, and no integer type holds both")
+    return as_plain(values), offsets_from_lengths(lengths)
+
+
+def concat(sequences, str name="sequences"):
+    refuse_results(sequences, name)
+    cdef list items = [*sequences]
+    cdef tuple joined = None
+    if items:
+        joined = join_alike(items) if cnp.PyArray_CheckExact(items[0]) else join_tokens(items)
+    return joined or join_any(items, name)

@@ -1,0 +1,29 @@
+cimport cython
+from numpy cimport ndarray
+
+from seqkern._engine.trees.tree cimport Paths, Tree
+from seqkern._simd.tree_table cimport Split
+
+
+@cython.final
+cdef class PathLists:
+    cdef Paths paths
+    cdef ndarray offsets, nodes, bits
+    cdef Py_ssize_t entries
+    cdef Py_ssize_t least_rows  # that a weight needs
+    cdef bint from_tree
+    cdef readonly Py_ssize_t width
+
+    cdef tuple unique_nodes(self)
+    cdef tuple compacted(self)
+    cdef int check_rows(self, Py_ssize_t rows, str name) except -1
+
+
+@cython.final
+cdef class TreeTables:
+    cdef Tree tree
+    cdef tuple tables
+    cdef ndarray splits
+    cdef readonly Py_ssize_t classes, depth
+
+    cdef const Split* plan(self) except NULL

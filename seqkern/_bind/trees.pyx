@@ -1,0 +1,243 @@
+"""Code trees, and the paths of a batch through them."""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.stdint cimport INT32_MAX, int64_t, uint8_t
+from libc.string cimport memset
+from numpy cimport NPY_FLOAT64, NPY_INT64, PyArray_BYTES
+
+from seqkern._bind.ragged import concat, offsets_from_lengths
+from seqkern._path_links import link_paths
+
+from seqkern._bind.arguments cimport (
+    as_array,
+    as_column,
+    as_integers,
+    as_type,
+    check_range,
+    entry,
+    find_outside,
+    frozen_copy,
+    indices_of,
+    int64_data,
+    is_blank,
+    read_integer,
+    read_integers,
+    shape_of,
+)
+from seqkern._bind.indexing cimport select_rows, unique_rows
+from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector
+from seqkern._engine.ragged.indices cimport Indices, Selection
+from seqkern._engine.trees.tree cimport (
+    NODES_AHEAD,
+    build_huffman,
+    link_upwards,
+    measure_paths,
+    plan_splits,
+    trace_paths,
+)
+
+cnp.import_array()
+
+# The heap positions of the balanced tree, up to twice this, must fit 64 bits.
+MOST_CLASSES = 2 ** 62
+cdef cnp.dtype UINT8 = np.dtype(np.uint8)
+
+
+@cython.final
+cdef class PathLists:
+    """Every sample's nodes and bits, end to end. Nothing outside can write to them."""
+
+    def __len__(self):
+        return self.paths.samples
+
+    def flat(self):
+        """Copies of the nodes, the bits and their offsets."""
+        return self.nodes[:self.entries].copy(), self.bits.astype(INT64), self.offsets.copy()
+
+    def lengths(self):
+        return np.diff(self.offsets)
+
+    cdef tuple unique_nodes(self):
+        """The touched nodes, and each entry's place among them."""
+        cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
+        return unique_rows(&selection)
+
+    def touched(self):
+        return self.unique_nodes()[0]
+
+    cdef tuple compacted(self):
+        """The touched nodes, and these paths with each node's place among them."""
+        cdef PathLists result = new_paths(self.offsets, self.width)
+        rows, result.nodes[:self.entries] = self.unique_nodes()
+        result.bits[:] = self.bits
+        return rows, result
+
+    cdef int check_rows(self, Py_ssize_t rows, str name) except -1:
+        if rows >= self.least_rows:
+            return 0
+        if self.from_tree:
+            raise ValueError(f"{name} has {rows} rows, but the tree has {self.least_rows} nodes")
+        place = find_outside(self.nodes[:self.entries], 0, rows)
+        sample = np.searchsorted(self.offsets, place, side="right") - 1
+        raise IndexError(f"path_table[{sample}, {place - self.offsets[sample]}] = "
+                         f"{self.nodes[place]} is out of range for the {rows} rows of {name}")
+
+
+cdef PathLists new_paths(ndarray offsets, Py_ssize_t width):
+    cdef PathLists result = PathLists.__new__(PathLists)
+    cdef Py_ssize_t samples = offsets.shape[0] - 1
+    result.offsets, result.width, result.entries = offsets, width, int64_data(offsets)[samples]
+    result.nodes = new_vector(result.entries + NODES_AHEAD, INT64)
+    result.bits = new_vector(result.entries, UINT8)
+    memset(int64_data(result.nodes) + result.entries, 0, NODES_AHEAD * sizeof(int64_t))
+    result.paths = Paths(samples, int64_data(offsets), int64_data(result.nodes),
+                         <const uint8_t*>PyArray_BYTES(result.bits))
+    return result
+
+
+cdef tuple read_path_tables(nodes, str nodes_name, bits, str bits_name):
+    """Flat nodes, flat bits, offsets and the width. A negative node ends a path."""
+    cdef ndarray table = read_integers(nodes, nodes_name, IndexError)
+    cdef ndarray code = as_array(bits, bits_name)
+    if is_blank(table) and is_blank(code):
+        table = code = table.reshape(0, 0)
+    if table.ndim != 2 or shape_of(code) != shape_of(table):
+        raise ValueError(f"{nodes_name} and {bits_name} must have one shape (N, width), "
+                         f"not {shape_of(table)} and {shape_of(code)}")
+    if not (cnp.PyArray_ISBOOL(code) or cnp.PyArray_ISINTEGER(code)):
+        code = as_integers(code, bits_name, ValueError)
+    used = np.logical_and.accumulate(table >= 0, axis=1)
+    return table[used], code[used], offsets_from_lengths(used.sum(axis=1)), table.shape[1]
+
+
+def custom_paths(path_table, path_code):
+    nodes, bits, offsets, width = read_path_tables(path_table, "path_table", path_code, "path_code")
+    if len(nodes) and int(nodes.max()) >= MOST_CLASSES:
+        raise IndexError(f"path_table holds the node {nodes.max()}, which is too large")
+    cdef PathLists result = new_paths(offsets, width)
+    result.nodes[:result.entries], result.bits[:] = nodes, bits != 0
+    result.least_rows = int(nodes.max(initial=-1)) + 1
+    return result
+
+
+@cython.final
+cdef class TreeTables:
+    """Built only by the functions below, which see that it is one full binary tree."""
+
+    cdef const Split* plan(self) except NULL:
+        """Made on first use, since only a pass over all classes needs it."""
+        cdef ndarray splits
+        cdef Split* data
+        if self.splits is None:
+            if self.classes > INT32_MAX:  # BLAS takes the stride of the results as a C int
+                raise ValueError(f"cannot list {self.classes} classes; the limit is {INT32_MAX}")
+            splits = new_matrix(self.classes, sizeof(Split), UINT8)
+            data = <Split*>PyArray_BYTES(splits)
+            with nogil:
+                plan_splits(&self.tree, data)
+            if self.splits is None:  # another thread may be using its own by now
+                self.splits = splits
+        return <const Split*>PyArray_BYTES(self.splits)
+
+    def paths(self, labels):
+        cdef ndarray given = read_integers(labels, "labels", IndexError)
+        # A copy, since the paths are measured first and traced later.
+        given = as_column(given, "labels", "N").copy()
+        check_range(given, "labels", 0, self.classes, "classes")
+        cdef Indices indices = indices_of(given)
+        cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
+        measure_paths(&self.tree, indices, given.shape[0], int64_data(offsets))
+        cdef PathLists result = new_paths(offsets, self.depth)
+        result.least_rows, result.from_tree = self.classes - 1, True
+        with nogil:
+            trace_paths(&self.tree, indices, &result.paths)
+        return result
+
+
+def balanced_tree(num_classes):
+    classes = read_integer(num_classes, "num_classes")
+    if not 1 <= classes <= MOST_CLASSES:
+        raise ValueError(f"num_classes must be from 1 to 2**62, not {classes}")
+    cdef TreeTables result = TreeTables.__new__(TreeTables)
+    result.tree = Tree(classes, 0 if classes > 1 else ~0, NULL, NULL, NULL)
+    result.classes, result.depth = classes, (classes - 1).bit_length()
+    return result
+
+
+cdef TreeTables linked_tree(ndarray children, int64_t root):
+    cdef TreeTables result = TreeTables.__new__(TreeTables)
+    cdef Py_ssize_t classes = children.shape[0] // 2 + 1
+    cdef ndarray above = new_vector(2 * classes - 1, INT64)
+    cdef ndarray depths = new_vector(2 * classes - 1, INT64), queue = new_vector(classes, INT64)
+    cdef int64_t* queue_data = int64_data(queue)
+    result.tree = Tree(classes, root, int64_data(children), int64_data(above), int64_data(depths))
+    with nogil:
+        result.depth = link_upwards(
+            &result.tree, <int64_t*>result.tree.above, <int64_t*>result.tree.depths, queue_data
+        )
+    result.classes, result.tables = classes, (children, above, depths)
+    return result
+
+
+def huffman_tree(counts):
+    """Returns the tree, and a private copy of the counts."""
+    cdef ndarray given = as_array(counts, "counts")
+    cdef ndarray weights = frozen_copy(given, "counts", NPY_FLOAT64)
+    if weights.ndim != 1 or weights.shape[0] == 0:
+        raise ValueError(f"counts must have shape (classes,), not {shape_of(weights)}")
+    cdef Py_ssize_t classes = weights.shape[0], label
+    cdef const double* data = <const double*>PyArray_BYTES(weights)
+    for label in range(classes):
+        if not 0 <= data[label] < INFINITY:
+            raise ValueError(f"{entry(given, 'counts', label)} is negative or not finite")
+    cdef ndarray labels = descending_order(weights), ordered = weights.take(labels)
+    cdef ndarray sums = new_vector(classes, FLOAT64), children = new_vector(2 * classes - 2, INT64)
+    cdef const double* ordered_data = <const double*>PyArray_BYTES(ordered)
+    cdef const int64_t* label_data = int64_data(labels)
+    cdef double* sum_data = <double*>PyArray_BYTES(sums)
+    cdef int64_t* child_data = int64_data(children)
+    with nogil:
+        build_huffman(ordered_data, label_data, classes, sum_data, child_data)
+    return linked_tree(children, classes - 2), weights
+
+
+cdef ndarray descending_order(ndarray counts):
+    """Equal counts keep their order."""
+    cdef const double* data = <const double*>PyArray_BYTES(counts)
+    cdef Py_ssize_t classes = counts.shape[0], i
+    cdef ndarray order = new_vector(classes, INT64)
+    cdef int64_t* keys = int64_data(order)
+    cdef int64_t place = 1 << len(counts).bit_length()
+    cdef bint packed = True
+    # NumPy sorts plain integers several times faster than it finds a stable order.
+    for i in range(classes):
+        packed = packed and data[i] * place < 2.0 ** 62 and data[i] == <int64_t>data[i]
+        keys[i] = i - <int64_t>data[i] * place if packed else 0
+    if not packed:
+        return as_type(np.argsort(-counts, kind="stable"), NPY_INT64)
+    order.sort()
+    for i in range(classes):
+        keys[i] &= place - 1
+    return order
+
+
+def tree_from_paths(nodes, bits):
+    if isinstance(nodes, (list, tuple)) and isinstance(bits, (list, tuple)):
+        flat_nodes, offsets = concat(nodes, "nodes")
+        flat_bits, bit_offsets = concat(bits, "bits")
+        if not np.array_equal(offsets, bit_offsets) or flat_nodes.ndim + flat_bits.ndim != 2:
+            raise ValueError("nodes and bits must have the same length for every class")
+        flat_nodes = as_integers(flat_nodes, "nodes", IndexError)
+        # Lists may be padded too.
+        ended = np.cumsum(np.concatenate([[0], flat_nodes < 0]))
+        used = ended[1:] == np.repeat(ended[offsets[:len(offsets) - 1]], np.diff(offsets))
+        offsets = np.cumsum(np.concatenate([[0], used]))[offsets]
+        flat_nodes, flat_bits = flat_nodes[used], flat_bits[used]
+    else:
+        flat_nodes, flat_bits, offsets, _ = read_path_tables(nodes, "nodes", bits, "bits")
+    children, root = link_paths(flat_nodes, flat_bits, offsets)
+    return linked_tree(as_type(children, NPY_INT64), root)

@@ -1,0 +1,1 @@
+"""Matrix products: weight formats, the dense layer and BLAS."""

@@ -1,0 +1,29 @@
+# blas.pyx imports SciPy, which takes longer than most programs spend in seqkern. So nothing
+# cimports its functions: matrix.pyx imports it on first need, and finds them in this table.
+
+from seqkern._simd.table cimport Strided
+
+# out += left @ right, for row-major `left` and `out`. Strides count bytes.
+cdef struct BlasProduct:
+    Py_ssize_t itemsize
+    Py_ssize_t rows
+    Py_ssize_t depth
+    Py_ssize_t columns
+    const char* left
+    Py_ssize_t left_stride
+    Py_ssize_t left_depth_stride  # the item size, unless `left` is a transpose
+    Strided right  # one of its strides is the item size
+    char* out
+    Py_ssize_t out_stride
+
+cdef enum:
+    # Columns in one gemm call. Threads split a product only here, so they change no bit.
+    BLAS_COLUMNS = 64
+    # gemv reads the weights once for each row; beyond this many, packing them once is quicker.
+    GEMV_ROWS = 4
+    # The same for a gemm that does not pack. OpenBLAS has one up to 1,200 results.
+    GEMM_ROWS = 16
+
+cdef struct Blas:
+    bint has_small_gemm  # which neither packs nor starts threads
+    void (*add_product)(const BlasProduct* product) noexcept nogil

@@ -1,0 +1,109 @@
+"""Many rows times one matrix, with a bias and an activation, on as many threads as pay."""
+
+from libc.stdint cimport uint64_t
+
+from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
+from seqkern._base.parallel cimport (
+    NANOSECONDS_PER_LOOK,
+    run_chunks,
+    run_interruptible_chunks,
+    team_size,
+)
+from seqkern._base.platform cimport FLUSH_SUBNORMALS, flush_subnormals, set_float_mode
+from seqkern._base.status cimport DONE, OUT_OF_MEMORY
+from seqkern._engine.linear.matrix cimport (
+    column_unit,
+    multiply,
+    plain_product,
+    weight_bytes,
+    workspace_bytes,
+)
+from seqkern._simd.cell_table cimport IDENTITY
+from seqkern._simd.table cimport Activating, Kernels, Product
+
+# Rows multiplied at once: they stay in the cache while the panels pass over them.
+cdef Py_ssize_t BLOCK_ROWS = 96
+# Columns multiplied at once: whole panels on every target, and few enough that a block's results
+# are still in the second cache for the activation.
+cdef Py_ssize_t BLOCK_COLUMNS = 768
+
+cdef struct Job:
+    DenseProduct dense
+    Py_ssize_t block_columns
+    Py_ssize_t blocks_across
+    char* scratch
+    Py_ssize_t scratch_bytes  # per thread
+    Py_ssize_t workspace_bytes
+
+
+cdef double dense_nanoseconds(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:
+    """A rough cost: 200 bytes of weights a nanosecond, but four times that for the first row."""
+    return (rows + 3) * (weight_bytes(matrix) / 200.0 + matrix.columns / 8.0)
+
+
+cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef const DenseProduct* d = &job.dense
+    cdef const Kernels* kernels = d.matrix.kernels
+    cdef char* scratch = job.scratch + thread * job.scratch_bytes
+    cdef Py_ssize_t size = kernels.itemsize, block, row, skipped
+    cdef Product p
+    cdef Activating finish
+    for block in range(first, stop):
+        row = block // job.blocks_across * BLOCK_ROWS
+        p = plain_product(d.matrix, d.x + row * d.x_stride, d.x_stride,
+                          min(BLOCK_ROWS, d.rows - row), d.bias, d.out + row * d.out_stride,
+                          d.out_stride)
+        p.first, p.workspace = block % job.blocks_across * job.block_columns, scratch
+        p.stop, skipped = min(p.stop, p.first + job.block_columns), p.first * size
+        finish = Activating(
+            activation=d.activation, source=p.out + skipped, source_stride=d.out_stride,
+            target=p.out + skipped, target_stride=d.out_stride, rows=p.rows,
+            width=min(p.stop, d.out_width) - p.first,
+        )
+        if p.stop > d.out_width:  # a product writes whole vectors, for which `out` has no room
+            finish.source = scratch + job.workspace_bytes
+            finish.source_stride = p.stop * size - skipped
+            p.out, p.out_stride = <char*>finish.source - skipped, finish.source_stride
+        multiply(d.matrix, &p)
+        if d.activation != IDENTITY or finish.source != finish.target:
+            kernels.activate_rows(&finish)
+
+
+cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
+    cdef const Matrix* matrix = dense.matrix
+    cdef Py_ssize_t down = (dense.rows + BLOCK_ROWS - 1) // BLOCK_ROWS, unit = column_unit(matrix)
+    cdef Py_ssize_t rows = min(BLOCK_ROWS, dense.rows)
+    cdef double nanoseconds = dense_nanoseconds(matrix, dense.rows)
+    cdef int threads = team_size(nanoseconds, down * (1 + matrix.columns // unit))
+    cdef Arena arena = Arena(NULL, 0)
+    cdef Status status = DONE
+    cdef uint64_t mode
+    cdef Job job
+    if down == 0 or matrix.columns == 0:
+        return DONE
+    job.dense, job.block_columns = dense[0], BLOCK_COLUMNS
+    if threads > 1 and down < 4 * threads:  # too few blocks of rows to share out evenly
+        job.block_columns = min(BLOCK_COLUMNS, round_up(1 + (matrix.columns - 1) // threads, unit))
+    job.blocks_across = (matrix.columns + job.block_columns - 1) // job.block_columns
+    job.workspace_bytes = job.scratch_bytes = workspace_bytes(matrix, rows)
+    if dense.out_width < matrix.columns:
+        job.scratch_bytes += round_up(
+            rows * min(job.block_columns, matrix.columns) * matrix.kernels.itemsize, CACHE_LINE
+        )
+    reserve(&arena, threads * job.scratch_bytes)
+    if arena.position and not allocate(&arena):
+        return OUT_OF_MEMORY
+    job.scratch = reserve(&arena, 0)
+    cdef Py_ssize_t blocks = down * job.blocks_across
+    # Subnormal numbers count as zero, as in a recurrent layer, whose bits an embedding must have.
+    if dense.interruptible and nanoseconds > <double>NANOSECONDS_PER_LOOK:
+        status = run_interruptible_chunks(
+            multiply_blocks, &job, blocks, nanoseconds / blocks, threads, FLUSH_SUBNORMALS
+        )
+    else:
+        mode = flush_subnormals()
+        run_chunks(multiply_blocks, &job, blocks, 1 + blocks // (8 * threads), threads)
+        set_float_mode(mode)
+    release(&arena)
+    return status

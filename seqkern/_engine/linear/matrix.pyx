@@ -1,0 +1,162 @@
+"""A weight matrix, and the choice of what multiplies by it.
+
+Weights that are prepared once go to the tile. Weights that serve one small call go to BLAS where
+they lie, as does everything in a build with no vectors.
+"""
+
+import importlib
+
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.stdint cimport int64_t
+
+from seqkern._base.arena cimport reserve, round_up
+from seqkern._base.parallel cimport run_chunks, team_size
+from seqkern._base.platform cimport shared_add
+from seqkern._engine.linear cimport integers
+from seqkern._engine.linear.blas cimport GEMM_ROWS, GEMV_ROWS, Blas, BlasProduct
+from seqkern._engine.ragged.rows cimport copy_rows
+from seqkern._simd.table cimport FULL, Panels
+
+# Below this many weights, a BLAS call's fixed cost outweighs its arithmetic on a few rows.
+cdef Py_ssize_t LEAST_FOR_BLAS = 96 * 96
+# Above this depth or width, no useful piece of a product is small enough to stay on one thread.
+cdef Py_ssize_t MOST_FOR_BLAS = 15000
+# Columns packed by one task: whole vectors, and a kilobyte of each row for the prefetcher.
+cdef Py_ssize_t STRIP_COLUMNS = 256
+# The pace of packing, set high because a thread that did not pack a panel must fetch it later.
+cdef double PACKED_PER_NANOSECOND = 6
+
+cdef const Blas* blas = NULL
+cdef bint only_blas = False
+
+
+cdef int load_blas() except -1:
+    global blas
+    if blas == NULL:
+        module = importlib.import_module("seqkern._engine.linear.blas")
+        blas = <const Blas*>PyCapsule_GetPointer(module.table, "seqkern.Blas")
+    return 0
+
+
+def use_only_blas() -> None:
+    """Give BLAS every matrix from now on that is large enough for it."""
+    global only_blas
+    load_blas()
+    only_blas = True
+
+
+cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t steps) except -1:
+    """For a matrix of that size that serves `rows` rows in `steps` products, and is then dropped.
+
+    The answer is lay_out_matrix()'s `in_place`.
+    """
+    if weights < LEAST_FOR_BLAS or rows > GEMM_ROWS or steps > GEMV_ROWS:
+        return False
+    load_blas()
+    return rows <= GEMV_ROWS or blas.has_small_gemm
+
+
+cdef Py_ssize_t workspace_bytes(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:
+    """What a product of that many rows needs in Product.workspace."""
+    if matrix.formats.coarsest == FULL:
+        return 0
+    return integers.bounded_workspace(&matrix.formats, rows)
+
+
+cdef void lay_out_matrix(
+    Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,
+    int count, bint in_place, Precision precision=FULL,
+) noexcept nogil:
+    """Choose a back end and reserve its memory. The weights must outlive the matrix."""
+    matrix.kernels, matrix.depth, matrix.width, matrix.count = kernels, depth, width, count
+    matrix.columns = count * round_up(width, kernels.vlen)
+    if not integers.repay(depth, count * width):
+        precision = FULL
+    matrix.formats.coarsest, matrix.backend = precision, TILE
+    if (in_place or only_blas) and precision == FULL:
+        if depth * width * count >= LEAST_FOR_BLAS and max(depth, width) <= MOST_FOR_BLAS:
+            matrix.backend = BLAS
+            return
+    matrix.formats.panels[<int>FULL] = Panels(
+        data=reserve(arena, depth * matrix.columns * kernels.itemsize), depth=depth,
+        columns=matrix.columns, scales=NULL, offsets=NULL,
+    )
+    if precision != FULL:
+        integers.lay_out(&matrix.formats, arena)
+
+
+cdef struct Filling:
+    const Matrix* matrix
+    Py_ssize_t strips  # per block
+    int64_t not_finite
+
+
+cdef void fill_strips(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Filling* job = <Filling*>task
+    cdef const Matrix* matrix = job.matrix
+    cdef Py_ssize_t strip, block, skipped
+    cdef Strided source
+    for strip in range(first, stop):
+        block, skipped = strip // job.strips, strip % job.strips * STRIP_COLUMNS
+        source = matrix.blocks[block]
+        source.data += skipped * source.column_stride
+        if not matrix.kernels.pack(
+            &matrix.formats.panels[<int>FULL], block * (matrix.columns // matrix.count) + skipped,
+            min(STRIP_COLUMNS, matrix.width - skipped), &source,
+        ):
+            shared_add(&job.not_finite, 1)
+
+
+cdef void fill_matrix(Matrix* matrix, const Strided* blocks, bint threaded) noexcept nogil:
+    """Code that is already on a team's thread must not ask for `threaded`."""
+    cdef Filling job = Filling(matrix, (matrix.width + STRIP_COLUMNS - 1) // STRIP_COLUMNS, 0)
+    cdef Py_ssize_t strips = matrix.count * job.strips, i
+    cdef double nanoseconds = matrix.depth * matrix.columns / PACKED_PER_NANOSECOND
+    for i in range(matrix.count):
+        matrix.blocks[i] = blocks[i]
+    if matrix.backend == TILE:
+        run_chunks(fill_strips, &job, strips, 1, team_size(nanoseconds, strips) if threaded else 1)
+    matrix.finite = matrix.backend == TILE and not job.not_finite
+    if not matrix.finite:
+        matrix.formats.coarsest = FULL
+    if matrix.formats.coarsest != FULL:
+        integers.fill(matrix.kernels, &matrix.formats, blocks, matrix.count, matrix.width)
+
+
+cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
+    if product.rows == 0 or product.first >= product.stop:
+        return
+    if matrix.formats.coarsest != FULL:
+        integers.multiply_bounded(matrix.kernels, &matrix.formats, product)
+        return
+    if matrix.backend == TILE and matrix.depth:
+        matrix.kernels.multiply[<int>FULL](&matrix.formats.panels[<int>FULL], product)
+        return
+    cdef Py_ssize_t size = matrix.kernels.itemsize, skipped = product.first * size
+    if product.start != product.out and not product.add_to_out:
+        copy_rows(product.out + skipped, product.out_stride, product.start + skipped,
+                  product.start_stride, product.rows, product.stop * size - skipped)
+    if matrix.backend == BLAS:
+        add_by_blas(matrix, product)
+
+
+cdef void add_by_blas(const Matrix* matrix, const Product* p) noexcept nogil:
+    cdef Py_ssize_t size = matrix.kernels.itemsize, padded = matrix.columns // matrix.count
+    cdef Py_ssize_t low, high, start
+    cdef BlasProduct part
+    cdef int i
+    part.itemsize, part.rows, part.depth, part.left = size, p.rows, matrix.depth, p.left
+    part.left_stride, part.left_depth_stride = p.left_stride, p.left_depth_stride
+    part.out_stride = p.out_stride
+    for i in range(matrix.count):
+        start = i * padded
+        low, high = max(p.first, start), min(p.stop, start + matrix.width)
+        while low < high:
+            # A block's first piece ends where a split could, so all later pieces do too.
+            part.columns = high - low
+            if low % BLAS_COLUMNS:
+                part.columns = min(part.columns, round_up(low, BLAS_COLUMNS) - low)
+            part.right, part.out = matrix.blocks[i], p.out + low * size
+            part.right.data += (low - start) * part.right.column_stride
+            blas.add_product(&part)
+            low += part.columns

@@ -1,0 +1,86 @@
+"""Copies selected rows."""
+
+from libc.stdint cimport int64_t
+
+from seqkern._base.arena cimport CACHE_LINE
+from seqkern._base.prefetch cimport NEAR_CACHE_BYTES, prefetch_row
+from seqkern._engine.ragged.indices cimport ROW_BUFFER, resolve
+from seqkern._engine.ragged.rows cimport copy_rows, run_copy, take_rows
+
+cdef enum:
+    # A copy of fewer items than this costs less than its call, so the loops change places.
+    SHORT_RUN = 12
+    # Blocks in one such pass: the next index still finds their lines in the first cache.
+    BLOCK_RUN = 128
+    # Fetching rows of several lines ahead costs more than it saves in a table up to this size.
+    WARM_BYTES = 4 << 20
+
+
+cdef inline bint is_cold(const Gather* job) noexcept nogil:
+    cdef Py_ssize_t size = job.width * job.itemsize
+    return job.selection.rows * size > (WARM_BYTES if size > CACHE_LINE else NEAR_CACHE_BYTES)
+
+
+cdef inline bint has_whole_rows(const Gather* job) noexcept nogil:
+    return job.width == 1 or job.item_stride == job.itemsize
+
+
+cdef inline void take_from_block(
+    const Gather* job, char* target, const char* block, const int64_t* rows, Py_ssize_t count
+) noexcept nogil:
+    cdef Py_ssize_t item = job.itemsize, size = job.width * item, i
+    if has_whole_rows(job):
+        take_rows(target, size, block, job.row_stride, rows, count, size, is_cold(job))
+    elif job.width < SHORT_RUN:
+        for i in range(job.width):
+            take_rows(target + i * item, size, block + i * job.item_stride, job.row_stride, rows,
+                      count, item, False)
+    else:
+        for i in range(count):
+            copy_rows(target + i * size, item, block + rows[i] * job.row_stride, job.item_stride,
+                      job.width, item)
+
+
+cdef void gather_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef const Gather* job = <const Gather*>task
+    cdef Py_ssize_t per_block = job.selection.count, entry = first % per_block, count
+    cdef const char* block = job.source + first // per_block * job.block_stride
+    cdef int64_t buffer[ROW_BUFFER]
+    # When most lines of a small block are wanted, it is quicker to fetch the next one in order.
+    cdef bint dense = job.blocks > 1 and 0 < job.block_stride < per_block * CACHE_LINE
+    while first < stop:
+        count = min(<Py_ssize_t>ROW_BUFFER, per_block - entry, stop - first)
+        if dense and entry == 0:
+            prefetch_row(block + job.block_stride, job.block_stride)
+        take_from_block(job, job.target + first * job.width * job.itemsize, block,
+                        resolve(&job.selection, entry, count, buffer), count)
+        first, entry = first + count, entry + count
+        if entry == per_block:
+            block, entry = block + job.block_stride, 0
+
+
+cdef void gather_down_blocks(
+    void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
+) noexcept nogil:
+    """For a few indices into many blocks: each index is followed through a run of blocks."""
+    cdef const Gather* job = <const Gather*>task
+    cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count, run, k
+    cdef int64_t buffer[SHORT_RUN]
+    cdef const int64_t* rows = resolve(&job.selection, 0, count, buffer)
+    while first < stop:
+        run = min(<Py_ssize_t>BLOCK_RUN, stop - first)
+        for k in range(count):
+            copy_rows(job.target + (first * count + k) * size, count * size,
+                      job.source + first * job.block_stride + rows[k] * job.row_stride,
+                      job.block_stride, run, size)
+        first += run
+
+
+cdef void gather_rows(const Gather* job) noexcept nogil:
+    cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count
+    # A row costs at least its index, and a cold one a wait for a line or two.
+    cdef Py_ssize_t cost = size + (CACHE_LINE if is_cold(job) else 8)
+    if count < SHORT_RUN and 2 * count < job.blocks and size < CACHE_LINE and has_whole_rows(job):
+        run_copy(gather_down_blocks, <void*>job, job.blocks, count * cost)
+    else:
+        run_copy(gather_range, <void*>job, job.blocks * count, cost)

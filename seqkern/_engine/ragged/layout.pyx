@@ -1,0 +1,232 @@
+"""Reversal, joining, padding and the time-major layout."""
+
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from seqkern._base.arena cimport CACHE_LINE
+from seqkern._base.platform cimport prefetch
+from seqkern._base.prefetch cimport prefetch_row
+from seqkern._engine.ragged.batch cimport length_of, sequence_at
+from seqkern._engine.ragged.rows cimport LONG_ROW, copy_row, put_rows, run_copy, take_rows
+
+cdef enum:
+    # Scalars reversed at once. Most sequences fit, so the loop's end is seldom mispredicted.
+    BURST = 32
+    # The hardware cannot guess a zigzag of short rows, so fetch this far ahead.
+    LOOKAHEAD = 4096
+    # Sequences to transpose together: a line of each must stay in the first cache between steps.
+    GROUP = 256
+    GROUP_BYTES = 16384
+    # With fewer sequences than this at a step, it is quicker to follow each along its rows.
+    THIN_STEP = 8
+
+cdef struct Job:
+    Rearrangement copy
+    Py_ssize_t width
+    const char* fill
+    Py_ssize_t fill_bytes
+    bint zeroed
+    const char** sequences
+    const int64_t* order
+    const int64_t* step_offsets
+    bint to_time_major
+
+
+cdef inline uint64_t mirror_word(uint64_t word, Py_ssize_t size) noexcept nogil:
+    """Reverse the items of 1 or 2 bytes in a word. Baseline vectors cannot shuffle those."""
+    word = word << 32 | word >> 32
+    word = (word & 0x0000FFFF0000FFFFULL) << 16 | word >> 16 & 0x0000FFFF0000FFFFULL
+    if size == 1:
+        word = (word & 0x00FF00FF00FF00FFULL) << 8 | word >> 8 & 0x00FF00FF00FF00FFULL
+    return word
+
+
+cdef inline void reverse_burst(char* target, const char* end, Py_ssize_t size) noexcept nogil:
+    """Copy the BURST scalars before `end`, last first."""
+    cdef uint64_t words[2]
+    cdef uint32_t items[4]
+    cdef int part
+    for part in range(BURST * size // 16):
+        end -= 16
+        if size == 4:
+            memcpy(items, end, 16)
+            items[0], items[1], items[2], items[3] = items[3], items[2], items[1], items[0]
+            memcpy(target + 16 * part, items, 16)
+        else:
+            memcpy(words, end, 16)
+            words[0], words[1] = words[1], words[0]
+            if size < 4:
+                words[0], words[1] = mirror_word(words[0], size), mirror_word(words[1], size)
+            memcpy(target + 16 * part, words, 16)
+
+
+cdef inline void reverse_sequences(
+    Rearrangement job, Py_ssize_t row, Py_ssize_t stop, Py_ssize_t size, bint scalars
+) noexcept nogil:
+    cdef const int64_t* bounds = job.batch.offsets + sequence_at(&job.batch, row)
+    cdef Py_ssize_t end, mirror
+    while row < stop:
+        # Row i and row mirror - 1 - i change places.
+        end, mirror = min(bounds[1], stop), bounds[0] + bounds[1]
+        # A burst runs past the sequence; those that follow overwrite the excess.
+        if scalars and end + BURST <= stop and mirror - end >= BURST:
+            while row < end:
+                reverse_burst(job.target + row * size, job.source + (mirror - row) * size, size)
+                row += BURST
+        while row < end:
+            if size <= CACHE_LINE:
+                prefetch(job.source + row * size + LOOKAHEAD)
+                prefetch(job.target + row * size + LOOKAHEAD)
+            elif size <= LONG_ROW:
+                prefetch_row(job.source + row * size + LOOKAHEAD, size)
+                prefetch_row(job.target + row * size + LOOKAHEAD, size)
+            copy_row(job.target + row * size, job.source + (mirror - 1 - row) * size, size)
+            row += 1
+        row = end
+        bounds += 1
+
+
+cdef void reverse_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Rearrangement job = (<Rearrangement*>task)[0]
+    if job.row_bytes == 1:
+        reverse_sequences(job, first, stop, 1, True)
+    elif job.row_bytes == 2:
+        reverse_sequences(job, first, stop, 2, True)
+    elif job.row_bytes == 4:
+        reverse_sequences(job, first, stop, 4, True)
+    elif job.row_bytes == 8:
+        reverse_sequences(job, first, stop, 8, True)
+    else:
+        reverse_sequences(job, first, stop, job.row_bytes, False)
+
+
+cdef void reverse(const Rearrangement* job) noexcept nogil:
+    run_copy(reverse_rows, <void*>job, job.batch.rows, job.row_bytes)
+
+
+cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>task
+    cdef const Batch* batch = &job.copy.batch
+    cdef Py_ssize_t size = job.copy.row_bytes, sequence = first // job.width
+    cdef Py_ssize_t step = first % job.width, count, kept, missing
+    cdef char* target
+    while first < stop:
+        count = min(job.width - step, stop - first)
+        kept = max(0, min(count, length_of(batch, sequence) - step))
+        target = job.copy.target + first * size
+        copy_row(target, job.copy.source + (batch.offsets[sequence] + step) * size, kept * size)
+        target, missing = target + kept * size, (count - kept) * size
+        if job.fill:
+            while missing > 0:
+                copy_row(target, job.fill, min(missing, job.fill_bytes))
+                target, missing = target + job.fill_bytes, missing - job.fill_bytes
+        elif not job.zeroed:
+            memset(target, 0, missing)
+        first, sequence, step = first + count, sequence + 1, 0
+
+
+cdef void pad(
+    const Rearrangement* copy, const char* fill, Py_ssize_t fill_bytes, bint zeroed
+) noexcept nogil:
+    """`fill` holds whole items to repeat, or is NULL for zeros, which a `zeroed` target has."""
+    cdef Job job
+    job.zeroed = zeroed
+    job.copy, job.width, job.fill, job.fill_bytes = copy[0], copy.batch.longest, fill, fill_bytes
+    run_copy(pad_rows, &job, copy.batch.sequences * job.width, copy.row_bytes)
+
+
+cdef inline const char* sequence_start(const Job* job, Py_ssize_t sequence) noexcept nogil:
+    if job.sequences:
+        return job.sequences[sequence]
+    return job.copy.source + sequence * job.width * job.copy.row_bytes
+
+
+cdef void join_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>task
+    cdef const Batch* batch = &job.copy.batch
+    cdef Py_ssize_t size = job.copy.row_bytes, sequence = sequence_at(batch, row), end
+    while row < stop:
+        end = min(batch.offsets[sequence + 1], stop)
+        if end < stop:
+            prefetch_row(sequence_start(job, sequence + 1), length_of(batch, sequence + 1) * size)
+        copy_row(job.copy.target + row * size,
+                 sequence_start(job, sequence) + (row - batch.offsets[sequence]) * size,
+                 (end - row) * size)
+        row, sequence = end, sequence + 1
+
+
+cdef void unpad(const Rearrangement* copy, Py_ssize_t width) noexcept nogil:
+    cdef Job job
+    job.copy, job.width, job.sequences = copy[0], width, NULL
+    run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
+
+
+cdef void concatenate(const Rearrangement* copy, const char** sequences) noexcept nogil:
+    """Like unpad, from sequences that each lie in a place of their own."""
+    cdef Job job
+    job.copy, job.sequences = copy[0], sequences
+    run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
+
+
+cdef void find_steps(
+    const Batch* batch, const int64_t* order, int64_t* step_offsets
+) noexcept nogil:
+    """Where each step begins in the time-major layout, given the sequences longest first."""
+    cdef Py_ssize_t live = batch.sequences, step
+    step_offsets[0] = 0
+    for step in range(batch.longest):
+        while length_of(batch, order[live - 1]) <= step:
+            live -= 1
+        step_offsets[step + 1] = step_offsets[step] + live
+
+
+cdef inline void exchange(
+    const Job* job, Py_ssize_t dense_row, Py_ssize_t listed_row, const int64_t* rows,
+    Py_ssize_t count, bint take,
+) noexcept nogil:
+    """Copy between consecutive rows on one side and listed rows on the other."""
+    cdef Py_ssize_t size = job.copy.row_bytes
+    if take:
+        take_rows(job.copy.target + dense_row * size, size, job.copy.source + listed_row * size,
+                  size, rows, count, size, size > CACHE_LINE)
+    else:
+        put_rows(job.copy.target + listed_row * size, size, rows,
+                 job.copy.source + dense_row * size, size, count, size, size > CACHE_LINE)
+
+
+cdef void transpose_ranks(
+    void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
+) noexcept nogil:
+    cdef Job* job = <Job*>task
+    cdef const Batch* batch = &job.copy.batch
+    cdef const int64_t* steps = job.step_offsets
+    cdef int64_t starts[GROUP]
+    cdef Py_ssize_t group = max(THIN_STEP, min(GROUP, GROUP_BYTES // job.copy.row_bytes))
+    cdef Py_ssize_t count, live, step, i
+    while first < stop:
+        live = count = min(group, stop - first)
+        for i in range(count):
+            starts[i] = batch.offsets[job.order[first + i]]
+        step = 0
+        while step < batch.longest:
+            live = min(count, steps[step + 1] - steps[step] - first)
+            if live < THIN_STEP:
+                break
+            exchange(job, steps[step] + first, step, starts, live, job.to_time_major)
+            step += 1
+        for i in range(live):
+            exchange(job, starts[i] + step, first + i, steps + step,
+                     length_of(batch, job.order[first + i]) - step, not job.to_time_major)
+        first += count
+
+
+cdef void transpose(
+    const Rearrangement* copy, const int64_t* order, const int64_t* step_offsets, bint to_time_major
+) noexcept nogil:
+    cdef Job job
+    cdef Py_ssize_t sequences = copy.batch.sequences
+    job.copy, job.order, job.step_offsets = copy[0], order, step_offsets
+    job.to_time_major = to_time_major
+    if copy.batch.rows:
+        run_copy(transpose_ranks, &job, sequences,
+                 (copy.batch.rows * copy.row_bytes + sequences - 1) // sequences)

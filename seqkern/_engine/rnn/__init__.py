@@ -1,0 +1,1 @@
+"""Recurrent layers of any cell, forwards and backwards. Only a descriptor names gates."""

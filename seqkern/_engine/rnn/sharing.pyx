@@ -1,0 +1,114 @@
+"""How threads share a pass over a batch, forwards or backwards.
+
+Usually each takes whole sequences. With too few of those, the threads split the products instead:
+all take the same steps in lockstep, and each computes some columns of every product.
+"""
+
+from libc.stdint cimport uint64_t
+
+from seqkern._base.arena cimport reserve
+from seqkern._base.parallel cimport barrier, run_team, team_size
+from seqkern._base.platform cimport flush_subnormals, set_float_mode
+from seqkern._engine.linear.matrix cimport column_unit, multiply
+from seqkern._engine.ragged.rows cimport copy_rows
+from seqkern._engine.rnn.schedule cimport begin_plan, lanes_per_share, lay_out_queue
+
+# The least that one thread reads of the weights in a split product: it must outlast a barrier.
+cdef Py_ssize_t LEAST_SPLIT_BYTES = 96 * 1024
+# With more threads, exchanging the results costs more than the smaller parts save.
+cdef Py_ssize_t MOST_SPLITS = 8
+# With this many lanes each, threads run near the peak on sequences of their own.
+cdef Py_ssize_t LANES_FOR_THE_PEAK = 3
+
+cdef struct Job:
+    Sharing* sharing
+    ShareTask task
+
+
+cdef void choose_sharing(
+    Sharing* sharing, const Layer* layer, const Batch* batch, double row_nanoseconds,
+    Py_ssize_t block_rows, Py_ssize_t least_rows,
+) noexcept nogil:
+    """A share of whole sequences must get `least_rows`."""
+    cdef int threads = team_size(batch.rows * row_nanoseconds, batch.rows + MOST_SPLITS)
+    cdef Py_ssize_t full_lanes = batch.rows // max(1, batch.longest)
+    cdef int by_sequence = max(
+        1, min(threads, batch.sequences, full_lanes + 1, batch.rows // least_rows)
+    )
+    cdef int by_product = min(threads, layer.recurrent_bytes // LEAST_SPLIT_BYTES, MOST_SPLITS)
+    # Splitting products costs barriers. It pays if it keeps more threads busy, or just as many
+    # where each would otherwise have too few lanes to hide reading all the weights.
+    cdef bint starved = by_sequence > 1 and full_lanes < LANES_FOR_THE_PEAK * by_sequence
+    sharing.split_products = by_product > by_sequence or (by_product == by_sequence and starved)
+    sharing.shares = by_product if sharing.split_products else by_sequence
+    sharing.lanes = lanes_per_share(
+        batch, 1 if sharing.split_products else by_sequence, layer.kernels.tile_rows
+    )
+    sharing.capacity = max(sharing.lanes, min(block_rows, batch.rows))
+
+
+cdef void lay_out_sharing(
+    Sharing* sharing, Arena* arena, const Batch* batch, Py_ssize_t scratch_bytes,
+    Py_ssize_t widest_result,
+) noexcept nogil:
+    """`widest_result` is the most bytes in a row of any product."""
+    cdef int i
+    sharing.scratch_bytes = scratch_bytes
+    sharing.scratch = reserve(arena, sharing.shares * scratch_bytes)
+    for i in range(2 * sharing.split_products):
+        sharing.exchange[i] = reserve(arena, sharing.capacity * widest_result)
+    lay_out_queue(&sharing.queue, arena, batch)
+
+
+cdef void begin_share(Share* share, Sharing* sharing, int index) noexcept nogil:
+    """For a share whose plan is laid out."""
+    share.sharing, share.index, share.finished, share.odd_step = sharing, index, False, False
+    share.writes, share.step = index == 0 or not sharing.split_products, 0
+    if sharing.split_products:
+        begin_plan(&share.plan, &sharing.queue, 0, 1)
+    else:
+        begin_plan(&share.plan, &sharing.queue, index, sharing.shares)
+
+
+cdef void take_shares(void* task, Thread* thread) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef int index = thread.index, count = thread.count
+    # If fewer threads came than there are shares, they take several, so the bits stay the same.
+    # A split product just has fewer parts.
+    cdef int stop = count if job.sharing.split_products else job.sharing.shares
+    cdef uint64_t mode = flush_subnormals()
+    cdef Share* share
+    while index < stop:
+        share = <Share*>scratch_of(job.sharing, index)
+        share.thread = thread
+        share.finished = share.finished or job.task(share)
+        if not share.finished:
+            break
+        index += count
+    set_float_mode(mode)
+
+
+cdef Status run_shares(Sharing* sharing, ShareTask task, bint interruptible) noexcept nogil:
+    cdef Job job = Job(sharing, task)
+    return run_team(take_shares, &job, sharing.shares, sharing.split_products, interruptible)
+
+
+cdef void multiply_shared(Share* share, const Matrix* matrix, Product* p) noexcept nogil:
+    """A product of which this share needs all columns."""
+    cdef Thread* thread = share.thread
+    if thread.dismissed:
+        return
+    # Turning round at each step begins with the weights that are still in the cache.
+    p.last_panel_first = share.odd_step
+    if not share.sharing.split_products or thread.count == 1:
+        multiply(matrix, p)
+        return
+    cdef Py_ssize_t unit = column_unit(matrix), units = (matrix.columns + unit - 1) // unit
+    cdef Product part = p[0]
+    part.first = part_start(share, units, 0) * unit
+    part.stop = min(matrix.columns, part_start(share, units, 1) * unit)
+    part.out = share.sharing.exchange[thread.barriers % 2]
+    part.out_stride = matrix.columns * matrix.kernels.itemsize
+    multiply(matrix, &part)
+    barrier(thread)
+    copy_rows(p.out, p.out_stride, part.out, part.out_stride, p.rows, part.out_stride)

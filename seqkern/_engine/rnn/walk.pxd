@@ -1,0 +1,124 @@
+# The one walk over a block's steps. Forwards it moves states into and out of the lanes, and
+# backwards it moves their gradients the same way.
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from seqkern._base.arena cimport round_up
+from seqkern._base.parallel cimport must_return
+from seqkern._base.prefetch cimport prefetch_row
+from seqkern._engine.ragged.batch cimport Batch, length_of
+from seqkern._engine.ragged.rows cimport copy_row
+from seqkern._engine.rnn.cell cimport state_width
+from seqkern._engine.rnn.layer cimport Layer
+from seqkern._engine.rnn.schedule cimport Plan, Step
+from seqkern._engine.rnn.sharing cimport Share
+
+# One state of every layer and sequence. Strides count bytes.
+cdef struct States:
+    char* data  # NULL: zeros to read, or nothing to write
+    Py_ssize_t layer_stride
+    Py_ssize_t stride
+    const int64_t* places  # of each sequence, or NULL for its own number
+
+# One state's place in a share's lanes, and where it comes from and goes to.
+cdef struct LaneState:
+    char* data
+    Py_ssize_t stride
+    Py_ssize_t size  # in bytes
+    Py_ssize_t padded_size
+    States entering
+    States leaving
+
+# Takes the share's next step on its lanes.
+ctypedef void (*StepTask)(Share* share, Step step) noexcept nogil
+
+
+cdef inline States from_layer(States states, Py_ssize_t layer) noexcept nogil:
+    if states.data:
+        states.data += layer * states.layer_stride
+    return states
+
+
+cdef inline char* state_of(const States* states, int64_t sequence) noexcept nogil:
+    return states.data + (states.places[sequence] if states.places else sequence) * states.stride
+
+
+cdef inline void read_state(
+    char* target, const States* states, int64_t sequence, Py_ssize_t size
+) noexcept nogil:
+    if states.data:
+        copy_row(target, state_of(states, sequence), size)
+    else:
+        memset(target, 0, size)
+
+
+cdef inline void begin_lanes(LaneState state, Step step, const int64_t* sequences) noexcept nogil:
+    cdef Py_ssize_t lane
+    for lane in range(step.carried, step.live if state.entering.places else 0):
+        prefetch_row(state_of(&state.entering, sequences[lane]), state.size)
+    for lane in range(step.carried, step.live):
+        if state.padded_size > state.size:
+            memset(state.data + lane * state.stride, 0, state.padded_size)
+        read_state(state.data + lane * state.stride, &state.entering, sequences[lane], state.size)
+
+
+cdef inline void end_lanes(
+    LaneState state, Step step, const int64_t* sequences, const int64_t* ended
+) noexcept nogil:
+    cdef Py_ssize_t i, last
+    cdef char* lane
+    for i in range(step.endings):
+        lane, last = state.data + ended[i] * state.stride, step.live - 1 - i
+        if state.leaving.data:
+            copy_row(state_of(&state.leaving, sequences[ended[i]]), lane, state.size)
+        if ended[i] != last:
+            copy_row(lane, state.data + last * state.stride, state.padded_size)
+
+
+cdef inline LaneState lane_state(
+    const Share* share, const Layer* layer, int state, char* data, Py_ssize_t stride,
+    States entering, States leaving,
+) noexcept nogil:
+    cdef Py_ssize_t width = state_width(&layer.cell, state), size = layer.kernels.itemsize
+    if not share.writes:
+        leaving.data = NULL
+    return LaneState(
+        data=data, stride=stride, size=width * size,
+        padded_size=round_up(width, layer.kernels.vlen) * size, entering=entering, leaving=leaving,
+    )
+
+
+cdef inline bint walk_block(
+    Share* share, const Layer* layer, const LaneState* states, StepTask take_step
+) noexcept nogil:
+    """Take the block's remaining steps. If it returns False, share.step is not 0: call it again."""
+    cdef const Plan* plan = &share.plan
+    cdef Step step
+    cdef int i
+    if share.step == 0:
+        share.visit, share.ended_lanes = 0, plan.ended_lanes
+    while share.step < plan.step_count:
+        step = plan.steps[share.step]
+        for i in range(layer.cell.state_count if step.carried < step.live else 0):
+            begin_lanes(states[i], step, plan.sequences + share.visit)
+        take_step(share, step)
+        for i in range(layer.cell.state_count if step.endings else 0):
+            end_lanes(states[i], step, plan.sequences + share.visit, share.ended_lanes)
+        share.step += 1
+        share.visit += step.live
+        share.ended_lanes += step.endings
+        share.odd_step = not share.odd_step
+        if must_return(share.thread, step.live * layer.row_nanoseconds):
+            return False
+    share.step = 0
+    return True
+
+
+cdef inline void pass_over_empty(
+    const Batch* batch, States entering, States leaving, Py_ssize_t size
+) noexcept nogil:
+    cdef Py_ssize_t sequence
+    for sequence in range(batch.sequences if leaving.data else 0):
+        if length_of(batch, sequence) == 0:
+            read_state(state_of(&leaving, sequence), &entering, sequence, size)

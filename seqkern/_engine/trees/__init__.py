@@ -1,0 +1,1 @@
+"""Code trees and the hierarchical softmax."""

@@ -1,0 +1,44 @@
+from libc.stdint cimport int64_t, uint8_t
+
+from seqkern._engine.ragged.indices cimport Indices
+from seqkern._simd.tree_table cimport Split
+
+# A full binary tree. A vertex is an inner node's number, or ~label for a leaf.
+cdef struct Tree:
+    Py_ssize_t classes
+    int64_t root
+    # These three are NULL for the balanced tree, which is a heap and needs no tables.
+    const int64_t* children  # at 2 * node + bit
+    const int64_t* above  # at classes + vertex: the place in `children` that holds the vertex
+    const int64_t* depths  # at classes + vertex
+
+# Each sample's path, end to end: sample i has the entries [offsets[i], offsets[i + 1]).
+cdef struct Paths:
+    Py_ssize_t samples
+    const int64_t* offsets
+    const int64_t* nodes  # followed by NODES_AHEAD readable zeros
+    const uint8_t* bits
+
+cdef enum:
+    # How many entries ahead of a walk its weight rows are fetched: about one path.
+    NODES_AHEAD = 16
+
+
+cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept nogil:
+    if tree.children:
+        return tree.children[2 * node + bit]
+    cdef int64_t place = 2 * (node + 1) + bit
+    return place - 1 if place < tree.classes else ~(place - tree.classes)
+
+
+cdef void build_huffman(
+    const double* counts, const int64_t* labels, Py_ssize_t classes, double* sums, int64_t* children
+) noexcept nogil
+cdef Py_ssize_t link_upwards(
+    const Tree* tree, int64_t* above, int64_t* depths, int64_t* queue
+) noexcept nogil
+cdef void plan_splits(const Tree* tree, Split* splits) noexcept nogil
+cdef void measure_paths(
+    const Tree* tree, Indices labels, Py_ssize_t count, int64_t* offsets
+) noexcept nogil
+cdef void trace_paths(const Tree* tree, Indices labels, const Paths* paths) noexcept nogil

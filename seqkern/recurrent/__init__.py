@@ -1,0 +1,43 @@
+"""Recurrent layers, stacks of them, and both behind an embedding."""
+
+from seqkern.recurrent.gru import (
+    GRU,
+    EmbeddedGRU,
+    GRUGradients,
+    GRUOutput,
+    GRUStack,
+    GRUWeights,
+    ResultAndBackward,
+    StackGradients,
+)
+from seqkern.recurrent.lstm import (
+    LSTM,
+    EmbeddedLSTM,
+    LSTMGradients,
+    LSTMOutput,
+    LSTMStack,
+    LSTMStackGradients,
+    LSTMState,
+    LSTMWeights,
+)
+
+Level = GRU | tuple[GRU, GRU]
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "EmbeddedGRU",
+    "EmbeddedLSTM",
+    "GRUGradients",
+    "GRUOutput",
+    "GRUStack",
+    "GRUWeights",
+    "LSTMGradients",
+    "LSTMOutput",
+    "LSTMStack",
+    "LSTMStackGradients",
+    "LSTMState",
+    "LSTMWeights",
+    "ResultAndBackward",
+    "StackGradients",
+]
