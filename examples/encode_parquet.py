@@ -1,4 +1,4 @@
-"""Encode each sequence in a Parquet list column as a GRU's final state, on a Dask cluster.
+"""Encode each sequence in a Parquet list column as a GRU's or LSTM's final state, with Dask.
 
 Each row group is one task, which streams its rows batch by batch into one output file. Sorted by
 name, those files are in input order, where part.2 comes before part.10. Every worker needs seqkern
@@ -32,7 +32,7 @@ READ_BUFFER_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Encoder:
-    model: sk.GRUStack | sk.EmbeddedGRU
+    model: sk.GRUStack | sk.LSTMStack | sk.EmbeddedGRU | sk.EmbeddedLSTM
     row_type: pa.DataType | None  # None for token ids
     directions: int
     column: str
@@ -45,7 +45,9 @@ class Encoder:
         if self.row_type is not None:
             # Most writers store rows of features as lists of any length.
             sequences = sequences.cast(pa.large_list(self.row_type))
-        h = np.hstack(self.model.final_state(*sk.from_arrow(sequences))[-self.directions :])
+        state = self.model.final_state(*sk.from_arrow(sequences))
+        h = state.h if isinstance(state, tuple) else state  # an LSTM's state is (h, c)
+        h = np.hstack(h[-self.directions :])
         states = pa.FixedSizeListArray.from_arrays(h.ravel(), h.shape[1])
         return batch.select(self.keep).append_column(STATE_COLUMN, states)
 
@@ -193,7 +195,7 @@ def main() -> None:
     add("output", type=Path, help="a new folder for Parquet files with a 'state' column")
     add("--column", required=True, help="lists of feature rows, or of token ids")
     add("--model", type=Path, required=True, help="a PyTorch state dict, as .safetensors or .npz")
-    add("--prefix", default="", help="what comes before the GRU's names in the state dict")
+    add("--prefix", default="", help="what comes before the layer's names in the state dict")
     add("--embedding", help="for token ids, the name of their table in the state dict")
     add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
     add("--batch", type=int, default=4096, help="sequences a worker holds; %(default)s by default")

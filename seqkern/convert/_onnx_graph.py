@@ -1,21 +1,21 @@
 """Finds an ONNX model's nodes and traces where their inputs come from. It imports onnx."""
 
+import copy
 import os
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.reference import ReferenceEvaluator
 
 from seqkern._types import Array
 
-# PyTorch's exporters leave such nodes between a large parameter and the GRU that reads it.
+# PyTorch's exporters leave such nodes between a large parameter and the node that reads it.
 _REARRANGING = {
     *("Identity", "Cast", "Concat", "Slice", "Split", "Gather"),
     *("Reshape", "Squeeze", "Unsqueeze", "Transpose"),
@@ -42,21 +42,50 @@ class Value:
     source: "onnx.TensorProto | Node | Fed"
 
 
-Scope: TypeAlias = ChainMap[str, Value]
+# A function's input that its caller omits is None.
+Scope: TypeAlias = ChainMap[str, Value | None]
+FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
+
+
+@dataclass(frozen=True)
+class Context:
+    """What gives the nodes of a model, or of one call of a function, their meaning."""
+
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    opsets: dict[str, int]
+    # The call's attributes, to which the function's nodes may refer.
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    # The names by which the outermost caller knows the function's outputs.
+    output_names: Mapping[str, str] = field(default_factory=dict)
+    callers: tuple[FunctionKey, ...] = ()
+
+    def resolve(self, proto: onnx.NodeProto) -> onnx.NodeProto:
+        """The node, with values in place of its references to the call's attributes."""
+        if not any(attribute.ref_attr_name for attribute in proto.attribute):
+            return proto
+        resolved = copy.deepcopy(proto)
+        del resolved.attribute[:]
+        for attribute in proto.attribute:
+            reference = attribute.ref_attr_name
+            if (value := self.attributes.get(reference) if reference else attribute) is not None:
+                resolved.attribute.append(value)
+                resolved.attribute[-1].name = attribute.name
+        return resolved
 
 
 class Node:
     """A node, linked to the values that it reads and to the graphs that it holds."""
 
-    def __init__(self, proto: onnx.NodeProto, scope: Scope, opsets: dict[str, int]) -> None:
-        self.proto, self.opsets = proto, opsets
-        self.name: str = proto.name or next(filter(None, proto.output), "")
+    def __init__(self, proto: onnx.NodeProto, scope: Scope, context: Context) -> None:
+        self.proto, self.opsets = proto, context.opsets
+        output = next(filter(None, proto.output), "")
+        self.name: str = proto.name or context.output_names.get(output, output)
         standard = proto.domain in ("", "ai.onnx")
         self.operator: str = proto.op_type if standard else f"{proto.domain}.{proto.op_type}"
-        self.inputs = [_look_up(scope, name) if name else None for name in proto.input]
+        self.inputs = [_look_up(scope, name) for name in proto.input]
         carried = self.inputs if self.operator in ("Loop", "Scan") else []
         self.graphs = [
-            Graph(attribute.g, scope, opsets, carried)
+            Graph(attribute.g, scope, context, carried)
             for attribute in proto.attribute
             if attribute.HasField("g")
         ]
@@ -81,18 +110,18 @@ class Node:
 
     def nonzero_origin(self, position: int, role: str) -> str | None:
         """In words, what the model itself puts in an input, unless that is only zeros."""
-        value = self._input(position)
         with _reading(role):
-            return _nonzero_origin(value) if value else None
+            return _nonzero_origin(self._input(position))
 
 
 class Graph:
+    """A graph, in which each call of a function is replaced by the function's nodes.
+
+    ``onnx.inliner`` will not do: it skips functions of another opset, and drops their defaults.
+    """
+
     def __init__(
-        self,
-        proto: onnx.GraphProto,
-        outer: Scope,
-        opsets: dict[str, int],
-        carried: list[Value | None],
+        self, proto: onnx.GraphProto, outer: Scope, context: Context, carried: list[Value | None]
     ) -> None:
         scope = outer.new_child()
         firsts = dict(enumerate(carried))
@@ -100,11 +129,36 @@ class Graph:
             scope[fed.name] = Value(fed.name, Fed(firsts.get(position)))
         # Older files list their initializers among the inputs too.
         scope.update({tensor.name: Value(tensor.name, tensor) for tensor in proto.initializer})
-        self.nodes = []
-        for node_proto in proto.node:
-            self.nodes.append(node := Node(node_proto, scope, opsets))
-            scope.update({name: Value(name, node) for name in node_proto.output})
+        self.nodes: list[Node] = []
+        self._add_nodes(proto.node, scope, context)
         self.outputs = [_look_up(scope, output.name) for output in proto.output]
+
+    def _add_nodes(self, protos: Iterable[onnx.NodeProto], scope: Scope, context: Context) -> None:
+        for proto in map(context.resolve, protos):
+            if (key := (proto.domain, proto.op_type, proto.overload)) in context.functions:
+                self._add_call(proto, key, scope, context)
+            else:
+                self.nodes.append(node := Node(proto, scope, context))
+                scope.update({name: Value(name, node) for name in proto.output})
+
+    def _add_call(
+        self, call: onnx.NodeProto, key: FunctionKey, scope: Scope, context: Context
+    ) -> None:
+        if key in context.callers:
+            raise ValueError(f"model has a function, {call.op_type!r}, that calls itself")
+        function = context.functions[key]
+        inner: Scope = ChainMap(dict.fromkeys(function.input))
+        inner.update(zip(function.input, (_look_up(scope, n) for n in call.input), strict=False))
+        outputs = list(zip(function.output, call.output, strict=False))
+        body = replace(
+            context,
+            opsets=context.opsets | _opsets(function),
+            attributes={a.name: a for a in (*function.attribute_proto, *call.attribute)},
+            output_names={own: context.output_names.get(n, n) for own, n in outputs if n},
+            callers=(*context.callers, key),
+        )
+        self._add_nodes(function.node, inner, body)
+        scope.update({name: _look_up(inner, own) for own, name in outputs})
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -122,11 +176,12 @@ def read_nodes(model: Any) -> list[Node]:
             raise ValueError(f"{model} is not a readable ONNX model: {error}") from None
     if not isinstance(model, onnx.ModelProto):
         raise TypeError(f"model must be an onnx.ModelProto or a file, not {type(model).__name__}")
-    if model.functions:
-        with _reading("the model's functions"):
-            model = onnx.inliner.inline_local_functions(model)
-    opsets = {entry.domain: entry.version for entry in model.opset_import}
-    return list(Graph(model.graph, ChainMap(), opsets, []).walk())
+    context = Context({(f.domain, f.name, f.overload): f for f in model.functions}, _opsets(model))
+    return list(Graph(model.graph, ChainMap(), context, []).walk())
+
+
+def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {entry.domain: entry.version for entry in owner.opset_import}
 
 
 @contextmanager
@@ -140,7 +195,10 @@ def _reading(part: str) -> Iterator[None]:
         raise ValueError(f"cannot read {part}: {error}") from error
 
 
-def _look_up(scope: Scope, name: str) -> Value:
+def _look_up(scope: Scope, name: str) -> Value | None:
+    """None for an input that is omitted."""
+    if not name:
+        return None
     if name not in scope:
         raise ValueError(
             f"model reads {name!r}, which no input, dense initializer or earlier node defines"
@@ -164,7 +222,8 @@ def _evaluate(value: Value) -> Array:
         return _read_tensor(attributes["value"], value.name)
     if source.operator not in (*_REARRANGING, "Constant"):
         raise ValueError(f"{value.name!r} is computed by a {source.operator} node, not stored")
-    feeds = {given.name: _evaluate(given) for given in source.inputs if given}
+    named = zip(source.proto.input, source.inputs, strict=True)
+    feeds = {name: _evaluate(given) if given else None for name, given in named if name}
     # Given a bare node, the evaluator would ignore the model's opset.
     inputs, outputs = (
         list(map(onnx.helper.make_empty_tensor_value_info, names))
@@ -175,10 +234,12 @@ def _evaluate(value: Value) -> Array:
     return np.asarray(results[0])
 
 
-def _nonzero_origin(value: Value) -> str | None:
+def _nonzero_origin(value: Value | None) -> str | None:
+    if value is None:
+        return None
     source = value.source
     if isinstance(source, Fed):
-        return _nonzero_origin(source.first) if source.first else None
+        return _nonzero_origin(source.first)
     if not isinstance(source, Node) or source.operator == "Constant":
         return f"the stored, non-zero {value.name!r}" if _evaluate(value).any() else None
     if source.operator == "ConstantOfShape":
@@ -189,7 +250,7 @@ def _nonzero_origin(value: Value) -> str | None:
         position = list(source.proto.output).index(value.name)
         copied = [graph.outputs[position] for graph in source.graphs]
     elif source.operator in _COPIED_INPUTS:
-        copied = list(filter(None, source.inputs[_COPIED_INPUTS[source.operator]]))
+        copied = source.inputs[_COPIED_INPUTS[source.operator]]
     elif _depends_on_input(value):
         return None
     else:
@@ -208,5 +269,5 @@ def _depends_on_input(value: Value) -> bool:
             seen.add(source)
             if source.operator not in ("Shape", "Size"):
                 pending += filter(None, source.inputs)
-                pending += (output for graph in source.graphs for output in graph.outputs)
+                pending += (output for graph in source.graphs for output in graph.outputs if output)
     return False

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from seqkern._core import ACTIVATIONS, read_activation, read_flag
 from seqkern._types import Activation, Array
-from seqkern.convert._shared import check_shape, errors_in, hidden_size, reset_first, to_array
+from seqkern.convert._shared import check_shape, errors_in, identify_cell, reset_first, to_array
 from seqkern.recurrent import GRU
 
 # By their numbers in Paddle's VarType.
@@ -56,7 +56,7 @@ def from_paddle(
     (2, False, False)
     """
     packed, fc = to_array(weight, "weight"), to_array(fc_weight, "fc_weight")
-    hidden = hidden_size(packed, "weight", gate_axis=1)
+    _, hidden = identify_cell(packed, "weight", gate_axis=1, cells=["GRU"])
     check_shape(fc, "fc_weight", "E", 3 * hidden)
     # The memory holds an (H, 2H) matrix for update and reset, then an (H, H) one.
     gates, candidate = np.split(packed.ravel(), [2 * hidden * hidden])

@@ -1,19 +1,22 @@
 """What several converters need."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqkern._core import refuse_masked
+from seqkern._core import read_flag, refuse_masked
 from seqkern._types import Array
+from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
 from seqkern.trees import CodeTree
 
 # Enough names to recognise a model by, and few enough to read.
 _MOST_LISTED = 12
-_OTHER_CELLS: dict[float, str] = {1: ", as in a plain RNN", 4: ", as in an LSTM"}
+# A cell's matrices have a block for each gate, and one for the candidate.
+BLOCKS = {"GRU": 3, "LSTM": 4}
+_CELL_NAMES: dict[float, str] = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}
 
 
 class TreeModel(NamedTuple):
@@ -41,10 +44,28 @@ def to_array(value: Any, name: str) -> Array:
     return array
 
 
+def reorder_blocks(array: Array, order: Sequence[int]) -> Array:
+    """Cut the first axis into equal blocks, and take them in this order."""
+    blocks = np.split(array, len(order))
+    return np.concatenate([blocks[i] for i in order])
+
+
 def reset_first(array: Array) -> Array:
     """Reorder the first axis from update, reset, candidate to reset, update, candidate."""
-    update, reset, candidate = np.split(array, 3)
-    return np.concatenate([reset, update, candidate])
+    return reorder_blocks(array, (1, 0, 2))
+
+
+def read_batch_first(given: object, source_is_time_major: bool) -> bool | None:
+    """The layers' `batch_first`. None makes them refuse 3-D input, which could be either way."""
+    if given is None:
+        return None if source_is_time_major else True
+    return read_flag(given, "batch_first")
+
+
+def make_stack(levels: Sequence[Sequence[GRU | LSTM]]) -> GRUStack | LSTMStack:
+    """Each level holds one direction or both."""
+    layers: list[Any] = [level[0] if len(level) == 1 else tuple(level) for level in levels]
+    return GRUStack(layers) if isinstance(levels[0][0], GRU) else LSTMStack(layers)
 
 
 def check_shape(array: Array, name: str, *shape: int | str) -> None:
@@ -57,19 +78,21 @@ def check_shape(array: Array, name: str, *shape: int | str) -> None:
         raise ValueError(f"{name} must have shape {wanted_shape}, not {array.shape}")
 
 
-def hidden_size(recurrent: Array, name: str, gate_axis: int) -> int:
-    """H, from a recurrent matrix that must have 3H entries along `gate_axis`."""
-    shape = ["H", "H"]
-    shape[gate_axis] = "3H"
-    check_shape(recurrent, name, *shape)
-    hidden = recurrent.shape[1 - gate_axis]
-    gates = recurrent.shape[gate_axis] / hidden if hidden else 0
-    if gates != 3:
-        raise ValueError(
-            f"{name} has shape {recurrent.shape}{_OTHER_CELLS.get(gates, '')}; "
-            f"a GRU's is ({', '.join(shape)})"
-        )
-    return int(hidden)
+def identify_cell(
+    recurrent: Array, name: str, gate_axis: int, cells: Sequence[str] = tuple(BLOCKS)
+) -> tuple[str, int]:
+    """Which of `cells` has this recurrent matrix, and its H."""
+    found = ""
+    if recurrent.ndim == 2 and (hidden := recurrent.shape[1 - gate_axis]):
+        blocks = recurrent.shape[gate_axis] / hidden
+        for cell in cells:
+            if BLOCKS[cell] == blocks:
+                return cell, hidden
+        if blocks in _CELL_NAMES:
+            found = f", as in {_CELL_NAMES[blocks]}"
+    pattern = "(H, {}H) for {}" if gate_axis else "({}H, H) for {}"
+    wanted = " or ".join(pattern.format(BLOCKS[c], _CELL_NAMES[BLOCKS[c]]) for c in cells)
+    raise ValueError(f"{name} has shape {recurrent.shape}{found}; it must be {wanted}")
 
 
 def listing(names: Iterable[object]) -> str:

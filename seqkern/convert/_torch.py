@@ -1,80 +1,83 @@
-"""PyTorch's GRUs, whose layout is seqkern's own."""
+"""PyTorch's GRUs and LSTMs, whose layout is seqkern's own."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from seqkern.convert._shared import errors_in, hidden_size, is_instance, listing, to_array
-from seqkern.recurrent import GRU, GRUStack, Level
+from seqkern.convert._shared import (
+    errors_in,
+    identify_cell,
+    is_instance,
+    listing,
+    make_stack,
+    read_batch_first,
+    to_array,
+)
+from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
 
-# Pruning, weight normalisation, projections and quantisation all add names that begin like these.
-_RECURRENT_NAMES = ("weight_ih", "weight_h", "bias_ih", "bias_hh", "parametrizations.")
+# A cell's parameters have no suffix.
+_PARAMETER = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(0|[1-9][0-9]*)(_reverse)?)?")
 
 
-def from_torch(source: Any, prefix: str = "") -> GRUStack:
-    """Convert a PyTorch GRU, or its saved parameters.
+def from_torch(
+    source: Any, prefix: str = "", *, batch_first: bool | None = None
+) -> GRUStack | LSTMStack:
+    """Convert a PyTorch GRU or LSTM, or its saved parameters.
 
     Parameters
     ----------
     source : torch.nn.Module or mapping
-        An ``nn.GRU``, an ``nn.GRUCell``, a module that holds one, or a mapping of their parameter
-        names to arrays: a state dict, or what ``np.load`` or safetensors' ``load_file`` returns.
-        The weights are (3H, E) and (3H, H), and the biases (3H,).
+        An ``nn.GRU``, ``nn.LSTM``, ``nn.GRUCell`` or ``nn.LSTMCell``, a module that holds one, or a
+        mapping of their parameter names to arrays: a state dict, or what ``np.load`` or
+        safetensors' ``load_file`` returns.
     prefix : str
-        What comes before the GRU's parameter names, such as ``"encoder.rnn"``.
+        What comes before the layer's parameter names, such as ``"encoder.rnn"``.
+    batch_first : bool, optional
+        Whether the result reads 3-D input as (B, T, E) or (T, B, E). If it is left out, the result
+        of a time-major module refuses 3-D input, and any other reads (B, T, E).
 
     Returns
     -------
-    GRUStack
-        It computes what the module does in ``eval()`` mode, but reads 3-D input as (B, T, E)
-        whatever ``batch_first`` says. Half precision becomes float32.
+    GRUStack or LSTMStack
+        It computes what the module does in ``eval()`` mode. Half precision becomes float32.
+
+    Raises
+    ------
+    ValueError
+        If the layer may compute something else: it has its own ``forward``, forward hooks, or other
+        parameters under its prefix.
 
     Examples
     --------
     >>> sk.convert.from_torch({"weight_ih": np.ones((12, 2)), "weight_hh": np.ones((12, 4))})
     GRUStack([GRU(input_size=2, hidden_size=4, dtype=float64)])
     """
-    if is_instance(source, "torch.nn", "Module"):
-        source = source.state_dict()
-    if not isinstance(source, Mapping):
+    is_module = is_instance(source, "torch.nn", "Module")
+    parameters = source.state_dict() if is_module else source
+    if not isinstance(parameters, Mapping):
         raise TypeError(
             f"source must be a PyTorch module or a mapping of names to arrays, not "
             f"{type(source).__name__}; load a file first, with torch.load, np.load or safetensors"
         )
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, not {prefix!r}")
-    prefix = _find_prefix(source, prefix)
-    names = {
-        key.removeprefix(prefix)
-        for key in map(str, source)
-        if key.startswith(tuple(prefix + name for name in _RECURRENT_NAMES))
-    }
-    kinds = ["weight_ih", "weight_hh"]
-    if any(name.startswith("bias") for name in names):
-        kinds += ["bias_ih", "bias_hh"]
-    levels = _suffixes(names)
-    expected = {kind + suffix for level in levels for suffix in level for kind in kinds}
-    if unknown := names - expected:
-        raise ValueError(
-            f"source has {listing(prefix + name for name in sorted(unknown))}, which a plain GRU "
-            "does not; LSTM projections cannot be converted, and pruning or a parametrization "
-            "must be made permanent first"
+    prefix = _find_prefix(parameters, prefix)
+    kinds, levels = _find_layers(parameters, prefix)
+    time_major = is_module and not getattr(_plain_layer(source, prefix), "batch_first", True)
+    batch_first = read_batch_first(batch_first, time_major)
+
+    def convert(suffix: str) -> GRU | LSTM:
+        keys = {kind: prefix + kind + suffix for kind in kinds}
+        weights: dict[str, Any] = {k: to_array(parameters[key], key) for k, key in keys.items()}
+        # A projection makes weight_hh (4H, P), and only LSTMs have one.
+        is_lstm = "weight_hr" in weights or (
+            identify_cell(weights["weight_hh"], keys["weight_hh"], gate_axis=0)[0] == "LSTM"
         )
-    if missing := expected - names:
-        raise ValueError(f"source lacks {listing(prefix + name for name in sorted(missing))}")
-
-    def convert(suffix: str) -> GRU:
-        keys = [prefix + kind + suffix for kind in kinds]
-        weights = [to_array(source[key], key) for key in keys]
-        hidden_size(weights[1], keys[1], gate_axis=0)
+        cell = LSTM if is_lstm else GRU
         with errors_in(f"{prefix}*{suffix}"):
-            return GRU(*weights, reverse=suffix.endswith("_reverse"))
+            return cell(**weights, reverse="_reverse" in suffix, batch_first=batch_first)
 
-    layers: list[Level] = [
-        (convert(level[0]), convert(level[1])) if len(level) == 2 else convert(level[0])
-        for level in levels
-    ]
-    return GRUStack(layers)
+    return make_stack([list(map(convert, level)) for level in levels])
 
 
 def _find_prefix(source: Mapping[Any, Any], prefix: str) -> str:
@@ -85,18 +88,56 @@ def _find_prefix(source: Mapping[Any, Any], prefix: str) -> str:
             return spelling
     if prefixes:
         raise ValueError(
-            f"source has no GRU under prefix={prefix!r}; "
+            f"source has no GRU or LSTM under prefix={prefix!r}; "
             f"it has recurrent weights under {listing(prefixes)}"
         )
     raise ValueError(
-        f"source has no GRU: no name holds 'weight_ih' or 'weight_hh'. Found {listing(source)}"
+        "source has no GRU or LSTM: no name holds 'weight_ih' or 'weight_hh'. "
+        f"Found {listing(source)}"
     )
 
 
-def _suffixes(names: set[str]) -> list[list[str]]:
-    """What follows ``weight_ih`` in each layer and direction. A cell's names have no suffix."""
-    layers = sorted({int(match[1]) for name in names if (match := re.search(r"_l(\d+)", name))})
+def _find_layers(source: Mapping[Any, Any], prefix: str) -> tuple[list[str], list[list[str]]]:
+    """The kinds of parameter, and what follows them in each layer and direction."""
+    names = {k.removeprefix(prefix) for k in source if isinstance(k, str) and k.startswith(prefix)}
+    matches = list(filter(None, map(_PARAMETER.fullmatch, names)))
+    layers = sorted({int(match[2]) for match in matches if match[2]})
     if layers != list(range(len(layers))):
         raise ValueError(f"source lacks some layers; it has only those numbered {listing(layers)}")
-    directions = ["", "_reverse"] if any("_reverse" in name for name in names) else [""]
-    return [[f"_l{layer}{direction}" for direction in directions] for layer in layers] or [[""]]
+    directions = ["", "_reverse"] if any(match[3] for match in matches) else [""]
+    levels = [[f"_l{layer}{direction}" for direction in directions] for layer in layers] or [[""]]
+
+    kinds, found = ["weight_ih", "weight_hh"], {match[1] for match in matches}
+    for optional in (["bias_ih", "bias_hh"], ["weight_hr"]):
+        if found.intersection(optional):
+            kinds += optional
+    expected = {kind + suffix for level in levels for suffix in level for kind in kinds}
+    if unknown := names - expected:
+        raise ValueError(
+            f"source has {listing(prefix + name for name in sorted(unknown))}, which a plain GRU "
+            "or LSTM does not. Make pruning or a parametrization permanent first; if these play no "
+            "part in the layer, pass a mapping without them"
+        )
+    if missing := expected - names:
+        raise ValueError(f"source lacks {listing(prefix + name for name in sorted(missing))}")
+    return kinds, levels
+
+
+def _plain_layer(model: Any, prefix: str) -> Any:
+    """The module that owns the parameters under `prefix`, if they alone say what it computes."""
+    layer = dict(model.named_modules(remove_duplicate=False)).get(prefix.rpartition(".")[0], model)
+    if "forward" in vars(layer) or not all(_is_standard(layer, m) for m in ("forward", "__call__")):
+        cause = "a forward that is not PyTorch's or seqkern's"
+    elif layer._forward_hooks or layer._forward_pre_hooks:
+        cause = "forward hooks"
+    else:
+        return layer
+    raise ValueError(
+        f"{type(layer).__name__} has {cause}, so it may compute anything; "
+        "to convert just the plain layer inside it, pass the state_dict()"
+    )
+
+
+def _is_standard(layer: Any, method: str) -> bool:
+    owner = next(cls for cls in type(layer).__mro__ if method in vars(cls))
+    return f"{owner.__module__}.".startswith(("torch.nn.modules.", "seqkern.torch."))

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -28,10 +29,18 @@ def assert_matches(model, layer, rng):
     for i, sequence in enumerate(sk.split(x, offsets)):
         expected_y, *expected_h = (result.detach()[0].numpy() for result in layer(sequence[None]))
         assert_close(y[offsets[i] : offsets[i + 1]], expected_y)
-        assert_close(np.atleast_2d(h[..., i, :]), expected_h)
+        # Keras lists an LSTM's h and c for one direction, then for the other.
+        parts = np.stack(h, axis=-2) if isinstance(h, tuple) else h[..., None, :]
+        assert_close(parts[..., i, :, :].reshape(len(expected_h), -1), expected_h)
 
 
-@pytest.mark.parametrize("reset_after", [False, True])
+each_cell = pytest.mark.parametrize(
+    ("kind", "own"),
+    [(layers.GRU, {"reset_after": False}), (layers.GRU, {"reset_after": True}), (layers.LSTM, {})],
+)
+
+
+@each_cell
 @pytest.mark.parametrize(
     "options",
     [
@@ -42,19 +51,41 @@ def assert_matches(model, layer, rng):
         {"activation": None},
     ],
 )
-def test_layers_and_their_weights(rng, reset_after, options):
-    options = options | {"reset_after": reset_after}
-    layer = built(layers.GRU(7, **options, **RESULTS), rng)
-    assert_matches(from_keras(layer), layer, rng)
-    assert_matches(from_keras(layer.get_weights(), **options), layer, rng)
-    assert_matches(from_keras(layer.get_weights(), **layer.get_config()), layer, rng)
+def test_layers_and_their_weights(rng, kind, own, options):
+    layer = built(kind(7, **own, **options, **RESULTS), rng)
+    convert = partial(from_keras, input_order="go_backwards" in options)
+    assert_matches(convert(layer), layer, rng)
+    assert_matches(convert(layer.get_weights(), **own, **options), layer, rng)
+    assert_matches(convert(layer.get_weights(), **layer.get_config()), layer, rng)
 
 
-@pytest.mark.parametrize("reset_after", [False, True])
-def test_bidirectional(rng, reset_after):
-    layer = built(layers.Bidirectional(layers.GRU(7, reset_after=reset_after, **RESULTS)), rng)
+@each_cell
+def test_bidirectional(rng, kind, own):
+    layer = built(layers.Bidirectional(kind(7, **own, **RESULTS)), rng)
     assert_matches(from_keras(layer), layer, rng)
-    assert_matches(from_keras(layer.get_weights()), layer, rng)
+    assert_matches(from_keras(layer.get_weights(), **own), layer, rng)
+
+
+@pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
+def test_rows_in_another_order_than_keras_need_consent(rng, kind):
+    layer = built(kind(7, go_backwards=True, return_sequences=True), rng)
+    for source, options in ((layer, {}), (layer.get_weights(), {"go_backwards": True})):
+        with pytest.raises(ValueError, match="input_order=True"):
+            from_keras(source, **options)
+    last_only, x = built(kind(7, go_backwards=True), rng), rng.standard_normal((2, 3, 5), "f")
+    assert_close(from_keras(last_only)(x).y[:, 0], last_only(x).detach())
+
+
+def test_time_major_input(rng):
+    layer, x = (
+        built(layers.Bidirectional(layers.LSTM(7, **RESULTS)), rng),
+        rng.random((3, 3, 5), "f"),
+    )
+    expected = layer(x)[0].detach().numpy()
+    assert_close(from_keras(layer)(x).y, expected)
+    assert_close(from_keras(layer, batch_first=False)(x.swapaxes(0, 1)).y, expected.swapaxes(0, 1))
+    with pytest.raises(ValueError, match="batch_first"):
+        from_keras(layer.get_weights(), time_major=True)(x)
 
 
 def test_a_backward_layer_keeps_its_own_options(rng):
@@ -63,8 +94,9 @@ def test_a_backward_layer_keeps_its_own_options(rng):
     assert_matches(from_keras(layer), layer, rng)
 
 
-def test_cells(rng):
-    layer = built(layers.RNN(layers.GRUCell(7, activation="relu"), **RESULTS), rng)
+@pytest.mark.parametrize("kind", [layers.GRUCell, layers.LSTMCell])
+def test_cells(rng, kind):
+    layer = built(layers.RNN(kind(7, activation="relu"), **RESULTS), rng)
     assert_matches(from_keras(layer), layer, rng)
     assert_matches(from_keras(layer.cell), layer, rng)
 
@@ -87,6 +119,25 @@ def tanh(x):
     return 2 * keras.ops.tanh(x)
 
 
+@pytest.mark.parametrize("option", ["activation", "recurrent_activation"])
+def test_an_activation_that_only_shares_a_name_is_refused(rng, monkeypatch, option):
+    layer = built(layers.LSTM(3, **{option: tanh}), rng)
+    # As Keras 2 does.
+    monkeypatch.setattr(keras.src.activations, "serialize", lambda function: function.__name__)
+    assert layer.get_config()[option] == "tanh"
+    with pytest.raises(ValueError, match=f"^{option}=.*not in keras.activations"):
+        from_keras(layer)
+
+
+def test_hard_sigmoid_depends_on_the_version(rng, monkeypatch):
+    layer = built(layers.LSTM(3, recurrent_activation="hard_sigmoid"), rng)
+    for source, options in ((layer, {}), (layer.get_weights(), layer.get_config())):
+        with pytest.raises(ValueError, match="Keras 3's hard sigmoid is another function"):
+            from_keras(source, **options)
+    monkeypatch.setattr(keras, "__version__", "2.15.0")
+    assert from_keras(layer).gate_activation == "hard_sigmoid"
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -99,7 +150,13 @@ def tanh(x):
             ),
             "go_backwards=True",
         ),
-        (lambda: layers.Bidirectional(layers.LSTM(3)), "not LSTM"),
+        (lambda: layers.Bidirectional(layers.SimpleRNN(3)), "not SimpleRNN"),
+        (
+            lambda: layers.Bidirectional(
+                layers.GRU(3), backward_layer=layers.LSTM(3, go_backwards=True)
+            ),
+            "a GRU in one direction and an LSTM",
+        ),
         (lambda: Custom(3), "not Custom"),
         (lambda: keras.Sequential([layers.GRU(3, name="encoder")]), "'encoder: GRU'"),
     ],
@@ -118,7 +175,8 @@ def test_refused_weights_and_options(rng):
     with pytest.raises(TypeError, match="drop 'go_backwards'"):
         from_keras(layer, go_backwards=True)
     for source, options, message in (
-        (built(layers.LSTM(3), rng).get_weights(), {}, "LSTM"),
+        (built(layers.SimpleRNN(3), rng).get_weights(), {}, "plain RNN"),
+        (weights[:2], {}, "do not record reset_after"),
         (weights, {"reset_after": False}, "weights show reset_after=True"),
         (weights[:2], {"use_bias": True}, "weights show use_bias=False"),
         (weights, {"reverse": True}, "'reverse'"),

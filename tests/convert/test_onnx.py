@@ -1,4 +1,5 @@
 import copy
+import importlib
 
 import numpy as np
 import pytest
@@ -21,13 +22,18 @@ RUNTIME_ERRORS = tuple(
 )
 
 
-def weights(rng, directions=1):
-    shapes = {"W": (3 * H, E), "R": (3 * H, H), "B": (6 * H,)}
+def weights(rng, directions=1, blocks=3):
+    shapes = {"W": (blocks * H, E), "R": (blocks * H, H), "B": (2 * blocks * H,)}
+    shapes |= {"P": (3 * H,)} if blocks == 4 else {}
     return {k: rng.uniform(-0.4, 0.4, (directions, *s)).astype("f") for k, s in shapes.items()}
 
 
 def gru(inputs=("W", "R", "B", "lengths"), outputs=("y", "h"), **attributes):
     return node("GRU", ["x", *inputs], outputs, **{"hidden_size": H} | attributes)
+
+
+def lstm(inputs=("W", "R", "B", "lengths"), **attributes):
+    return node("LSTM", ["x", *inputs], ["y", "h", "c"], **{"hidden_size": H} | attributes)
 
 
 def graph(nodes, stored, inputs=("x", "lengths"), outputs=("y", "h")):
@@ -43,14 +49,19 @@ def model(*arguments, opset=14, **keywords):
     return helper.make_model(graph(*arguments, **keywords), opset_imports=opsets, ir_version=8)
 
 
-def assert_matches(stack, proto, rng, h0=None, **feeds):
+def assert_matches(stack, proto, rng, h0=None, c0=None, **feeds):
     x, offsets = random_batch(rng, LENGTHS, E)
-    feeds |= {"x": sk.pad(x, offsets).swapaxes(0, 1), "lengths": np.int32(LENGTHS), "h0": h0}
+    feeds |= {
+        "x": sk.pad(x, offsets).swapaxes(0, 1),
+        "lengths": np.int32(LENGTHS),
+        "h0": h0,
+        "c0": c0,
+    }
     session = runtime.InferenceSession(proto.SerializeToString(), ONE_THREAD)
-    y, h = session.run(None, {given.name: feeds[given.name] for given in session.get_inputs()})
-    result = stack(x, offsets, h0)
-    assert_close(result.y, sk.unpad(y.transpose(2, 0, 1, 3), LENGTHS).values.reshape(len(x), -1))
-    assert_close(result.h, h)
+    y, *state = session.run(None, {given.name: feeds[given.name] for given in session.get_inputs()})
+    got_y, got_state = stack(x, offsets, h0 if c0 is None else (h0, c0))
+    assert_close(got_y, sk.unpad(y.transpose(2, 0, 1, 3), LENGTHS).values.reshape(len(x), -1))
+    assert_close(np.array(got_state, ndmin=4), state)
 
 
 @pytest.mark.parametrize("clip", [None, 0.3])
@@ -64,6 +75,87 @@ def test_attributes(rng, bias, direction, linear_before_reset, clip):
     proto = model(nodes, weights(rng, count), ["x", "lengths", "h0"])
     h0 = rng.standard_normal((count, len(LENGTHS), H), np.float32)
     assert_matches(from_onnx(proto)["encoder"], proto, rng, h0)
+
+
+@pytest.mark.parametrize("clip", [None, 0.3])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("peephole", ["P", ""])
+@pytest.mark.parametrize("bias", ["B", ""])
+def test_lstm_attributes(rng, bias, peephole, direction, clip):
+    count = 1 + (direction == "bidirectional")
+    inputs = ["W", "R", bias, "lengths", "h0", "c0", peephole]
+    nodes = [lstm(inputs, direction=direction, clip=clip, input_forget=0)]
+    proto = model(nodes, weights(rng, count, 4), ["x", "lengths", "h0", "c0"], "yhc")
+    h0, c0 = rng.standard_normal((2, count, len(LENGTHS), H), np.float32)
+    assert_matches(from_onnx(proto)["y"], proto, rng, h0, c0)
+
+
+@pytest.mark.parametrize(
+    ("names", "alphas", "betas"),
+    [
+        (["HardSigmoid", "Tanh", "Sigmoid", "Relu"], None, None),
+        (["HardSigmoid", "HardSigmoid"] * 2, [0.2], [0.5, 0.5]),
+        (["HardSigmoid", "Affine", "HardSigmoid", "Tanh"], [0.2, 1.0], [0.5, 0.0]),
+        (["HardSigmoid", "Tanh", "Tanh", "Sigmoid", "Relu", "Relu"], [0.2], [0.5]),
+        (["Sigmoid", "Affine", "Affine", *["HardSigmoid"] * 3], [1.0, 1.0], [0.0, 0.0]),
+    ],
+)
+def test_activations_with_parameters(rng, names, alphas, betas):
+    make, blocks, outputs = (gru, 3, "yh") if len(names) == 4 else (lstm, 4, "yhc")
+    options = {"activations": names, "activation_alpha": alphas, "activation_beta": betas}
+    # Large enough to reach the hard sigmoid's flat parts.
+    stored = weights(rng, 2, blocks)
+    stored["W"] *= 5
+    proto = model([make(direction="bidirectional", **options)], stored, outputs=outputs)
+    assert_matches(from_onnx(proto)["y"], proto, rng)
+
+
+def node_cases():
+    """The GRU and LSTM tests that the onnx package makes. Importing their modules makes them."""
+    for name in ("gru", "lstm"):
+        package = importlib.import_module("onnx.backend.test.case.node")
+        importlib.import_module(f"{package.__name__}.{name}")
+    cases = package._NodeTestCases
+    assert {case.model.graph.node[0].op_type for case in cases} == {"GRU", "LSTM"}
+    return cases
+
+
+@pytest.mark.parametrize("case", node_cases(), ids=lambda case: case.name)
+def test_onnx_node_cases(case):
+    proto, ((inputs, outputs),) = copy.deepcopy(case.model), case.data_sets
+    (reader,) = proto.graph.node
+    given = dict(zip(filter(None, reader.input), inputs, strict=True))
+    proto.graph.initializer.extend(tensor(given[name], name) for name in "WRBP" if name in given)
+    layout = any(attribute.name == "layout" and attribute.i for attribute in reader.attribute)
+    (stack,) = from_onnx(proto, batch_first=layout).values()
+    first = (given["initial_h"], given["initial_c"]) if "initial_c" in given else None
+    y, state = stack(given["X"], None, first)
+
+    y, states = y.reshape(*y.shape[:2], -1, stack.hidden_size), np.array(state, ndmin=4)
+    results = [y, *states.swapaxes(1, 2)] if layout else [y.swapaxes(1, 2), *states]
+    wanted = [result for result, name in zip(results, reader.output, strict=False) if name]
+    for got, expected in zip(wanted, outputs, strict=True):
+        assert_close(got, expected)
+
+
+def test_time_major_input_is_never_misread(rng):
+    proto = model([lstm("WRB")], weights(rng, blocks=4), ["x"])
+    x = rng.standard_normal((3, 3, E), np.float32)
+    y, _ = runtime.InferenceSession(proto.SerializeToString(), ONE_THREAD).run(None, {"x": x})
+    with pytest.raises(ValueError, match="batch_first"):
+        from_onnx(proto)["y"](x)
+    assert_close(from_onnx(proto, batch_first=False)["y"](x).y, y[:, 0])
+    stack = from_onnx(proto, batch_first=True)["y"]
+    assert_close(stack(x.swapaxes(0, 1)).y, y[:, 0].swapaxes(0, 1))
+
+
+def test_a_stored_cell_state_is_never_dropped_silently(rng):
+    h0, c0 = np.zeros((1, len(LENGTHS), H), "f"), np.ones((1, len(LENGTHS), H), "f")
+    stored = weights(rng, blocks=4) | {"h0": h0, "c0": c0}
+    proto = model([lstm(["W", "R", "B", "lengths", "h0", "c0"])], stored, outputs="yhc")
+    with pytest.raises(ValueError, match="'y': its initial_c comes from the stored, non-zero"):
+        from_onnx(proto)
+    assert_matches(from_onnx(proto, ignore_initial_h=True)["y"], proto, rng, h0, c0)
 
 
 def test_each_direction_has_its_own_activations(rng):
@@ -122,13 +214,44 @@ def test_subgraphs_read_their_own_and_outer_weights(rng):
         assert_matches(stack, proto, rng, flag=np.array(bool(flag)))
 
 
-def test_functions(rng):
-    inputs = ["x", "W", "R", "B", "lengths"]
-    proto = model([node("Encode", inputs, ["y", "h"], domain="local")], weights(rng))
-    opsets = proto.opset_import[:1]
-    proto.functions.append(helper.make_function("local", "Encode", inputs, "yh", [gru()], opsets))
-    (stack,) = from_onnx(proto).values()
-    assert_matches(stack, proto, rng)
+def function(name, inputs, nodes, opset=14, **keywords):
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
+    return helper.make_function("local", name, inputs, "yh", nodes, opsets, **keywords)
+
+
+def referring(proto, name, reference):
+    proto.attribute.add(name=name, ref_attr_name=reference, type=onnx.AttributeProto.INT)
+    return proto
+
+
+@pytest.mark.parametrize("opset", [11, 14, 22])
+def test_functions_of_any_opset(rng, opset):
+    stored, inputs = weights(rng), ["x", "V", "R", "B", "lengths"]
+    plain = model([gru(["W", "R", "", "lengths"])], stored)
+    # Before opset 13, axes is an attribute.
+    body = [node("Constant", [], ["axes"], value=tensor(np.int64([0])))]
+    body += [
+        node("Unsqueeze", "V", "W", axes=[0])
+        if opset < 13
+        else node("Unsqueeze", ["V", "axes"], "W")
+    ]
+    call = node("Encode", ["x", "flat", "R", "", "lengths"], ["rows", "last"], domain="local")
+    proto = model([call], stored | {"flat": stored["W"][0]}, outputs=["rows"], opset=17)
+    proto.functions.append(function("Encode", inputs, [*body, gru()], opset))
+    assert_matches(from_onnx(proto)["rows"], plain, rng)
+
+
+@pytest.mark.parametrize("given", [None, 0, 1])
+def test_attributes_pass_through_functions_or_take_their_defaults(rng, given):
+    stored, inputs = weights(rng), ["x", "W", "R", "B", "lengths"]
+    proto = model([node("Outer", inputs, "yh", domain="local", outer=given)], stored)
+    call = referring(node("Inner", inputs, "yh", domain="local"), "inner", "outer")
+    reader = referring(gru(), "linear_before_reset", "inner")
+    default = helper.make_attribute("inner", 1)
+    proto.functions.append(function("Outer", inputs, [call], attributes=["outer"]))
+    proto.functions.append(function("Inner", inputs, [reader], attribute_protos=[default]))
+    plain = model([gru(linear_before_reset=int(given != 0))], stored)
+    assert_matches(from_onnx(proto)["y"], plain, rng)
 
 
 @pytest.mark.parametrize("fill", [0, 0.5])
@@ -171,13 +294,15 @@ def test_computed_and_carried_first_states(rng):
     "ignore:Converting a tensor to a Python boolean",
     "ignore:.*LeafSpec:FutureWarning",
 )
-def test_pytorch_exports(rng, tmp_path, options):
+@pytest.mark.parametrize("cell", ["GRU", "LSTM"])
+def test_pytorch_exports(rng, tmp_path, cell, options):
     torch = optional("torch")
     optional("onnxscript")
     torch.manual_seed(0)
-    module = torch.nn.GRU(E, 128, 2, bidirectional=True).eval()
+    module = getattr(torch.nn, cell)(E, 128, 2, bidirectional=True).eval()
     torch.onnx.export(module, (torch.ones(3, 2, E),), tmp_path / "m.onnx", **options)
-    stack = sk.GRUStack(each.layers[0] for each in from_onnx(tmp_path / "m.onnx").values())
+    layers = [each.layers[0] for each in from_onnx(tmp_path / "m.onnx").values()]
+    stack = getattr(sk, f"{cell}Stack")(layers)
     x, offsets = random_batch(rng, LENGTHS, E)
     expected = [module(torch.tensor(sequence))[0].detach() for sequence in sk.split(x, offsets)]
     assert_close(stack(x, offsets).y, torch.cat(expected))
@@ -186,7 +311,15 @@ def test_pytorch_exports(rng, tmp_path, options):
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ([gru(activations=["HardSigmoid", "Tanh"], name="a")], "node 'a'.*'HardSigmoid'"),
+        ([gru(activations=["Softsign", "Tanh"], name="a")], "node 'a'.*'Softsign'"),
+        ([gru(activations=["HardSigmoid", "Tanh"], activation_alpha=[1 / 6])], "'HardSigmoid'"),
+        ([gru(activations=["HardSigmoid", "Tanh"], activation_beta=[0.0])], "'HardSigmoid'"),
+        ([gru(layout=2)], "layout must be"),
+        ([gru(input_forget=0)], "unsupported attributes: 'input_forget'"),
+        ([lstm(input_forget=1)], "LSTM node 'y': input_forget"),
+        ([lstm(activations=["Sigmoid", "Tanh", "Relu"])], "activations .* the third"),
+        ([lstm(linear_before_reset=1)], "'linear_before_reset'"),
+        ([lstm()], r"as in a GRU; it must be \(4H, H\)"),
         ([gru(activations=["Sigmoid", "Affine"], activation_alpha=[2.0])], "'Affine'"),
         ([gru(activations=["Sigmoid"])], "must hold 2 names"),
         ([gru(direction="both")], "not 'both'"),
@@ -200,7 +333,7 @@ def test_pytorch_exports(rng, tmp_path, options):
         ([gru(["x", "R"])], "W: 'x' is a graph input"),
         ([gru(["V", "R"])], "reads 'V'"),
         ([node("Mul", "RR", "V"), gru("WV")], "R: 'V' is computed by a Mul node"),
-        ([node("LSTM", "xWR", "yh")], "no GRU node; found 'LSTM'"),
+        ([node("RNN", "xWR", "yh")], "no GRU or LSTM node; found 'RNN'"),
         ([gru(domain="local")], r"found 'local\.GRU'"),
     ],
 )
@@ -324,11 +457,11 @@ def test_any_model_matches_and_a_damaged_one_is_refused_or_still_matches(rng, pr
         assert_matches(stack, intact, rng)
 
 
-def test_functions_that_cannot_be_inlined_are_refused():
+def test_a_recursive_function_is_refused():
     call = node("Again", ["x"], ["y"], domain="local")
     proto = model([call], {}, outputs=["y"])
     proto.functions.append(
         helper.make_function("local", "Again", "x", "y", [call], proto.opset_import)
     )
-    with pytest.raises(ValueError, match="cannot read the model's functions"):
+    with pytest.raises(ValueError, match="'Again', that calls itself"):
         from_onnx(proto)

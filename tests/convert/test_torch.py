@@ -1,3 +1,6 @@
+import pickle
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -6,6 +9,7 @@ from support import assert_close, optional, random_batch, run_code
 
 torch = optional("torch")
 nn, from_torch = torch.nn, sk.convert.from_torch
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
 
 
 @pytest.fixture(autouse=True)
@@ -15,28 +19,82 @@ def seeded():
 
 def assert_matches(stack, module, rng):
     x, offsets = random_batch(rng, [4, 1, 7, 2], module.input_size, stack.dtype)
-    states = module.num_layers * (1 + module.bidirectional)
-    h0 = rng.standard_normal((states, 4, module.hidden_size)).astype(stack.dtype)
     packed = nn.utils.rnn.pack_sequence(list(map(torch.tensor, sk.split(x, offsets))), False)
     with torch.no_grad():
-        expected_y, expected_h = module.eval()(packed, torch.tensor(h0))
-    y, h = stack(x, offsets, h0)
+        _, first = module.eval()(packed)  # some state that is not zero
+        expected_y, expected_state = module(packed, first)
+    y, state = stack(x, offsets, first)
     assert_close(y, torch.cat(nn.utils.rnn.unpack_sequence(expected_y)))
-    assert_close(h, expected_h)
+    for got, expected in zip(state, expected_state, strict=True):
+        assert_close(got, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize(("layers", "bias"), [(1, True), (2, False), (11, True)])
-def test_modules(rng, layers, bias, bidirectional, dtype):
-    module = nn.GRU(5, 7, layers, bias, bidirectional=bidirectional, dtype=dtype)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, partial(nn.LSTM, proj_size=3)])
+def test_modules(rng, kind, layers, bias, bidirectional, dtype):
+    module = kind(5, 7, layers, bias, bidirectional=bidirectional, dtype=dtype)
     assert_matches(from_torch(module), module, rng)
 
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_cells(bias):
-    cell, x, h = nn.GRUCell(5, 7, bias), torch.randn(3, 5), torch.randn(3, 7)
-    assert_close(from_torch(cell).step(x, h[None])[0], cell(x, h).detach())
+    x, h, c = torch.randn(3, 5), torch.randn(3, 7), torch.randn(3, 7)
+    gru, lstm = nn.GRUCell(5, 7, bias), nn.LSTMCell(5, 7, bias)
+    assert_close(from_torch(gru).step(x, h[None])[0], gru(x, h).detach())
+    state = from_torch(lstm).step(x, (h[None], c[None]))
+    assert_close(np.vstack(state), torch.stack(lstm(x, (h, c))).detach())
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_time_major_modules_input_is_never_misread(kind):
+    module, table, ids = kind(5, 7, 2), torch.randn(9, 5), torch.randint(9, (4, 4))
+    x, model = table[ids], nn.ModuleDict({"rnn": module})
+    expected = module(x)[0].detach()
+    for stack in (from_torch(module), from_torch(model, "rnn")):
+        for each in (stack, stack.with_precision("int16"), pickle.loads(pickle.dumps(stack))):
+            with pytest.raises(ValueError, match="batch_first"):
+                each(x)
+        with pytest.raises(ValueError, match="batch_first"):
+            stack.with_embedding(table)(ids)
+        assert_close(stack(x[:, 0]).y, expected[:, 0])
+    assert_close(from_torch(module, batch_first=False).with_embedding(table)(ids).y, expected)
+    stacks = [from_torch(module, batch_first=True), from_torch(module.state_dict())]
+    module.batch_first = True
+    for stack in (*stacks, from_torch(module)):
+        assert_close(stack(x).y, module(x)[0].detach())
+    with pytest.raises(ValueError, match="batch_first must be True or False"):
+        from_torch(module, batch_first="False")
+
+
+def test_subclasses_that_keep_a_standard_forward(rng):
+    class Initialised(nn.LSTM):
+        def reset_parameters(self):
+            super().reset_parameters()
+            nn.init.ones_(self.bias_ih_l0)
+
+    ours = optional("seqkern.torch").GRU(5, 7)
+    for module, plain in ((Initialised(5, 7), nn.LSTM(5, 7)), (ours, nn.GRU(5, 7))):
+        plain.load_state_dict(module.state_dict())
+        assert_matches(from_torch(module), plain, rng)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTMCell])
+def test_a_layer_that_may_compute_something_else_is_refused(kind):
+    def changed(self, x):
+        return kind.forward(self, 2 * x)
+
+    layers = [type("Own", (kind,), {name: changed})(2, 3) for name in ("forward", "__call__")]
+    layers += [patched := kind(2, 3), before := kind(2, 3), after := kind(2, 3)]
+    patched.forward = partial(changed, patched)
+    before.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+    after.register_forward_hook(lambda _, inputs, outputs: outputs[::-1])
+    for layer in layers:
+        for source, prefix in ((layer, ""), (nn.Sequential(nn.Sequential(layer)), "0.0")):
+            with pytest.raises(ValueError, match=r"forward.*state_dict\(\)"):
+                from_torch(source, prefix)
+            assert from_torch(source.state_dict(), prefix).hidden_size == 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -70,8 +128,8 @@ def without(*parts):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: nn.LSTM(2, 3), r"weight_hh_l0 has shape \(12, 3\), as in an LSTM"),
-        (lambda: nn.LSTM(2, 3, proj_size=2), "weight_hr_l0"),
+        (lambda: without() | {"weight_hr_l0": np.ones((2, 3))}, "lacks 'weight_hr_l0_reverse'"),
+        (lambda: without() | {"norm.weight": np.ones(3)}, "has 'norm.weight'"),
         (lambda: nn.RNNCell(2, 3), "plain RNN"),
         (lambda: nn.Linear(2, 3), "no GRU.*'weight', 'bias'"),
         (lambda: {"state_dict": without(), "epoch": 3}, "no GRU.*'state_dict', 'epoch'"),
@@ -97,7 +155,7 @@ def test_arrays_need_no_framework():
     result = run_code("""
         import sys, numpy as np, seqkern as sk
         sk.convert.from_torch({"weight_ih": np.ones((3, 1)), "weight_hh": np.ones((3, 1))})
-        sk.convert.from_keras([np.ones((1, 3))] * 2)
+        sk.convert.from_keras([np.ones((1, 4))] * 2)
         sk.convert.from_paddle(np.ones((1, 3)), None, np.ones((1, 3)))
         frameworks = {"torch", "keras", "onnx", "paddle", "gensim", "fasttext", "pyarrow"}
         print(frameworks & set(sys.modules))

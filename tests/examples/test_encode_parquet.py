@@ -143,6 +143,21 @@ def test_ctrl_c_leaves_nothing_and_prints_no_traceback(job, tmp_path):
     assert not list(tmp_path.glob("out*"))
 
 
+def test_an_lstm_saved_beside_its_table_with_no_prefix(tmp_path):
+    torch = optional("torch")
+    lstm, table = torch.nn.LSTM(3, 4, 2, bidirectional=True), torch.randn(9, 3)
+    np.savez(
+        tmp_path / "m.npz",
+        table=table.numpy(),
+        **{k: v.numpy() for k, v in lstm.state_dict().items()},
+    )
+    options = {"prefix": "", "embedding": "table", "column": "ids", "keep": [], "batch": 1}
+    encoder = example.make_encoder(SimpleNamespace(model=tmp_path / "m.npz", **options))
+    encoded = encoder.encode(pa.record_batch({"ids": [[3, 8, 1]]}))
+    _, (h, _) = lstm(table[[3, 8, 1]])
+    assert_close(sk.from_arrow(encoded["state"]).values, h[2:].detach().ravel())
+
+
 def test_memory_follows_the_batch_and_not_the_row_group(rng, tmp_path, monkeypatch):
     x, offsets = random_batch(rng, [50] * 20_000, 8)
     rows = pa.FixedSizeListArray.from_arrays(x.ravel(), 8)

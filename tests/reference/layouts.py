@@ -1,4 +1,4 @@
-"""One GRU layer as each framework defines it, in that framework's own weight layout."""
+"""One recurrent layer as each framework defines it, in that framework's own weight layout."""
 
 from itertools import pairwise
 
@@ -7,10 +7,11 @@ import numpy as np
 from reference.gru import ACTIVATIONS
 
 
-def walk(step, x, offsets, hidden, reverse):
-    y = np.zeros((len(x), hidden))
+def walk(step, x, offsets, width, reverse):
+    """The state after each row."""
+    y = np.zeros((len(x), width))
     for first, stop in pairwise(offsets):
-        h = np.zeros(hidden)
+        h = np.zeros(width)
         for row in range(first, stop)[:: -1 if reverse else 1]:
             y[row] = h = step(x[row].astype(float), h)
     return y
@@ -26,14 +27,27 @@ def torch_gru(x, offsets, weight_ih, weight_hh, bias_ih=0, bias_hh=0, reverse=Fa
     return walk(step, x, offsets, weight_hh.shape[1], reverse)
 
 
+def keras_activations(recurrent_activation="sigmoid", activation="tanh", **_):
+    functions = ACTIVATIONS | dict.fromkeys([None, "linear"], ACTIVATIONS["identity"])
+    functions["keras2_hard_sigmoid"] = lambda a: np.clip(0.2 * a + 0.5, 0, 1)
+    return functions[recurrent_activation], functions[activation]
+
+
+def keras_lstm(x, offsets, kernel, recurrent, bias=0, **options):
+    f, g = keras_activations(**options)
+
+    def step(x, state):
+        h, c = np.split(state, 2)
+        entry, forget, candidate, output = np.split(x @ kernel + h @ recurrent + bias, 4)
+        c = f(forget) * c + f(entry) * g(candidate)
+        return np.concatenate([f(output) * g(c), c])
+
+    hidden = len(recurrent)
+    return walk(step, x, offsets, 2 * hidden, options.get("go_backwards"))[:, :hidden]
+
+
 def keras_gru(x, offsets, kernel, recurrent, bias=0, **options):
-    f, g = (
-        ACTIVATIONS["identity" if name in (None, "linear") else name]
-        for name in (
-            options.get("recurrent_activation", "sigmoid"),
-            options.get("activation", "tanh"),
-        )
-    )
+    f, g = keras_activations(**options)
     reset_after = options.get("reset_after", np.ndim(bias) != 1)
     input_bias, recurrent_bias = bias if np.ndim(bias) == 2 else (bias, 0)
 
