@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 
 from seqkern import bitcode, convert, hsoftmax
 from seqkern.arrow import from_arrow
+from seqkern.code_tree import CodeTree, Paths
 from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
 from seqkern.ragged import (
@@ -30,7 +31,6 @@ from seqkern.ragged import (
 )
 from seqkern.recurrent import GRU, LSTM, EmbeddedGRU, EmbeddedLSTM, GRUStack, LSTMStack
 from seqkern.runtime import get_num_threads, info, set_num_threads
-from seqkern.trees import CodeTree, Paths
 
 __version__ = "0.1.0"
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from seqkern import _core
 from seqkern._types import Array
+from seqkern.code_tree import Paths, _lists_of
 from seqkern.indexing import SparseRows
-from seqkern.trees import Paths, _lists_of
 
 
 def add(tmat: Array, paths: Paths, vec: ArrayLike) -> None:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from seqkern import _core
 from seqkern._types import Array, Int64Array
+from seqkern.code_tree import CodeTree, Paths, _lists_of, _tables_of
 from seqkern.indexing import SparseRows
-from seqkern.trees import CodeTree, Paths, _lists_of, _tables_of
 
 
 class Gradients(NamedTuple):

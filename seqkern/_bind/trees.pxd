@@ -22,8 +22,10 @@ cdef class PathLists:
 @cython.final
 cdef class TreeTables:
     cdef Tree tree
-    cdef tuple tables
+    cdef ndarray children, above, depths  # what `tree` points to; None if it is balanced
     cdef ndarray splits
+    cdef bytes shown_links
     cdef readonly Py_ssize_t classes, depth
 
+    cdef bytes link_bytes(self)
     cdef const Split* plan(self) except NULL

@@ -26,7 +26,9 @@ from seqkern._bind.arguments cimport (
     is_blank,
     read_integer,
     read_integers,
+    release_gil_for,
     shape_of,
+    take_gil,
 )
 from seqkern._bind.indexing cimport select_rows, unique_rows
 from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector
@@ -34,6 +36,9 @@ from seqkern._engine.ragged.indices cimport Indices, Selection
 from seqkern._engine.trees.tree cimport (
     NODES_AHEAD,
     build_huffman,
+    child_of,
+    heap_tree,
+    is_heap,
     link_upwards,
     measure_paths,
     plan_splits,
@@ -44,6 +49,8 @@ cnp.import_array()
 
 # The heap positions of the balanced tree, up to twice this, must fit 64 bits.
 MOST_CLASSES = 2 ** 62
+# Huffman's rule hangs the classes of count zero in one chain, so each adds a level to the tree.
+cdef Py_ssize_t MOST_ZERO_COUNTS = 64
 cdef cnp.dtype UINT8 = np.dtype(np.uint8)
 
 
@@ -128,6 +135,28 @@ def custom_paths(path_table, path_code):
 cdef class TreeTables:
     """Built only by the functions below, which see that it is one full binary tree."""
 
+    @property
+    def is_balanced(self):
+        return self.children is None
+
+    cdef bytes link_bytes(self):
+        """A copy that the engine never reads, since PyTorch can write to a read-only array."""
+        if self.shown_links is None:
+            children = heap_children(self.classes) if self.children is None else self.children
+            self.shown_links = children.tobytes()
+        return self.shown_links
+
+    def links(self):
+        return np.frombuffer(self.link_bytes(), INT64).reshape(-1, 2)
+
+    def __eq__(self, TreeTables other not None):
+        if self.children is None or other.children is None:
+            return self.children is other.children and self.classes == other.classes
+        return self is other or np.array_equal(self.children, other.children)
+
+    def __hash__(self):
+        return hash(self.classes if self.children is None else self.link_bytes())
+
     cdef const Split* plan(self) except NULL:
         """Made on first use, since only a pass over all classes needs it."""
         cdef ndarray splits
@@ -163,28 +192,66 @@ def balanced_tree(num_classes):
     if not 1 <= classes <= MOST_CLASSES:
         raise ValueError(f"num_classes must be from 1 to 2**62, not {classes}")
     cdef TreeTables result = TreeTables.__new__(TreeTables)
-    result.tree = Tree(classes, 0 if classes > 1 else ~0, NULL, NULL, NULL)
+    result.tree = heap_tree(classes)
     result.classes, result.depth = classes, (classes - 1).bit_length()
     return result
 
 
+cdef ndarray heap_children(Py_ssize_t classes):
+    cdef Tree heap = heap_tree(classes)
+    cdef ndarray children = new_matrix(classes - 1, 2, INT64)
+    cdef int64_t* data = int64_data(children)
+    cdef Py_ssize_t place
+    for place in range(2 * classes - 2):
+        data[place] = child_of(&heap, place >> 1, place & 1)
+    return children
+
+
 cdef TreeTables linked_tree(ndarray children, int64_t root):
-    cdef TreeTables result = TreeTables.__new__(TreeTables)
+    """Keeps `children`, which must hold every vertex but the root once."""
     cdef Py_ssize_t classes = children.shape[0] // 2 + 1
-    cdef ndarray above = new_vector(2 * classes - 1, INT64)
-    cdef ndarray depths = new_vector(2 * classes - 1, INT64), queue = new_vector(classes, INT64)
+    if is_heap(int64_data(children), classes):  # equal trees have one form, and compare quickly
+        return balanced_tree(classes)
+    cdef TreeTables result = TreeTables.__new__(TreeTables)
+    result.classes, result.children = classes, children
+    result.above = new_vector(2 * classes - 1, INT64)
+    result.depths = new_vector(2 * classes - 1, INT64)
+    cdef ndarray queue = new_vector(classes, INT64)
     cdef int64_t* queue_data = int64_data(queue)
-    result.tree = Tree(classes, root, int64_data(children), int64_data(above), int64_data(depths))
-    with nogil:
-        result.depth = link_upwards(
-            &result.tree, <int64_t*>result.tree.above, <int64_t*>result.tree.depths, queue_data
-        )
-    result.classes, result.tables = classes, (children, above, depths)
+    result.tree = Tree(classes=classes, root=root, children=int64_data(children),
+                       above=int64_data(result.above), depths=int64_data(result.depths))
+    cdef void* python = release_gil_for(10.0 * classes)
+    result.depth = link_upwards(
+        &result.tree, <int64_t*>result.tree.above, <int64_t*>result.tree.depths, queue_data
+    )
+    take_gil(python)
+    if result.depth < 0:
+        raise ValueError("links form no tree: some nodes form a cycle, apart from the root")
     return result
 
 
-def huffman_tree(counts):
-    """Returns the tree, and a private copy of the counts."""
+def tree_from_links(links):
+    cdef ndarray table = read_integers(links, "links", IndexError).astype(INT64)  # a private copy
+    if not is_blank(table) and (table.ndim != 2 or table.shape[1] != 2):
+        raise ValueError(f"links must have shape (classes - 1, 2), not {shape_of(table)}")
+    cdef Py_ssize_t classes = table.shape[0] + 1
+    cdef Py_ssize_t place = find_outside(table, -classes, classes - 1)
+    if place >= 0:
+        raise IndexError(f"{entry(table, 'links', place)} is out of range: the nodes are 0 to "
+                         f"{classes - 2}, and the classes ~0 to ~{classes - 1}")
+    children = table.ravel()
+    parents = np.bincount(children + classes, minlength=2 * classes - 1)
+    if parents.max() > 1:
+        vertex = parents.argmax() - classes
+        name = f"node {vertex}" if vertex >= 0 else f"class {~vertex}"
+        raise ValueError(f"links form no tree: {name} is linked {parents.max()} times")
+    root = parents.argmin() - classes
+    if root < 0 and classes > 1:
+        raise ValueError(f"links form no tree: nothing links to class {~root}")
+    return linked_tree(children, root)
+
+
+def huffman_tree(counts, bint any_zeros=False):
     cdef ndarray given = as_array(counts, "counts")
     cdef ndarray weights = frozen_copy(given, "counts", NPY_FLOAT64)
     if weights.ndim != 1 or weights.shape[0] == 0:
@@ -194,15 +261,20 @@ def huffman_tree(counts):
     for label in range(classes):
         if not 0 <= data[label] < INFINITY:
             raise ValueError(f"{entry(given, 'counts', label)} is negative or not finite")
+    zeros = classes - np.count_nonzero(weights)
+    if zeros > MOST_ZERO_COUNTS and not any_zeros:
+        raise ValueError(f"counts has {zeros} zeros, but at most {MOST_ZERO_COUNTS} are allowed, "
+                         "since those classes would hang in one chain; add 1 to every count")
     cdef ndarray labels = descending_order(weights), ordered = weights.take(labels)
     cdef ndarray sums = new_vector(classes, FLOAT64), children = new_vector(2 * classes - 2, INT64)
     cdef const double* ordered_data = <const double*>PyArray_BYTES(ordered)
     cdef const int64_t* label_data = int64_data(labels)
     cdef double* sum_data = <double*>PyArray_BYTES(sums)
     cdef int64_t* child_data = int64_data(children)
-    with nogil:
-        build_huffman(ordered_data, label_data, classes, sum_data, child_data)
-    return linked_tree(children, classes - 2), weights
+    cdef void* python = release_gil_for(10.0 * classes)
+    build_huffman(ordered_data, label_data, classes, sum_data, child_data)
+    take_gil(python)
+    return linked_tree(children, classes - 2)
 
 
 cdef ndarray descending_order(ndarray counts):

@@ -60,3 +60,42 @@ def log_probs(x, tree, weight, bias):
         for node, bit in path:
             result[:, label] -= np.logaddexp(0, -logits[:, node] if bit else logits[:, node])
     return result
+
+
+def all_pairs(tree):
+    return as_pairs(tree.paths(range(tree.num_classes)))
+
+
+def grow_tree(rng, classes):
+    """Each class's (node, bit) pairs, root first, in a tree of any shape and numbering."""
+    paths = [[]]
+    for node in rng.permutation(classes - 1).tolist():
+        above = paths.pop(rng.choice([-1, rng.integers(len(paths))]))
+        paths += [[*above, (node, 0)], [*above, (node, 1)]]
+    return [paths[label] for label in rng.permutation(classes)]
+
+
+def links_of(paths):
+    """The links of a tree, from each class's leaf-first path."""
+    links = np.zeros((len(paths) - 1, 2), np.int64)
+    for label, path in enumerate(paths):
+        below = ~label
+        for node, bit in path:
+            links[node, bit], below = below, node
+    return links
+
+
+def paths_from_links(links):
+    """Each class's leaf-first path, or None if the links form no tree."""
+    nodes = len(links)
+    above = {int(child): place for place, child in np.ndenumerate(links)}
+    if len(above) < 2 * nodes or not set(above) < set(range(~nodes, nodes)):
+        return None
+    paths = []
+    for label in range(nodes + 1):
+        vertex, path = ~label, []
+        while vertex in above and len(path) <= nodes:
+            path.append(above[vertex])
+            vertex = path[-1][0]
+        paths.append(path)
+    return paths if all(0 < len(path) <= nodes for path in paths) else None

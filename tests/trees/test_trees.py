@@ -6,14 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from reference.trees import as_pairs, balanced_path, fasttext_paths, huffman_cost
+from reference.trees import (
+    all_pairs,
+    as_pairs,
+    balanced_path,
+    fasttext_paths,
+    grow_tree,
+    huffman_cost,
+)
 from support import disguises, seeds
 
 counts = st.lists(st.integers(0, 6) | st.integers(0, 2**44), min_size=1, max_size=60)
-
-
-def all_pairs(tree):
-    return as_pairs(tree.paths(range(tree.num_classes)))
 
 
 @given(seeds, st.integers(1, 70) | st.integers(1, 2**62))
@@ -36,15 +39,6 @@ def test_huffman_is_optimal(counts, scale):
 def test_huffman_numbers_descending_counts_as_fasttext_does(counts):
     counts = sorted(counts, reverse=True)
     assert all_pairs(sk.CodeTree.huffman(counts)) == fasttext_paths(counts)
-
-
-def grow_tree(rng, classes):
-    """Each class's (node, bit) pairs, root first, in a tree of any shape and numbering."""
-    paths = [[]]
-    for node in rng.permutation(classes - 1).tolist():
-        above = paths.pop(rng.choice([-1, rng.integers(len(paths))]))
-        paths += [[*above, (node, 0)], [*above, (node, 1)]]
-    return [paths[label] for label in rng.permutation(classes)]
 
 
 def is_tree(paths):

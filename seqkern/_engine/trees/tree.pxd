@@ -24,6 +24,11 @@ cdef enum:
     NODES_AHEAD = 16
 
 
+cdef inline Tree heap_tree(Py_ssize_t classes) noexcept nogil:
+    return Tree(classes=classes, root=0 if classes > 1 else ~0, children=NULL, above=NULL,
+                depths=NULL)
+
+
 cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept nogil:
     if tree.children:
         return tree.children[2 * node + bit]
@@ -31,6 +36,7 @@ cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept n
     return place - 1 if place < tree.classes else ~(place - tree.classes)
 
 
+cdef bint is_heap(const int64_t* children, Py_ssize_t classes) noexcept nogil
 cdef void build_huffman(
     const double* counts, const int64_t* labels, Py_ssize_t classes, double* sums, int64_t* children
 ) noexcept nogil

@@ -12,6 +12,15 @@ cdef enum:
     CLIMBERS = 64  # paths traced side by side, whose lines all stay in the first cache
 
 
+cdef bint is_heap(const int64_t* children, Py_ssize_t classes) noexcept nogil:
+    cdef Tree heap = heap_tree(classes)
+    cdef Py_ssize_t place
+    for place in range(2 * classes - 2):
+        if children[place] != child_of(&heap, place >> 1, place & 1):
+            return False
+    return True
+
+
 cdef void build_huffman(
     const double* counts, const int64_t* labels, Py_ssize_t classes, double* sums, int64_t* children
 ) noexcept nogil:
@@ -40,12 +49,17 @@ cdef void build_huffman(
 cdef Py_ssize_t link_upwards(
     const Tree* tree, int64_t* above, int64_t* depths, int64_t* queue
 ) noexcept nogil:
-    """Fill the tables that lead to the root, and return the depth. `queue` holds every class."""
+    """Fill the tables that lead to the root. `queue` needs room for as many entries as classes.
+
+    Returns the depth, or -1 if the root does not reach every node.
+    """
     cdef Py_ssize_t queued = 1, i, place
     cdef int64_t node, child = tree.root
     above, depths = above + tree.classes, depths + tree.classes
     queue[0], above[tree.root], depths[tree.root] = tree.root, -1, 0
     for i in range(tree.classes - 1):
+        if i == queued:
+            return -1
         node = queue[i]
         for place in range(2 * node, 2 * node + 2):
             child = queue[queued] = tree.children[place]
