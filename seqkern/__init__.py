@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
 from seqkern import bitcode, convert, hsoftmax
 from seqkern.arrow import from_arrow
 from seqkern.code_tree import CodeTree, Paths
+from seqkern.dense import Dense
 from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
 from seqkern.ragged import (
@@ -38,6 +39,7 @@ __all__ = [
     "GRU",
     "LSTM",
     "CodeTree",
+    "Dense",
     "EmbeddedGRU",
     "EmbeddedLSTM",
     "GRUStack",

@@ -1,5 +1,6 @@
 from seqkern._bind.arguments import *
 from seqkern._bind.cells import *
+from seqkern._bind.dense import *
 from seqkern._bind.indexing import *
 from seqkern._bind.paddle import *
 from seqkern._bind.ragged import *

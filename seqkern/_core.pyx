@@ -8,6 +8,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from seqkern._bind.arguments import *  # no-cython-lint
 from seqkern._bind.cells import *  # no-cython-lint
+from seqkern._bind.dense import *  # no-cython-lint
 from seqkern._bind.indexing import *  # no-cython-lint
 from seqkern._bind.paddle import *  # no-cython-lint
 from seqkern._bind.ragged import *  # no-cython-lint

@@ -1,10 +1,12 @@
 """The base of all models: objects that are wholly given by their constructor's arguments."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Self, TypeAlias
 
 from numpy.typing import ArrayLike
+
+from seqkern._types import Array
 
 # An argument of with_weights(), where `...` keeps the present array.
 Replacement: TypeAlias = ArrayLike | EllipsisType | None
@@ -13,6 +15,11 @@ Replacement: TypeAlias = ArrayLike | EllipsisType | None
 def option(name: str) -> Any:
     """A read-only property for an entry of ``self._options``."""
     return property(lambda self: self._options[name], doc=f"The constructor's `{name}`.")
+
+
+def views(arrays: Iterable[Array | None]) -> list[Any]:
+    """For users, who can then set a shape or dtype without changing the model's own arrays."""
+    return [None if array is None else array.view() for array in arrays]
 
 
 class Immutable:

@@ -1,5 +1,6 @@
 """Helpers shared by the tests."""
 
+import contextlib
 import importlib
 import os
 import subprocess
@@ -12,20 +13,24 @@ import pytest
 from hypothesis import strategies as st
 
 import seqkern as sk
+from seqkern._base import parallel
 
 TESTS = Path(__file__).parent
-ACTIVATIONS = ["identity", "sigmoid", "tanh", "relu"]
+ACTIVATIONS = ["identity", "sigmoid", "tanh", "relu", "hard_sigmoid"]
 
 seeds = st.integers(0, 2**32 - 1).map(np.random.default_rng)
 floats = st.sampled_from([np.float32, np.float64])
 lengths = st.lists(st.integers(0, 9), max_size=12) | st.lists(st.integers(0, 3), max_size=150)
 # From 1 up, and around the edges of every target's vectors and panels.
 widths = st.integers(1, 18) | st.sampled_from([23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 100])
-gru_options = st.fixed_dictionaries(
+# Every way that a cell's stages can be arranged.
+FORMS = ["gru", "gru, reset before", "lstm", "lstm, peepholes", "lstm, projected"]
+forms = st.sampled_from(FORMS)
+each_form = pytest.mark.parametrize("form", FORMS)
+each_cell = pytest.mark.parametrize("form", ["gru", "lstm"])
+cell_options = st.fixed_dictionaries(
     {},
     optional={
-        "reset_after": st.booleans(),
-        "update_keeps_state": st.booleans(),
         "gate_activation": st.sampled_from(ACTIVATIONS),
         "activation": st.sampled_from(ACTIVATIONS),
         "preactivation_clip": st.sampled_from([0.3, 2.0]),
@@ -34,9 +39,8 @@ gru_options = st.fixed_dictionaries(
 )
 stack_kinds = st.lists(st.sampled_from(["forward", "reverse", "both"]), min_size=1, max_size=3)
 
-# BLAS keeps a row's bits only on the cores where seqkern chooses it unasked.
 same_bits = pytest.mark.skipif(
-    os.environ.get("SEQKERN_MATMUL") == "blas", reason="the BLAS back end was forced"
+    sk.info()["matmul"] == "blas", reason="BLAS may round a row by its neighbours"
 )
 
 
@@ -67,22 +71,84 @@ def assert_same(got, expected):
     assert got.tobytes() == expected.tobytes()
 
 
-def random_gru(rng, inputs, hidden, dtype=np.float32, bias=True, **options):
-    shapes = [(3 * hidden, inputs), (3 * hidden, hidden)] + [(3 * hidden,)] * (2 * bias)
+def random_layer(rng, form, inputs, hidden, dtype=np.float32, bias=True, **options):
     # Unbounded activations need small weights, or rounding errors grow at every step.
     bounded = options.get("gate_activation", "sigmoid") == "sigmoid"
     scale = (1 if bounded else 0.2) / np.sqrt(max(inputs, hidden, 4))
-    return sk.GRU(*(rng.uniform(-scale, scale, s).astype(dtype) for s in shapes), **options)
+    rows = (3 if "gru" in form else 4) * hidden
+    outputs = (2 * hidden + 2) // 3 if "projected" in form else hidden
+    shapes = {"weight_ih": (rows, inputs), "weight_hh": (rows, outputs)}
+    shapes |= {"bias_ih": rows, "bias_hh": rows} if bias else {}
+    shapes |= {"weight_hr": (outputs, hidden)} if "projected" in form else {}
+    shapes |= {"peephole": (3, hidden)} if "peepholes" in form else {}
+    weights = {name: rng.uniform(-scale, scale, s).astype(dtype) for name, s in shapes.items()}
+    if "lstm" in form:
+        return sk.LSTM(**weights, **options)
+    return sk.GRU(**weights, **{"reset_after": "before" not in form} | options)
 
 
-def random_stack(rng, kinds, inputs, hidden, dtype=np.float32, **options):
+def random_gru(rng, *arguments, **options):
+    return random_layer(rng, "gru", *arguments, **options)
+
+
+def stack_of(layers):
+    is_gru = isinstance(layers[0][0] if isinstance(layers[0], tuple) else layers[0], sk.GRU)
+    return (sk.GRUStack if is_gru else sk.LSTMStack)(layers)
+
+
+def random_stack(rng, kinds, inputs, hidden, dtype=np.float32, form="gru", **options):
     layers = []
     for kind in kinds:
         directions = {"forward": [False], "reverse": [True], "both": [False, True]}[kind]
-        grus = [random_gru(rng, inputs, hidden, dtype, reverse=r, **options) for r in directions]
-        layers.append(tuple(grus) if kind == "both" else grus[0])
-        inputs = len(grus) * hidden
-    return sk.GRUStack(layers)
+        cells = [
+            random_layer(rng, form, inputs, hidden, dtype, reverse=r, **options) for r in directions
+        ]
+        layers.append(tuple(cells) if kind == "both" else cells[0])
+        inputs = len(cells) * cells[0].weights.weight_hh.shape[1]
+    return stack_of(layers)
+
+
+def arrays_in(value):
+    """The arrays of any result, in order."""
+    if isinstance(value, tuple | list):
+        return [array for part in value for array in arrays_in(part)]
+    return [] if value is None else [value]
+
+
+def on_state(function, state):
+    """Apply a function to a GRU's state, or to both arrays of an LSTM's."""
+    return tuple(map(function, state)) if isinstance(state, tuple) else function(state)
+
+
+def random_state(rng, model, *sequences):
+    """For that many sequences, or one for all."""
+
+    def like(array):
+        return rng.uniform(-1, 1, (*array.shape[:-1], *sequences, array.shape[-1]))
+
+    return on_state(lambda array: like(array).astype(array.dtype), model.final_state([]))
+
+
+def assert_all_close(got, expected, tolerance=None):
+    for part, wanted in zip(arrays_in(got), arrays_in(expected), strict=True):
+        assert_close(part, wanted, tolerance)
+
+
+def assert_all_same(got, expected):
+    for part, wanted in zip(arrays_in(got), arrays_in(expected), strict=True):
+        assert_same(part, wanted)
+
+
+@contextlib.contextmanager
+def team_of(threads, split_products=None):
+    """Run on that many threads, and check that a team really formed, and of which kind."""
+    sk.set_num_threads(threads)
+    parallel.take_counts()
+    yield
+    counts = parallel.take_counts()
+    if sk.info()["openmp"]:
+        assert counts["teams"] > 0
+        assert split_products is None or (counts["lockstep"] > 0) == split_products
 
 
 def random_batch(rng, lengths, width, dtype=np.float32):

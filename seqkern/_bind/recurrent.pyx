@@ -42,12 +42,12 @@ from seqkern._bind.results cimport (
     check_apart,
     dtype_for,
     extend,
-    has_shape,
     new_array,
     new_matrix,
     new_vector,
     output,
     raise_for,
+    read_gradient,
 )
 from seqkern._engine.linear.matrix cimport blas_beats_packing
 from seqkern._engine.ragged.batch cimport Batch, uniform_batch
@@ -478,14 +478,6 @@ cdef class Tape:
     cdef Call call
     cdef ndarray saved
 
-    cdef ndarray read_gradient(self, value, str name, const Shape* shape):
-        if value is None:
-            return None
-        cdef ndarray array = as_real(as_array(value, name), name, self.network.kind)
-        if not has_shape(array, shape) and not (is_blank(array) and 0 in as_tuple(shape)):
-            raise ValueError(f"{name} must have shape {as_tuple(shape)}, not {shape_of(array)}")
-        return array
-
     cdef object shaped_like_initial(self, ndarray gradient, int index):
         cdef State initial = self.call.initial[index]
         cdef Network network = self.network
@@ -514,14 +506,14 @@ cdef class Tape:
         run.batch, run.saved = call.batch, PyArray_BYTES(self.saved)
         run.x, run.x_stride, run.initial = forward.x, forward.x_stride, forward.initial
         network.shape_rows(&shape, call, network.outputs)
-        cdef ndarray above = self.read_gradient(grad_y, "grad_y", &shape)
+        cdef ndarray above = read_gradient(grad_y, "grad_y", &shape, network.kind)
         network.shape_rows(&shape, call, network.inputs)
         cdef ndarray grad_x = new_array(&shape, network.dtype) if for_x else None
         run.grad_y, run.grad_x = data_of(above), data_of(grad_x)
         cdef list last = [], first = []
         for i in range(len(grad_final)):
             network.shape_state(&shape, i, call.batched, sequences)
-            last.append(self.read_gradient(grad_final[i], network.name_of(name, i), &shape))
+            last.append(read_gradient(grad_final[i], network.name_of(name, i), &shape, network.kind))
             shape.ndim, shape.dims[0], shape.dims[1] = 3, layers, sequences
             shape.dims[2] = state_width(network.cell, i)
             first.append(new_array(&shape, network.dtype) if any_initial else None)

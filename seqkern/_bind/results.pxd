@@ -30,6 +30,7 @@ cdef ndarray as_target(value, str name)
 cdef ndarray as_real_target(value, str name)
 cdef ndarray output(out, const Shape* shape, cnp.dtype dtype, str name=*)
 cdef int check_apart(ndarray target, str name, ndarray source, str source_name) except -1
+cdef ndarray read_gradient(value, str name, const Shape* shape, int kind)
 cdef ndarray read_apart(value, str name, ndarray target, str target_name)
 cdef ndarray read_real(value, str name, ndarray target, str target_name)
 

@@ -5,7 +5,7 @@ import numpy as np
 cimport numpy as cnp
 from numpy cimport NPY_FLOAT64, PyArray_BYTES
 
-from seqkern._bind.arguments cimport arithmetic_type, as_array, as_type, shape_of
+from seqkern._bind.arguments cimport arithmetic_type, as_array, as_real, as_type, is_blank, shape_of
 
 cnp.import_array()
 
@@ -117,6 +117,16 @@ cdef int check_apart(ndarray target, str name, ndarray source, str source_name) 
     if overlap:
         raise ValueError(f"{name} overlaps {source_name}")
     return 0
+
+
+cdef ndarray read_gradient(value, str name, const Shape* shape, int kind):
+    """Of a result with that shape and type, or None."""
+    if value is None:
+        return None
+    cdef ndarray array = as_real(as_array(value, name), name, kind)
+    if not has_shape(array, shape) and not (is_blank(array) and 0 in as_tuple(shape)):
+        raise ValueError(f"{name} must have shape {as_tuple(shape)}, not {shape_of(array)}")
+    return array
 
 
 cdef ndarray read_apart(value, str name, ndarray target, str target_name):

@@ -3,10 +3,10 @@
 from libc.math cimport INFINITY
 from libc.string cimport memcpy
 
-from seqkern._simd.activations cimport Bounds, activate, argument_limit
+from seqkern._simd.activations cimport Bounds, Curve, activate, argument_limit, curve_of, through
 from seqkern._simd.cell_table cimport SIGMOID, TANH, Activation
 from seqkern._simd.table cimport Activating
-from seqkern._simd.vector cimport VLEN, load, real, store, vec
+from seqkern._simd.vector cimport VLEN, load, real, splat, store, vec
 
 
 cdef inline void activate_rows_with(Activation kind, Activating a) noexcept nogil:
@@ -14,14 +14,15 @@ cdef inline void activate_rows_with(Activation kind, Activating a) noexcept nogi
     cdef Py_ssize_t row, block, last = a.width - VLEN
     cdef const real* source
     cdef real* target
-    cdef real narrow[VLEN]
     cdef vec tail
     for row in range(a.rows):
         source = <const real*>(a.source + row * a.source_stride)
         target = <real*>(a.target + row * a.target_stride)
         if last < 0:
-            store(narrow, activate(kind, limit, load(source)))
-            memcpy(target, narrow, a.width * sizeof(real))
+            tail = splat(0)
+            memcpy(&tail, source, a.width * sizeof(real))
+            tail = activate(kind, limit, tail)
+            memcpy(target, &tail, a.width * sizeof(real))
             continue
         # The last vector may overlap the one before, so it is read first and written last.
         tail = activate(kind, limit, load(source + last))
@@ -37,3 +38,20 @@ cdef inline void activate_rows(const Activating* job) noexcept nogil:
         activate_rows_with(TANH, job[0])
     else:
         activate_rows_with(job.activation, job[0])
+
+
+cdef inline void activation_gradient(
+    Activation kind, const char* results, const char* gradients, char* target, Py_ssize_t count
+) noexcept nogil:
+    cdef Curve curve = curve_of(kind, INFINITY)
+    cdef Py_ssize_t size = count * sizeof(real), at = 0
+    cdef vec result = splat(0), gradient = splat(0)
+    while at + <Py_ssize_t>sizeof(vec) <= size:
+        store(<real*>(target + at), through(
+            curve, load(<const real*>(results + at)), load(<const real*>(gradients + at))
+        ))
+        at += sizeof(vec)
+    memcpy(&result, results + at, size - at)
+    memcpy(&gradient, gradients + at, size - at)
+    gradient = through(curve, result, gradient)
+    memcpy(target + at, &gradient, size - at)

@@ -2,7 +2,7 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 
-from seqkern._simd cimport dense, packing, quantize, row_kernels, tile, tree_kernels
+from seqkern._simd cimport dense, dots, packing, quantize, row_kernels, tile, tree_kernels
 from seqkern._simd.cells cimport gru, lstm
 from seqkern._simd.integers cimport ZERO_POINT
 from seqkern._simd.table cimport FULL, INT8, INT16, Kernels
@@ -19,7 +19,9 @@ kernels.quantize = quantize.quantize
 kernels.multiply[<int>FULL] = tile.multiply
 kernels.multiply[<int>INT16] = tile.multiply_int16
 kernels.multiply[<int>INT8] = tile.multiply_int8
+kernels.multiply_by_dots = dots.multiply_by_dots
 kernels.activate_rows = dense.activate_rows
+kernels.activation_gradient = dense.activation_gradient
 gru.list_kernels(&kernels.gru)
 lstm.list_kernels(&kernels.lstm)
 row_kernels.list_kernels(&kernels.rows)

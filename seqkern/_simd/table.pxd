@@ -62,7 +62,7 @@ cdef struct Product:
     char* workspace  # for integer panels
     const float* left_scales  # likewise; `left` is then packed words
 
-# target = activation(source), which may be the same rows. The source's are whole vectors.
+# target = activation(source), which may be the same rows.
 cdef struct Activating:
     Activation activation
     const char* source
@@ -83,7 +83,12 @@ cdef struct Kernels:
     bint (*pack)(const Panels*, Py_ssize_t, Py_ssize_t, const Strided*) noexcept nogil
     void (*quantize)(Precision, const Quantizing*) noexcept nogil
     ProductKernel multiply[3]  # by precision
+    ProductKernel multiply_by_dots
     void (*activate_rows)(const Activating*) noexcept nogil
+    # Arguments: the activation, its results, their gradients, the target, and how many numbers.
+    void (*activation_gradient)(
+        Activation, const char*, const char*, char*, Py_ssize_t
+    ) noexcept nogil
     GruKernels gru
     LstmKernels lstm
     RowKernels rows

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern import _core
-from seqkern._immutable import Immutable, option
+from seqkern._immutable import Immutable, option, views
 from seqkern._types import Activation, Array, Precision
 
 Weights = TypeVar("Weights", bound=tuple[Any, ...])
@@ -101,7 +101,7 @@ class Layer(Model, Generic[Weights]):
     @property
     def weights(self) -> Weights:
         """The constructor's arrays, read-only. One that was not given is None."""
-        return self._weights
+        return type(self._weights)(*views(self._weights))
 
     @property
     def input_size(self) -> int:
@@ -260,7 +260,7 @@ class Embedded(Model, Generic[Inner]):
     @property
     def table(self) -> Array:
         """The read-only (tokens, E) embeddings."""
-        return self._table
+        return self._table.view()
 
     def with_precision(self, name: Precision) -> Self:
         """Make a copy that computes at another precision.

@@ -12,9 +12,9 @@ from reference import gru as reference
 from support import (
     assert_close,
     assert_same,
+    cell_options,
     disguises,
     floats,
-    gru_options,
     lengths,
     random_batch,
     random_gru,
@@ -26,7 +26,7 @@ from support import (
 )
 
 
-@given(seeds, lengths, widths, widths, floats, gru_options, st.booleans(), st.integers(0, 2))
+@given(seeds, lengths, widths, widths, floats, cell_options, st.booleans(), st.integers(0, 2))
 def test_gru_matches_reference(rng, lengths, inputs, hidden, dtype, options, bias, h0_axes):
     gru = random_gru(rng, inputs, hidden, dtype, bias, **options)
     x, offsets = random_batch(rng, lengths, inputs, dtype)
@@ -51,7 +51,7 @@ def test_stack_matches_reference(rng, lengths, inputs, hidden, dtype, kinds, wit
 
 
 @same_bits
-@given(seeds, lengths, widths, widths, floats, gru_options)
+@given(seeds, lengths, widths, widths, floats, cell_options)
 def test_a_sequence_has_the_same_bits_however_it_is_run(
     rng, lengths, inputs, hidden, dtype, options
 ):
@@ -183,7 +183,7 @@ def test_a_gru_is_immutable():
             setattr(gru, name, 1)
 
 
-@given(seeds, gru_options)
+@given(seeds, cell_options)
 def test_copies_keep_weights_and_options(rng, options):
     gru, x = random_gru(rng, 2, 3, **options), rng.standard_normal((4, 2))
     assert {name: getattr(gru, name) for name in options} == options

@@ -10,9 +10,9 @@ from reference import gru as reference
 from support import (
     assert_close,
     assert_same,
+    cell_options,
     floats,
     golden,
-    gru_options,
     lengths,
     random_batch,
     random_gru,
@@ -61,7 +61,7 @@ def test_gradients_match_paddles_gru_unit(case):
     check_against_paddle(case, range(len(case["input"]) + 1), "hidden_prev")
 
 
-@given(seeds, lengths, widths, widths, gru_options, st.integers(1, 2))
+@given(seeds, lengths, widths, widths, cell_options, st.integers(1, 2))
 def test_gradients_match_finite_differences(rng, lengths, inputs, hidden, options, h0_axes):
     gru = random_gru(rng, inputs, hidden, np.float64, **options)
     x, offsets = random_batch(rng, lengths, inputs, np.float64)

@@ -10,7 +10,7 @@ from reference import gru as reference
 from support import (
     assert_close,
     assert_same,
-    gru_options,
+    cell_options,
     lengths,
     random_batch,
     random_gru,
@@ -40,7 +40,7 @@ def product(x, weight, precision):
 
 
 @each_precision
-@given(seeds, lengths, widths, widths, gru_options)
+@given(seeds, lengths, widths, widths, cell_options)
 def test_integers_stay_close_to_the_reference(precision, rng, lengths, inputs, hidden, options):
     gru = random_gru(rng, inputs, hidden, **options, precision=precision)
     x, offsets = random_batch(rng, lengths, inputs)

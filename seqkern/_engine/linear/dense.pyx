@@ -1,6 +1,7 @@
 """Many rows times one matrix, with a bias and an activation, on as many threads as pay."""
 
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy, memset
 
 from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
 from seqkern._base.parallel cimport (
@@ -13,13 +14,16 @@ from seqkern._base.platform cimport FLUSH_SUBNORMALS, flush_subnormals, set_floa
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear.matrix cimport (
     column_unit,
+    fill_matrix,
+    lay_out_matrix,
     multiply,
     plain_product,
     weight_bytes,
     workspace_bytes,
 )
+from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._simd.cell_table cimport IDENTITY
-from seqkern._simd.table cimport Activating, Kernels, Product
+from seqkern._simd.table cimport Activating, Product
 
 # Rows multiplied at once: they stay in the cache while the panels pass over them.
 cdef Py_ssize_t BLOCK_ROWS = 96
@@ -36,9 +40,63 @@ cdef struct Job:
     Py_ssize_t workspace_bytes
 
 
+cdef inline bint dots_win(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
+    """The tile takes a multiply-add per input; adding up a dot product's vector costs about ten."""
+    return depth >= kernels.vlen > width and width * (depth // kernels.vlen + 10) < depth
+
+
+cdef void lay_out_dense(
+    DenseLayer* layer, const Kernels* kernels, Py_ssize_t inputs, Py_ssize_t outputs,
+    Precision precision,
+) noexcept nogil:
+    cdef Py_ssize_t size = kernels.itemsize
+    lay_out_matrix(&layer.matrix, &layer.memory, kernels, inputs, outputs, 1, False, precision)
+    layer.bias = reserve(&layer.memory, layer.matrix.columns * size)
+    layer.dots = Panels(data=NULL, depth=inputs, columns=outputs, scales=NULL, offsets=NULL)
+    if dots_win(kernels, inputs, outputs):
+        layer.dots.data = reserve(&layer.memory, outputs * round_up(inputs, kernels.vlen) * size)
+
+
+cdef bint prepare_dense(
+    DenseLayer* layer, const Kernels* kernels, Strided weight, Py_ssize_t inputs,
+    Py_ssize_t outputs, const char* bias, Precision precision,
+) noexcept nogil:
+    """With no activation yet. False if out of memory.
+
+    The weight must outlive the layer, and the caller must release layer.memory.
+    """
+    cdef Py_ssize_t size = kernels.itemsize, column
+    layer.memory, layer.activation = Arena(NULL, 0), IDENTITY
+    lay_out_dense(layer, kernels, inputs, outputs, precision)
+    if not allocate(&layer.memory):
+        return False
+    lay_out_dense(layer, kernels, inputs, outputs, precision)
+    fill_matrix(&layer.matrix, &weight, True)
+    memset(layer.bias, 0, layer.matrix.columns * size)
+    if bias:
+        memcpy(layer.bias, bias, outputs * size)
+    if not layer.matrix.finite:
+        layer.dots.data = NULL
+    for column in range(outputs if layer.dots.data else 0):
+        copy_rows(layer.dots.data + column * round_up(inputs, kernels.vlen) * size, size,
+                  weight.data + column * weight.column_stride, weight.depth_stride, inputs, size)
+    return True
+
+
 cdef double dense_nanoseconds(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:
     """A rough cost: 200 bytes of weights a nanosecond, but four times that for the first row."""
     return (rows + 3) * (weight_bytes(matrix) / 200.0 + matrix.columns / 8.0)
+
+
+cdef void finish_block(const Kernels* kernels, Activating a) noexcept nogil:
+    cdef Py_ssize_t size = a.width * kernels.itemsize
+    if a.source != a.target and (a.activation == IDENTITY or a.width < kernels.vlen):
+        copy_rows(a.target, a.target_stride, a.source, a.source_stride, a.rows, size)
+        a.source, a.source_stride = a.target, a.target_stride
+    if a.source_stride == a.target_stride == size:  # one long row fills its vectors
+        a.rows, a.width = 1, a.rows * a.width
+    if a.activation != IDENTITY:
+        kernels.activate_rows(&a)
 
 
 cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
@@ -61,13 +119,16 @@ cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
             target=p.out + skipped, target_stride=d.out_stride, rows=p.rows,
             width=min(p.stop, d.out_width) - p.first,
         )
-        if p.stop > d.out_width:  # a product writes whole vectors, for which `out` has no room
-            finish.source = scratch + job.workspace_bytes
-            finish.source_stride = p.stop * size - skipped
-            p.out, p.out_stride = <char*>finish.source - skipped, finish.source_stride
-        multiply(d.matrix, &p)
-        if d.activation != IDENTITY or finish.source != finish.target:
-            kernels.activate_rows(&finish)
+        if d.dots:
+            p.stop = finish.width
+            kernels.multiply_by_dots(d.dots, &p)
+        else:
+            if p.stop > d.out_width:  # a product writes whole vectors, for which `out` has no room
+                finish.source = scratch + job.workspace_bytes
+                finish.source_stride = p.stop * size - skipped
+                p.out, p.out_stride = <char*>finish.source - skipped, finish.source_stride
+            multiply(d.matrix, &p)
+        finish_block(kernels, finish)
 
 
 cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
@@ -87,7 +148,7 @@ cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
         job.block_columns = min(BLOCK_COLUMNS, round_up(1 + (matrix.columns - 1) // threads, unit))
     job.blocks_across = (matrix.columns + job.block_columns - 1) // job.block_columns
     job.workspace_bytes = job.scratch_bytes = workspace_bytes(matrix, rows)
-    if dense.out_width < matrix.columns:
+    if dense.out_width < matrix.columns and not dense.dots:
         job.scratch_bytes += round_up(
             rows * min(job.block_columns, matrix.columns) * matrix.kernels.itemsize, CACHE_LINE
         )

@@ -129,7 +129,7 @@ cdef Status embed_layer(
     """Fill `table` with each token's input row, and have the layer take tokens."""
     cdef Py_ssize_t size = layer.kernels.itemsize
     cdef DenseProduct dense = DenseProduct(
-        matrix=&layer.input, bias=layer.input_bias, activation=IDENTITY, x=embeddings,
+        matrix=&layer.input, dots=NULL, bias=layer.input_bias, activation=IDENTITY, x=embeddings,
         x_stride=layer.inputs * size, rows=tokens, out=table, out_stride=layer.input.columns * size,
         out_width=layer.input.columns, interruptible=True,
     )
