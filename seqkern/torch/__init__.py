@@ -10,5 +10,6 @@ Examples
 
 from seqkern.torch._gru import GRU
 from seqkern.torch._hsoftmax import HierarchicalSoftmax
+from seqkern.torch._lstm import LSTM
 
-__all__ = ["GRU", "HierarchicalSoftmax"]
+__all__ = ["GRU", "LSTM", "HierarchicalSoftmax"]
