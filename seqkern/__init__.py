@@ -18,6 +18,7 @@ from seqkern import bitcode, convert, hsoftmax
 from seqkern.arrow import from_arrow
 from seqkern.code_tree import CodeTree, Paths
 from seqkern.dense import Dense
+from seqkern.files import load, save
 from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
 from seqkern.ragged import (
@@ -60,8 +61,10 @@ __all__ = [
     "gru_unit",
     "hsoftmax",
     "info",
+    "load",
     "offsets_from_lengths",
     "pad",
+    "save",
     "scatter_add",
     "search_grnn",
     "sequence_reverse",

@@ -1,0 +1,183 @@
+"""The container behind `save` and `load`: an uncompressed .npz file whose members are all checked.
+
+It holds arrays as ``0.npy``, ``1.npy``, ..., then ``value.json``, which describes the saved value,
+then ``seqkern.json``, with the format version and the CRC-32 of each other member. A zip's own
+checksums only show damage; that list also shows a member that a zip tool replaced or dropped.
+"""
+
+import errno
+import json
+import math
+import os
+import shutil
+import struct
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import numpy as np
+
+from seqkern._types import Array
+
+VERSION = 1
+_INDEX, _VALUE = "seqkern.json", "value.json"
+_ZIP_START = b"PK\x03\x04"
+_FIRST_NAME_AT = 30  # where a zip names its first member
+# Small enough to stay in the cache between its copy and its checksum.
+_CHUNK_BYTES = 1 << 18
+# What zipfile and json raise for bytes that they cannot parse.
+_PARSE_ERRORS = zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct.error
+
+
+class BadFileError(ValueError):
+    """Its message follows the name of the file."""
+
+
+def altered(reason: object) -> BadFileError:
+    return BadFileError(f"is damaged or was altered after it was saved: {reason}")
+
+
+def newer(reason: str) -> BadFileError:
+    return BadFileError(f"was saved by a newer seqkern: {reason}. Upgrade seqkern to load it")
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` once it is wholly on the disk."""
+    target = os.path.realpath(path)  # a symbolic link stays one
+    if exists := os.path.exists(target):
+        if not os.path.isfile(target):
+            raise ValueError(f"path must name a regular file, but {path!r} is a folder or device")
+        if not os.access(target, os.W_OK):  # a rename would ignore the file's own protection
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+    partial = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.partial")
+    try:
+        with open(partial, "xb") as file:
+            if exists:
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with suppress(OSError):
+            os.remove(partial)
+
+
+def write(file: IO[bytes], description: Any, arrays: Sequence[Array]) -> None:
+    # Members get ZipInfo's fixed date, so equal values give equal files.
+    with zipfile.ZipFile(file, "w") as archive:
+        for number, array in enumerate(arrays):
+            with archive.open(zipfile.ZipInfo(f"{number}.npy"), "w", force_zip64=True) as member:
+                _write_array(member, array)
+        archive.writestr(zipfile.ZipInfo(_VALUE), _json_bytes(description))
+        checksums = {member.filename: member.CRC for member in archive.infolist()}
+        index = {"version": VERSION, "crc32": checksums}
+        archive.writestr(zipfile.ZipInfo(_INDEX), _json_bytes(index))
+
+
+def _json_bytes(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogatepass")
+
+
+def _write_array(member: IO[bytes], array: Array) -> None:
+    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(member, header)
+    data = _bytes_of(np.ascontiguousarray(array))
+    for start in range(0, len(data), _CHUNK_BYTES):
+        # A copy, so that the checksum fits even if another thread is updating the array.
+        member.write(data[start : start + _CHUNK_BYTES].tobytes())
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+class Reader:
+    """Gives each array once, so a file cannot ask for more memory than its own size."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.size = file.seek(0, os.SEEK_END)
+        self._archive = _open_zip(file)
+        self._unread = {member.filename: member for member in self._archive.infolist()}
+        file.seek(_FIRST_NAME_AT)
+        begins_as_ours = file.read(5) == b"0.npy"
+        if not begins_as_ours and not self._unread.keys() & {_INDEX, _VALUE}:
+            raise BadFileError(
+                "is a zip file that seqkern.save did not write. numpy.load reads plain .npz "
+                "files, and seqkern.convert takes the models of other libraries"
+            )
+        self._check_sizes()
+        self._check_index(self._read_json(_INDEX))
+        self.description = self._read_json(_VALUE)
+
+    def _check_sizes(self) -> None:
+        members = self._unread.values()
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+            raise altered("its members are compressed, and seqkern.save compresses none")
+        claimed = sum(max(member.file_size, member.compress_size) for member in members)
+        if claimed > self.size:
+            raise altered(f"it claims {claimed} bytes, but has {self.size}")
+        if not all(0 <= member.header_offset < self.size for member in members):
+            raise altered("a member lies outside it")
+
+    def _check_index(self, index: Any) -> None:
+        match index:
+            case {"version": int(version)} if version > VERSION:
+                raise newer(f"it has format version {version}, and this one reads up to {VERSION}")
+            case {"version": 1, "crc32": dict(expected)}:
+                found = {name: member.CRC for name, member in self._unread.items()}
+                for name in sorted(found.keys() | expected.keys()):
+                    if found.get(name) != expected.get(name):
+                        raise altered(f"{name} was changed, added or removed")
+            case _:
+                raise altered(f"{_INDEX} lacks the format version or the checksums")
+
+    def _take(self, name: str) -> zipfile.ZipInfo:
+        if name not in self._unread:
+            raise altered(f"{name} is missing, or is used twice")
+        return self._unread.pop(name)
+
+    def _read_json(self, name: str) -> Any:
+        member = self._take(name)
+        try:
+            return json.loads(self._archive.read(member))
+        except _PARSE_ERRORS as error:
+            raise altered(error) from None
+
+    def array(self, number: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+        """The member's last bytes. The .npy header before them is only for other readers."""
+        member = self._take(f"{number}.npy")
+        size = math.prod(shape) * dtype.itemsize
+        if not 0 <= size < member.file_size:
+            raise altered(f"{member.filename} claims {size} bytes, but has {member.file_size}")
+        try:
+            array = np.empty(shape, dtype)
+            data = _bytes_of(array)
+            with self._archive.open(member) as stream:
+                stream.read(member.file_size - size)
+                for start in range(0, size, _CHUNK_BYTES):
+                    data[start : start + _CHUNK_BYTES] = stream.read(_CHUNK_BYTES)
+        except _PARSE_ERRORS as error:
+            raise altered(error) from None
+        return array
+
+
+def _open_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    file.seek(0)
+    start = file.read(32)
+    if not _ZIP_START.startswith(start[:4]):
+        raise BadFileError(f"is not a file from seqkern.save, or was altered: it begins {start!r}")
+    try:
+        archive = zipfile.ZipFile(file) if zipfile.is_zipfile(file) else None
+    except _PARSE_ERRORS as error:
+        raise altered(error) from None
+    if archive is None:
+        raise BadFileError("is cut short: the table of contents at its end is missing")
+    # What zipfile found may be the table of another zip, saved here as an array of bytes.
+    if min((member.header_offset for member in archive.infolist()), default=0) > 0:
+        raise BadFileError("is cut short or was altered: its table of contents does not fit it")
+    return archive

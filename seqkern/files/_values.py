@@ -1,0 +1,166 @@
+"""The description of a saved value in JSON, and the way back.
+
+Strings, numbers, None and lists stand for themselves. Anything else
+is an object with one key, its kind: ``{"dict": {...}}``, ``{"GRU": {its arguments}}``.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from seqkern import recurrent
+from seqkern._types import Array
+from seqkern.code_tree import CodeTree
+from seqkern.dense import Dense, DenseWeights
+from seqkern.files._archive import BadFileError, Reader, altered, newer
+from seqkern.indexing import SparseRows
+from seqkern.ragged import Ragged, TimeMajor
+
+# Stored by class name, with their constructors' arguments. A file can name nothing else.
+_MODELS: tuple[type, ...] = (
+    Dense,
+    recurrent.GRU,
+    recurrent.GRUStack,
+    recurrent.EmbeddedGRU,
+    recurrent.LSTM,
+    recurrent.LSTMStack,
+    recurrent.EmbeddedLSTM,
+)
+_NAMED_TUPLES: tuple[type, ...] = (
+    DenseWeights,
+    Ragged,
+    SparseRows,
+    TimeMajor,
+    recurrent.GRUWeights,
+    recurrent.LSTMWeights,
+    recurrent.LSTMState,
+)
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    **{kind.__name__: kind for kind in _MODELS + _NAMED_TUPLES},
+    "CodeTree.balanced": CodeTree.balanced,
+    "CodeTree.from_links": CodeTree.from_links,
+}
+# NumPy's kinds for booleans, numbers, times and fixed-width text: none holds a pointer.
+_ARRAY_KINDS = "biufcmMSU"
+_JSON_TYPES = frozenset({str, int, float, bool, type(None)})
+# Deeper than any real value, and well within Python's recursion limit.
+_MOST_LEVELS = 64
+
+
+def describe(value: Any, arrays: list[Array], keys: tuple[str | int, ...]) -> Any:
+    """The JSON form of what lies at `keys` in the saved value. Its arrays join `arrays`."""
+
+    def place() -> str:
+        return "value" + "".join(f"[{key!r}]" for key in keys)
+
+    def inner(key: str | int, item: Any) -> Any:
+        return item if type(item) in _JSON_TYPES else describe(item, arrays, (*keys, key))
+
+    def by_name(items: Mapping[Any, Any]) -> dict[str, Any]:
+        if others := [key for key in items if not isinstance(key, str)]:
+            raise TypeError(f"{place()} has the key {others[0]!r}, but keys must be strings")
+        return {key: inner(key, item) for key, item in items.items()}
+
+    if len(keys) >= _MOST_LEVELS:
+        raise ValueError(f"value holds itself, or is nested over {_MOST_LEVELS} levels deep")
+    match value:
+        case np.bool_() | np.number() | np.datetime64() | complex():
+            number = np.asarray(value)
+            return {"scalar": {"dtype": number.dtype.str, "hex": number.tobytes().hex()}}
+        case None | str() | int() | float():
+            return value
+        case np.ndarray():
+            if hasattr(value, "mask"):
+                raise TypeError(f"{place()} is a masked array; save its data and its mask apart")
+            if value.dtype.kind not in _ARRAY_KINDS:
+                raise TypeError(
+                    f"{place()} has dtype {value.dtype}, but must hold numbers or fixed-width text"
+                )
+            array = value.view(np.ndarray)  # a view keeps its shape, whatever happens to `value`
+            arrays.append(array)
+            layout = {"dtype": array.dtype.str, "shape": array.shape}
+            return {"array": {"number": len(arrays) - 1, **layout}}
+        case _ if type(value) in _MODELS:
+            return {type(value).__name__: by_name(value.__getstate__())}
+        case _ if type(value) in _NAMED_TUPLES:
+            return {type(value).__name__: by_name(value._asdict())}
+        case CodeTree() if type(value) is CodeTree:
+            if value.is_balanced:
+                return {"CodeTree.balanced": {"num_classes": value.num_classes}}
+            return {"CodeTree.from_links": by_name({"links": value.links})}
+        case Mapping():
+            return {"dict": by_name(value)}
+        case list() | tuple():
+            items = [inner(i, item) for i, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    advice = "; convert it with numpy.asarray" if hasattr(value, "__array__") else ""
+    raise TypeError(
+        f"{place()} is a {kind}, but save takes only seqkern's own models and trees, arrays, "
+        f"strings, numbers, None, and dicts, lists and tuples of them{advice}"
+    )
+
+
+def rebuild(node: Any, reader: Reader, level: int) -> Any:
+    def inner(item: Any) -> Any:
+        return item if type(item) in _JSON_TYPES else rebuild(item, reader, level + 1)
+
+    if level >= _MOST_LEVELS:
+        raise altered(f"its value is nested over {_MOST_LEVELS} levels deep")
+    match node:
+        case list():
+            return [inner(item) for item in node]
+        case dict() if len(node) == 1:
+            ((kind, content),) = node.items()
+        case dict():
+            raise altered("its value has a part of no single kind")
+        case _:
+            return node
+    match kind, content:
+        case "dict", dict():
+            return {key: inner(item) for key, item in content.items()}
+        case "tuple", list():
+            return tuple(map(inner, content))
+        case "array" | "scalar", _:
+            array = _rebuild_array(content, reader)
+            return array if kind == "array" else array[()]
+        case _, dict():
+            return _build(kind, {key: inner(item) for key, item in content.items()}, reader)
+    raise altered(f"its value has a malformed {kind!r}")
+
+
+def _rebuild_array(content: Any, reader: Reader) -> Array:
+    try:
+        dtype = np.dtype(str(content["dtype"]))
+        if dtype.kind not in _ARRAY_KINDS or not dtype.itemsize:
+            raise TypeError(f"dtype {dtype}")
+        if "hex" in content:
+            array = np.frombuffer(bytes.fromhex(content["hex"]), dtype).reshape(())
+        else:
+            # NumPy checks the shape here, in a view that takes no memory.
+            shape = np.broadcast_to(False, content["shape"]).shape
+            array = reader.array(content["number"], dtype, shape)
+    except BadFileError:
+        raise
+    except (KeyError, SyntaxError, TypeError, ValueError) as error:
+        raise altered(f"it describes an impossible array ({error})") from None
+    return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
+
+
+def _build(kind: str, arguments: dict[str, Any], reader: Reader) -> Any:
+    if kind not in _BUILDERS:
+        raise newer(f"it holds a {kind!r}, which this one lacks")
+    builder = _BUILDERS[kind]
+    # An empty array takes no room in the file, but a model may allocate for each of its rows.
+    shapes = [each.shape for each in arguments.values() if isinstance(each, np.ndarray)]
+    rows = max((size for shape in shapes for size in shape), default=0)
+    if builder not in _NAMED_TUPLES and rows > reader.size:
+        raise altered(f"its {kind} claims more rows than the file has bytes")
+    try:
+        return builder(**arguments)
+    except (IndexError, OverflowError, TypeError, ValueError) as error:
+        if unknown := arguments.keys() - inspect.signature(builder).parameters:
+            raise newer(f"its {kind} has the option {min(unknown)!r}") from None
+        raise altered(f"its {kind} is invalid ({error})") from None
