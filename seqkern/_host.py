@@ -1,32 +1,12 @@
-"""Facts about the process and machine that decide how seqkern runs."""
+"""The CPU quota of the container that this process runs in."""
 
-import ctypes
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-import scipy
-from scipy.linalg import cython_blas
-
 # From a line of mountinfo: the group at the top, the mount point, the type and the options.
 _CGROUP_MOUNT = r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
-
-
-def openblas_core() -> str | None:
-    """The kernels that SciPy's OpenBLAS chose, or None if it uses another BLAS."""
-    # NumPy loads a second OpenBLAS, so ask through SciPy's own module.
-    library = ctypes.CDLL(cython_blas.__file__)
-    for name in ("scipy_openblas_get_corename", "openblas_get_corename"):
-        if function := getattr(library, name, None):
-            function.restype = ctypes.c_char_p
-            return str(function().decode())
-    return None
-
-
-def blas_name() -> str:
-    """The BLAS that SciPy was built against."""
-    return str(scipy.show_config(mode="dicts")["Build Dependencies"]["blas"]["name"])
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:

@@ -10,7 +10,7 @@ import seqkern as sk
 from reference import gru as gru_reference
 from reference import layouts
 from reference import trees as tree_reference
-from support import random_gru, random_stack
+from support import FORMS, random_gru, random_layer, random_stack, random_state
 
 # What an argument holds goes by its name. The others are real numbers.
 INDICES = {"index", "ids", "labels", "table"}
@@ -251,6 +251,75 @@ def gru_calls(rng, real, size):
     }
 
 
+def lstm_and_dense_calls(rng, real, size):
+    dtype, precision = real().dtype, str(rng.choice(["full", "int16", "int8"]))
+    inputs, hidden = (int(rng.choice([size(least), 97])) for least in (0, 1))
+    offsets = np.cumsum([0, *rng.integers(0, 4, size())])
+    exact = random_layer(rng, rng.choice(FORMS[2:]), inputs, hidden, dtype)
+    lstm, x = exact.with_precision(precision), real(offsets[-1], inputs)
+    h, c = random_state(rng, lstm, len(offsets) - 1)
+    tolerance = {"full": None, "int16": 2e-3, "int8": 0.2}[precision]
+    weights = {name: w.copy() for name, w in exact.weights._asdict().items() if w is not None}
+    weight, bias = real(hidden, inputs) / 4, real(hidden)
+    dense = sk.Dense(weight, bias, activation="tanh")
+
+    def run(model, x, offsets, *state):
+        pieces(x, offsets)
+        return gru_reference.run(model, x, offsets, tuple(each for each in state if each.size))
+
+    def streams(x, index, target):
+        states = np.zeros((len(target), lstm.output_size)), target.astype(float)
+        for row, stream in zip(x, index, strict=True):
+            after = run(lstm, row[None], np.arange(2), *(each[stream] for each in states))[1]
+            states[0][stream], states[1][stream] = (each[0] for each in after)
+        return states[1]
+
+    def dense_vjp(x, grad):
+        assert x.shape[:-1] == grad.shape[:-1]
+        grad = grad * (1 - np.tanh(x @ weight.T.astype(float) + bias) ** 2)
+        rows = grad.reshape(-1, hidden)
+        return grad @ weight, rows.T @ x.reshape(len(rows), inputs), rows.sum(0)
+
+    return {
+        "LSTM": Call(
+            lambda **given: sk.LSTM(**given, precision=precision)(x, offsets),
+            lambda **given: run(sk.LSTM(**given), x, offsets),
+            weights,
+            tolerance,
+        ),
+        "lstm": Call(
+            lambda x, offsets, h, c, out: lstm(x, offsets, (h, c), out=out),
+            lambda x, offsets, h, c, out: run(lstm, x, offsets, h, c),
+            {"x": x, "offsets": offsets, "h": h, "c": c, "out": lstm(x).y},
+            tolerance,
+        ),
+        "step_streams": Call(
+            lambda x, index, target: lstm.step_streams(
+                x, (np.zeros((6, lstm.output_size), lstm.dtype), target), index
+            ),
+            streams,
+            {"x": x, "index": rng.integers(0, 6, len(x)), "target": random_state(rng, lstm, 6)[1]},
+            tolerance,
+        ),
+        "Dense": Call(
+            lambda weight, bias, x: sk.Dense(weight, bias, precision=precision)(x),
+            lambda weight, bias, x: x @ weight.T.astype(float) + bias,
+            {"weight": weight, "bias": bias, "x": x},
+            tolerance,
+        ),
+        "dense": Call(
+            dense,
+            lambda x, out: np.tanh(x @ weight.T.astype(float) + bias),
+            {"x": x, "out": dense(x)},
+        ),
+        "dense.vjp": Call(
+            lambda x, grad: dense.vjp(x).backward(grad),
+            dense_vjp,
+            {"x": x, "grad": real(len(x), hidden)},
+        ),
+    }
+
+
 def tree_calls(rng, real, size):
     classes, count, width = size(2), size(), size()
     tree = rng.choice([sk.CodeTree.balanced(classes), sk.CodeTree.huffman(rng.random(classes))])
@@ -415,4 +484,11 @@ def calls_of(family, rng):
     )
 
 
-FAMILIES = [layout_calls, indexing_calls, gru_calls, tree_calls, convert_calls]
+FAMILIES = [
+    layout_calls,
+    indexing_calls,
+    gru_calls,
+    lstm_and_dense_calls,
+    tree_calls,
+    convert_calls,
+]

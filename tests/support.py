@@ -126,7 +126,8 @@ def random_state(rng, model, *sequences):
     def like(array):
         return rng.uniform(-1, 1, (*array.shape[:-1], *sequences, array.shape[-1]))
 
-    return on_state(lambda array: like(array).astype(array.dtype), model.final_state([]))
+    nothing = [] if hasattr(model, "table") else np.empty((0, model.input_size))
+    return on_state(lambda array: like(array).astype(array.dtype), model.final_state(nothing))
 
 
 def assert_all_close(got, expected, tolerance=None):

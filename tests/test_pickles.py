@@ -1,4 +1,4 @@
-"""The files in pickles/ were written by version 0.1.0. Add to them, but never rewrite one."""
+"""The files in pickles/ were written by released code. Add to them, but never rewrite one."""
 
 import inspect
 import multiprocessing
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support import TESTS, assert_close, run_python
+from support import TESTS, arrays_in, assert_close, run_python
 
 FOLDER = TESTS / "pickles"
 
@@ -25,7 +25,13 @@ def examples():
     options = {"reset_after": False, "update_keeps_state": False, "preactivation_clip": 0.75}
     gru = sk.GRU(*weights, **options, gate_activation="tanh", activation="relu", reverse=True)
     stack = sk.GRUStack([(sk.GRU(*weights), gru), sk.GRU(ramp(6, 4), ramp(6, 2))])
+    extras = {"weight_hr": ramp(1, 2), "peephole": ramp(3, 2), "gate_activation": "hard_sigmoid"}
+    lstm = sk.LSTM(ramp(8, 3), ramp(8, 1), ramp(8), **extras, batch_first=None)
     return {
+        "dense": sk.Dense(ramp(2, 3), ramp(2), activation="relu", precision="int8"),
+        "lstm": lstm,
+        "lstm_stack": sk.LSTMStack([lstm]),
+        "embedded_lstm": lstm.with_embedding(ramp(5, 3)),
         "gru": gru,
         "stack": stack,
         "embedded": stack.with_embedding(ramp(5, 3)),
@@ -44,7 +50,9 @@ def behaviour(thing):
         return thing.path_table, thing.path_code
     if isinstance(thing, sk.SparseRows):
         return thing
-    return thing([4, 0, 1, 1, 3] if isinstance(thing, sk.EmbeddedGRU) else ramp(5, 3), [0, 2, 5])
+    if isinstance(thing, sk.Dense):
+        return [thing(ramp(5, 3))]
+    return arrays_in(thing([4, 0, 1, 1, 3] if hasattr(thing, "table") else ramp(5, 3), [0, 2, 5]))
 
 
 def assert_same_behaviour(results, original):
@@ -66,7 +74,7 @@ def test_every_public_class_has_a_fixture():
     assert classes == set(map(type, examples().values()))
 
 
-@pytest.mark.parametrize("name", ["gru", "stack", "embedded"])
+@pytest.mark.parametrize("name", ["gru", "stack", "embedded", "lstm", "dense"])
 def test_a_model_pickles_as_its_constructors_arguments(name):
     model = examples()[name]
     assert set(model.__getstate__()) == set(inspect.signature(type(model)).parameters)

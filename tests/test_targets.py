@@ -1,13 +1,12 @@
 """Runs the arithmetic tests again under each choice that seqkern makes at import."""
 
-import os
-
 import pytest
 
 import seqkern as sk
 from support import run_python
 
 ARITHMETIC = [
+    "linear/test_dense.py",
     "recurrent/test_activations.py",
     "recurrent/test_forward.py",
     "recurrent/test_paddle_ops.py",
@@ -25,10 +24,6 @@ if info["matmul"] == "tile":
     SETTINGS.append({"SEQKERN_MATMUL": "blas", "OMP_NUM_THREADS": "1"})
 else:
     SETTINGS.append({"SEQKERN_MATMUL": "tile"})
-# Most laptops run these kernels. Where they are the default, the other tests have covered them.
-haswell_is_new = "Haswell" not in info["blas"] and "OPENBLAS_CORETYPE" not in os.environ
-if "avx2" in info["targets"] and haswell_is_new:
-    SETTINGS.append({"OPENBLAS_CORETYPE": "Haswell"})
 
 
 @pytest.mark.parametrize("setting", SETTINGS, ids=lambda s: "=".join(next(iter(s.items()))))

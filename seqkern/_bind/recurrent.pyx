@@ -513,7 +513,9 @@ cdef class Tape:
         cdef list last = [], first = []
         for i in range(len(grad_final)):
             network.shape_state(&shape, i, call.batched, sequences)
-            last.append(read_gradient(grad_final[i], network.name_of(name, i), &shape, network.kind))
+            last.append(
+                read_gradient(grad_final[i], network.name_of(name, i), &shape, network.kind)
+            )
             shape.ndim, shape.dims[0], shape.dims[1] = 3, layers, sequences
             shape.dims[2] = state_width(network.cell, i)
             first.append(new_array(&shape, network.dtype) if any_initial else None)

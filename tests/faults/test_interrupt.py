@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support import assert_same, random_gru, random_stack
+from support import (
+    assert_all_same,
+    assert_same,
+    optional,
+    random_gru,
+    random_layer,
+    random_stack,
+    run_code,
+    stack_of,
+)
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no interval timer")
 
@@ -34,39 +43,81 @@ def assert_stops(call, long, short, after=0.03):
     assert any(
         delay_in_stopping(lambda: call(long), after) < PROMPT_SECONDS for _ in range(ATTEMPTS)
     )
-    assert_same(call(short), expected)
+    assert_all_same(call(short), expected)
+
+
+def assert_handlers_run_during(call):
+    """For calls of under a second. One that never looks lets a handler run once, at its end."""
+    times = [time.monotonic()]
+    previous = signal.signal(signal.SIGALRM, lambda *_: times.append(time.monotonic()))
+    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+    try:
+        result = call()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    # A call that ends before its first look, after a tenth of a second, proves nothing.
+    assert len(times) > 2, f"no handler ran in {time.monotonic() - times[0]} s"
+    return result
 
 
 MODELS = {
     "gru": lambda rng: random_gru(rng, 1, 256),
     "int8": lambda rng: random_gru(rng, 1, 256, precision="int8"),
-    "stack": lambda rng: random_stack(rng, ["forward"] * 2, 1, 256),
+    "lstm stack": lambda rng: random_stack(rng, ["forward"] * 2, 1, 256, form="lstm"),
 }
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("sequences", [1, 200])
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_gru_stops(rng, kind, sequences, threads):
+def test_a_forward_pass_stops(rng, kind, sequences, threads):
     sk.set_num_threads(threads)
-    x = np.zeros((sequences, 4_000_000 // sequences, 1), np.float32)
+    # Ten seconds' work or more.
+    x = np.zeros((sequences, 20_000_000 // sequences, 1), np.float32)
     assert_stops(MODELS[kind](rng).final_state, x, x[:, :3])
 
 
 def test_a_call_made_of_many_short_passes_stops(rng):
-    x = np.zeros((40_000, 50, 1), np.float32)
+    x = np.zeros((100_000, 50, 1), np.float32)
     stack = random_stack(rng, ["both"] * 4, 1, 64)
     assert_stops(stack.final_state, x, x[:3])
 
 
-@pytest.mark.parametrize(("layers", "shape"), [(1, (1, 8000)), (1, (40, 400)), (30, (8, 30))])
-def test_a_backward_pass_stops_and_can_run_again(rng, layers, shape):
-    stack = random_stack(rng, ["forward"] * layers, 1, 512)
-    result, backward = stack.vjp(np.ones((*shape, 1), np.float32))
-    assert any(
-        delay_in_stopping(lambda: backward(*result), 0.01) < PROMPT_SECONDS for _ in range(ATTEMPTS)
-    )
-    assert backward(*result).weights[0].weight_hh.any()
+def test_a_deep_stack_of_wide_layers_stops():
+    sk.set_num_threads(1)
+    weight = np.zeros((3 * 2048, 2048), np.float32)
+    # One block of steps through all the layers would take seconds.
+    stack, x = sk.GRUStack([sk.GRU(weight, weight)] * 40), np.zeros((1, 500, 2048), np.float32)
+    assert_stops(stack.final_state, x, x[:, :1])
+
+
+def test_a_dense_layer_stops():
+    dense, x = sk.Dense(np.zeros((2**11, 2**13))), np.zeros((2**15, 2**13))
+    assert_stops(dense, x, x[:2])
+
+
+@pytest.mark.parametrize(
+    ("form", "layers", "shape"), [("gru", 1, (1, 1500)), ("lstm", 1, (40, 80)), ("gru", 40, (4, 4))]
+)
+def test_a_backward_pass_stops_and_can_run_again(rng, form, layers, shape):
+    sk.set_num_threads(1)
+    stack = stack_of([random_layer(rng, form, 800, 800, np.float64)] * layers)
+    result, backward = stack.vjp(np.ones((*shape, 800)))
+    delay_in_stopping(lambda: backward(*result), 0.01)
+    assert assert_handlers_run_during(lambda: backward(*result)).weights[0].weight_hh.any()
+
+
+def test_a_call_stops_under_gevent():
+    optional("gevent")
+    run_code("""
+        from gevent import monkey
+        monkey.patch_all()
+        import gevent, numpy as np
+        from faults import test_interrupt as tests
+        rng = np.random.default_rng(0)
+        gevent.spawn(tests.test_a_forward_pass_stops, rng, "gru", 1, 1).get()
+    """)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

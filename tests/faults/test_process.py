@@ -222,3 +222,133 @@ def test_openmp_workers_keep_subnormals_for_their_other_users():
         work()
         assert (torch.full([10**6], 1e-38) / 8).view(torch.int32).all()
     """)
+
+
+@needs_linux
+@needs_openmp
+def test_workers_take_the_callers_rounding_mode():
+    run("""
+        import ctypes, platform, seqkern as sk
+        from support import assert_same, random_gru, team_of
+        work()  # the pool starts under the usual mode
+        gru, x = random_gru(np.random.default_rng(0), 64, 64), np.ones((300, 9, 64), np.float32)
+        usual = gru(x).y
+        toward_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000
+        assert ctypes.CDLL("libm.so.6").fesetround(toward_zero) == 0
+        with team_of(2):
+            y = gru(x).y
+        assert (y != usual).any()
+        assert_same(y, np.broadcast_to(gru(x[0]).y, y.shape))
+    """)
+
+
+@needs_linux
+@needs_openmp
+def test_a_signal_handler_may_fork_during_a_threaded_call():
+    run("""
+        import seqkern as sk
+        sk.set_num_threads(2)
+        gru, children = sk.GRU(np.ones((768, 1), "f"), np.ones((768, 256), "f") / 999), []
+
+        def fork(*_):
+            children.append(os.fork())
+            if not children[0]:
+                signal.alarm(60)
+
+        signal.signal(signal.SIGVTALRM, fork)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        h = gru.final_state(np.ones((300, 1000, 1), "f"))
+        assert (h == h[0]).all()
+        if not children[0]:
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """)
+
+
+@needs_linux
+@needs_openmp
+def test_a_team_that_shares_one_core_disbands_and_then_rests():
+    run("""
+        import seqkern as sk
+        from seqkern._base.parallel import take_counts
+        from support import assert_same, random_gru
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        sk.set_num_threads(1)
+        gru, x = random_gru(np.random.default_rng(0), 8, 256), np.ones((3000, 8))
+        expected = gru(x).y
+        sk.set_num_threads(4)
+        take_counts()
+        assert_same(gru(x).y, expected)
+        assert take_counts()["disbanded"] == 1
+        assert_same(gru(x[:50]).y, expected[:50])
+        assert take_counts()["lockstep"] == 0
+    """)
+
+
+def test_300_python_threads_inside_blas():
+    run("""
+        import threading, seqkern as sk
+        from concurrent.futures import ThreadPoolExecutor
+        sk.set_num_threads(1)
+        rng, together = np.random.default_rng(0), threading.Barrier(300)
+        given = [rng.standard_normal(s, np.float32) for s in [(1, 1800), (1, 600), (600, 1800)]]
+        expected = sk.gru_unit(*given).hidden
+
+        def call(_):
+            together.wait()
+            return all((sk.gru_unit(*given).hidden == expected).all() for _ in range(10))
+
+        with ThreadPoolExecutor(300) as pool:
+            assert all(pool.map(call, range(300)))
+    """)
+
+
+@same_bits
+def test_a_first_result_needs_no_scipy():
+    run("""
+        import sys, seqkern as sk
+        weight = np.ones((600, 200))
+        sk.Dense(weight)(sk.GRU(weight, weight)(weight).y)
+        assert "scipy" not in sys.modules
+    """)
+
+
+def test_a_short_call_keeps_the_gil():
+    run("""
+        import sys, threading, seqkern as sk
+        gru, dense, x = sk.GRU(*np.ones((2, 24, 8))), sk.Dense(np.ones((8, 8))), np.ones(8)
+        # With so long an interval, the other thread runs only if this one lets go.
+        sys.setswitchinterval(100)
+        gate, seen = threading.Lock(), []
+        gate.acquire()
+        threading.Thread(target=lambda: seen.append(gate.acquire())).start()
+        gate.release()
+        for _ in range(50_000):
+            dense(gru.step(x, x))
+        assert not seen
+        while not seen:
+            gru(np.ones((10_000, 8)))
+    """)
+
+
+@pytest.mark.parametrize("wrong", [-1, 10**9])
+def test_ids_that_another_thread_refills_are_used_as_checked(wrong):
+    run(f"""
+        import contextlib, threading, time, seqkern as sk
+        model = sk.GRU(*np.ones((2, 6, 2))).with_embedding(np.ones((9, 2)))
+        ids, states = np.full(100_000, 5), np.zeros((9, 2))
+        expected = model(ids).y
+
+        def refill():
+            while True:
+                for ids[-25_000:] in ({wrong}, 5):
+                    time.sleep(2e-4)
+
+        threading.Thread(target=refill, daemon=True).start()
+        for _ in range(60):
+            with contextlib.suppress(IndexError):
+                assert (model(ids).y == expected).all()
+            with contextlib.suppress(IndexError):
+                model.step_streams(ids, states, ids)
+        assert not np.delete(states, 5, 0).any()
+    """)

@@ -29,10 +29,10 @@ def test_error_bound(name, dtype, bound):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_saturation_is_exact_and_nan_stays(dtype):
     huge = np.array([800, 1e10, np.finfo(dtype).max, np.inf], dtype)
-    for name, low in (("sigmoid", 0), ("tanh", -1)):
+    for name, low in (("sigmoid", 0), ("tanh", -1), ("hard_sigmoid", 0)):
         assert (activate(name, np.array([40, *huge], dtype)) == 1).all()
         assert (activate(name, -huge) == low).all()
-    for name in ("identity", "sigmoid", "tanh", "relu"):
+    for name in ("identity", "sigmoid", "tanh", "relu", "hard_sigmoid"):
         assert np.isnan(activate(name, np.array([np.nan, -np.nan], dtype))).all()
 
 
@@ -41,3 +41,16 @@ def test_a_closed_gate_holds_its_state(keeps, bias):
     zeros = np.zeros((3, 1), np.float32)
     gru = sk.GRU(zeros, zeros, [0, bias, 0], update_keeps_state=keeps)
     assert gru.final_state(np.ones((100_000, 1)), h0=[0.7]) == np.float32(0.7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_lstms_gates_close_and_open_exactly(dtype):
+    def final(input_gate, forget_gate, c):
+        zeros = np.zeros((4, 1), dtype)
+        lstm = sk.LSTM(zeros, zeros, [input_gate, forget_gate, 50, 50])
+        return lstm.final_state(np.ones((100_000, 1)), state=([0], [c]))
+
+    assert final(-800, 50, 0.7).c == dtype(0.7)
+    assert final(50, -800, 1e30).c == 1
+    # The cell state counts the steps, and no clip or approximation holds it back.
+    assert final(50, 50, 1e6) == (1, 1_100_000)

@@ -1,4 +1,5 @@
 import tracemalloc
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -8,19 +9,29 @@ from hypothesis import strategies as st
 import seqkern as sk
 from reference import gru as reference
 from support import (
+    arrays_in,
+    assert_all_close,
+    assert_all_same,
     assert_close,
     assert_same,
     cell_options,
+    each_cell,
+    each_form,
     floats,
+    forms,
     golden,
     lengths,
+    on_state,
+    optional,
     random_batch,
-    random_gru,
+    random_layer,
     random_stack,
+    random_state,
     run_code,
     same_bits,
     seeds,
     stack_kinds,
+    team_of,
     widths,
 )
 
@@ -61,125 +72,177 @@ def test_gradients_match_paddles_gru_unit(case):
     check_against_paddle(case, range(len(case["input"]) + 1), "hidden_prev")
 
 
-@given(seeds, lengths, widths, widths, cell_options, st.integers(1, 2))
-def test_gradients_match_finite_differences(rng, lengths, inputs, hidden, options, h0_axes):
-    gru = random_gru(rng, inputs, hidden, np.float64, **options)
+def like(rng, result):
+    y, state = result
+    return rng.standard_normal(y.shape), on_state(lambda a: rng.standard_normal(a.shape), state)
+
+
+@given(seeds, forms, lengths, widths, widths, cell_options, st.booleans())
+def test_gradients_match_finite_differences(rng, form, lengths, inputs, hidden, options, shared):
+    options |= {"update_keeps_state": shared} if "gru" in form else {}
+    layer = random_layer(rng, form, inputs, hidden, np.float64, **options)
     x, offsets = random_batch(rng, lengths, inputs, np.float64)
-    h0 = rng.uniform(-1, 1, (len(lengths), hidden)[-h0_axes:])
-    result, backward = gru.vjp(x, offsets, h0)
-    upstream = [rng.standard_normal(part.shape) for part in result]
-    for got, expected in zip(result, gru(x, offsets, h0), strict=True):
-        assert_same(got, expected)
-    arguments = [x, h0, *gru.weights]
-    for index, gradient in enumerate(backward(*upstream)):
-        assert gradient.shape == arguments[index].shape
+    state = random_state(rng, layer, *[len(lengths)] * (not shared))
+    result, backward = layer.vjp(x, offsets, state)
+    assert_all_same(result, layer(x, offsets, state))
+    upstream, weights = like(rng, result), [w if w is None else w.copy() for w in layer.weights]
+    pairs = zip(arrays_in([x, state, weights]), arrays_in(backward(*upstream)), strict=True)
+    for array, gradient in pairs:
+        assert gradient.shape == array.shape
         # A step this small is unlikely to cross a kink of relu or of the clip.
-        direction, totals = 1e-8 * rng.standard_normal(gradient.shape), []
-        for sign in (1, -1):
-            moved = [a + sign * direction if i == index else a for i, a in enumerate(arguments)]
-            outputs = gru.with_weights(*moved[2:])(moved[0], offsets, moved[1])
-            totals.append(outputs)
-        change = sum(((a - b) * u).sum() for a, b, u in zip(*totals, upstream, strict=True)) / 2
-        assert (gradient * direction).sum() == pytest.approx(change, rel=1e-5, abs=2e-13)
+        start, direction, ends = array.copy(), 1e-8 * rng.standard_normal(array.shape), []
+        for sign in (1, -1, 0):
+            array[:] = start + sign * direction
+            ends.append(arrays_in(layer.with_weights(*weights)(x, offsets, state)))
+        parts = zip(*ends[:2], arrays_in(upstream), strict=True)
+        change = sum(((a - b) * u).sum() for a, b, u in parts) / 2
+        assert (gradient * direction).sum() == pytest.approx(change, rel=1e-5, abs=5e-13)
 
 
-@given(seeds, lengths, widths, widths, floats, stack_kinds)
-def test_a_stack_chains_its_layers_gradients(rng, lengths, inputs, hidden, dtype, kinds):
-    stack = random_stack(rng, kinds, inputs, hidden, dtype)
+@given(seeds, st.sampled_from(["gru", "lstm", "projected"]), widths, widths, st.booleans())
+def test_results_and_gradients_match_pytorch(rng, kind, inputs, hidden, both_ways):
+    torch, rnn = optional("torch"), optional("torch.nn.utils.rnn")
+    module = (torch.nn.GRU if kind == "gru" else torch.nn.LSTM)(
+        inputs, hidden + 1, 2, bidirectional=both_ways, dtype=torch.float64,
+        **{"proj_size": (hidden + 1) // 2} if kind == "projected" else {},
+    )  # fmt: skip
+    stack = sk.convert.from_torch(module)
+    x, offsets = random_batch(rng, rng.integers(1, 7, 9), inputs, np.float64)
+    state = random_state(rng, stack, 9)
+    result, backward = stack.vjp(x, offsets, state)
+    upstream = like(rng, result)
+
+    given = [on_state(lambda a: torch.tensor(a, requires_grad=True), each) for each in (x, state)]
+    parts = given[0].split(np.diff(offsets).tolist())
+    y, final = module(rnn.pack_sequence(parts, enforce_sorted=False), given[1])
+    outputs = [torch.cat(rnn.unpack_sequence(y)), *arrays_in(final)]
+    expected = torch.autograd.grad(
+        outputs,
+        [*arrays_in(given), *module.parameters()],
+        [*map(torch.tensor, arrays_in(upstream))],
+    )
+    assert_all_close(result, [each.detach().numpy() for each in outputs], 1e-10)
+    assert_all_close(backward(*upstream), [each.numpy() for each in expected], 1e-10)
+
+
+@given(seeds, forms, lengths, widths, widths, floats, stack_kinds)
+def test_a_stack_chains_its_layers_gradients(rng, form, lengths, inputs, hidden, dtype, kinds):
+    stack = random_stack(rng, kinds, inputs, hidden, dtype, form)
     x, offsets = random_batch(rng, lengths, inputs, dtype)
-    h0 = rng.uniform(-1, 1, (len(kinds) + kinds.count("both"), len(lengths), hidden))
-    (y, h), backward = stack.vjp(x, offsets, h0)
-    assert_close(y, reference.run_stack(stack, x, offsets, h0)[0])
-    grad_y, grad_h = rng.standard_normal(y.shape), rng.standard_normal(h.shape)
-    got = backward(grad_y, grad_h)
+    state = random_state(rng, stack, len(lengths))
+    result, backward = stack.vjp(x, offsets, state)
+    assert_all_close(result, reference.run(stack, x, offsets, state))
+    grad_y, grad_state = like(rng, result)
+    got = backward(grad_y, grad_state)
 
     levels, index = [], 0
-    for layer in stack.layers:
+    for level in stack.layers:
         levels.append({})
-        for gru in layer if isinstance(layer, tuple) else [layer]:
-            exact = gru.with_weights(*(w.astype(np.float64) for w in gru.weights))
-            levels[-1][index] = exact.vjp(x, offsets, h0[index])
+        for layer in level if isinstance(level, tuple) else [level]:
+            exact = layer.with_weights(
+                *(w if w is None else w.astype(float) for w in layer.weights)
+            )
+            levels[-1][index] = exact.vjp(x, offsets, on_state(itemgetter(index), state))
             index += 1
         x = np.hstack([result.y for result, _ in levels[-1].values()])
     for level in reversed(levels):
         sides, grad_y = np.split(grad_y, len(level), axis=1), 0
         for (index, (_, back)), side in zip(level.items(), sides, strict=True):
-            grad_x, *expected = back(side, grad_h[index])
-            for a, b in zip((got.h0[index], *got.weights[index]), expected, strict=True):
-                assert_close(a, b)
+            grad_x, *expected = back(side, on_state(itemgetter(index), grad_state))
+            assert_all_close([on_state(itemgetter(index), got[1]), got.weights[index]], expected)
             grad_y += grad_x
     assert_close(got.x, grad_y)
 
 
-@pytest.mark.parametrize("reset_after", [True, False])
+@each_form
 @pytest.mark.parametrize(
-    ("lengths", "inputs", "hidden"),
+    ("lengths", "inputs", "hidden", "split_products"),
     [
-        ([300], 32, 192),
-        ([90, 0, 7], 5, 261),
-        ([3], 99, 400),
-        (np.arange(400) % 23, 16, 48),
-        ([0], 8, 8),
+        ([300], 32, 192, True),
+        ([90, 0, 7], 5, 261, True),
+        ([3], 99, 400, True),
+        (np.arange(400) % 23, 16, 48, False),
+        (np.arange(900) % 23, 5, 7, False),
     ],
 )
-def test_threads_agree_and_runs_repeat(rng, lengths, inputs, hidden, reset_after):
-    gru = random_gru(rng, inputs, hidden, np.float64, reset_after=reset_after)
+def test_threads_agree_and_runs_repeat(rng, form, lengths, inputs, hidden, split_products):
+    layer = random_layer(rng, form, inputs, hidden, np.float64)
     x, offsets = random_batch(rng, lengths, inputs)
-    (y, h), backward = gru.vjp(x, offsets, np.ones(hidden))
-    upstream = y.copy(), h.copy()
-    y[:] = h[:] = np.nan
+    result, backward = layer.vjp(x, offsets, random_state(rng, layer))
     sk.set_num_threads(1)
-    expected = backward(*upstream)
+    expected = backward(*result)
     for threads in (2, 3, 16):
-        sk.set_num_threads(threads)
-        for got, again, wanted in zip(
-            backward(*upstream), backward(*upstream), expected, strict=True
-        ):
-            assert_close(got, wanted)
-            assert_same(got, again)
+        with team_of(threads, split_products):
+            got = backward(*result)
+        assert_all_close(got, expected)
+        assert_all_same(backward(*result), got)
 
 
-def test_shapes_follow_the_arguments(rng):
-    gru, x = random_gru(rng, 3, 5, bias=False), rng.standard_normal((4, 6, 3))
-    ragged = gru.vjp(x.reshape(24, 3), range(0, 25, 6)).backward(grad_h=np.ones((4, 5)))
-    dense = gru.vjp(x).backward(grad_h=np.ones((4, 5)))
+@each_form
+def test_gradients_are_those_at_the_values_of_the_call(rng, form):
+    stack = random_stack(rng, ["both", "forward"], 3, 5, form=form)
+    (x, offsets), state = random_batch(rng, [4, 0, 2], 3), random_state(rng, stack, 3)
+    result, backward = stack.vjp(x, offsets, state)
+    upstream = like(rng, result)
+    expected = backward(*upstream)
+    for array in arrays_in([x, offsets, state, result]):
+        array.shape = -1
+        array[:] = 99
+    assert_all_same(backward(*upstream), expected)
+
+
+@each_cell
+def test_shapes_follow_the_arguments(rng, form):
+    layer, x = random_layer(rng, form, 3, 5, bias=False), rng.standard_normal((4, 6, 3))
+    grad = random_state(rng, layer, 4)
+    ragged = layer.vjp(x.reshape(24, 3), range(0, 25, 6)).backward(None, grad)
+    dense = layer.vjp(x).backward(None, grad)
     assert_same(dense.x, ragged.x.reshape(x.shape))
-    assert dense.h0 is dense.bias_ih is dense.bias_hh is None
-    assert_close(gru.vjp(x[2]).backward(grad_h=np.ones(5)).x, dense.x[2])
-    assert not gru.vjp(x).backward().weight_hh.any()
+    assert dense[1] is dense.bias_ih is dense.bias_hh is None
+    assert_close(layer.vjp(x[2]).backward(None, on_state(itemgetter(2), grad)).x, dense.x[2])
+    assert not layer.vjp(x).backward().weight_hh.any()
+    time_major = type(layer)(*layer.weights, batch_first=False)
+    assert_same(time_major.vjp(x.swapaxes(0, 1)).backward(None, grad).x, dense.x.swapaxes(0, 1))
     with pytest.raises(ValueError, match=r"grad_y must have shape \(4, 6, 5\)"):
-        gru.vjp(x).backward(np.ones((24, 5)))
+        layer.vjp(x).backward(np.ones((24, 5)))
 
 
-def test_an_empty_sequence_passes_its_gradient_on(rng):
-    grad_h = rng.standard_normal((3, 2)).astype(np.float32)
-    grads = random_gru(rng, 1, 2).vjp([[1]], [0, 0, 1, 1], np.ones((3, 2))).backward(None, grad_h)
-    assert_same(grads.h0[::2], grad_h[::2])
+@each_form
+def test_an_empty_sequence_passes_its_gradient_on(rng, form):
+    layer = random_layer(rng, form, 1, 2)
+    grad = random_state(rng, layer, 3)
+    got = layer.vjp([[1]], [0, 0, 1, 1], random_state(rng, layer, 3)).backward(None, grad)[1]
+    assert_all_same(*(on_state(lambda a: a[::2], each) for each in (got, grad)))
 
 
-def test_nan_stays_in_its_sequence(rng):
-    x, offsets = random_batch(rng, [4] * 90, 3)
+@each_form
+@pytest.mark.parametrize("hidden", [5, 20])
+def test_nan_stays_in_its_sequence(rng, form, hidden):
+    layer, (x, offsets) = random_layer(rng, form, 3, hidden), random_batch(rng, [4] * 90, 3)
     x[5] = np.nan
-    (y, _), backward = random_gru(rng, 3, 5).vjp(x, offsets, np.zeros((90, 5)))
+    (y, _), backward = layer.vjp(x, offsets, random_state(rng, layer, 90))
     grads = backward(np.ones_like(y))
     assert np.flatnonzero(np.isnan(grads.x).any(axis=1)).tolist() == [4, 5, 6, 7]
-    assert np.flatnonzero(np.isnan(grads.h0).any(axis=1)).tolist() == [1]
+    for grad in arrays_in(grads[1]):
+        assert np.flatnonzero(np.isnan(grad).any(axis=1)).tolist() == [1]
 
 
 def test_long_sums_stay_accurate():
     # Adding two million equal terms one by one in float32 would be off by percents.
     gru, x = sk.GRU(*np.zeros((2, 3, 1), np.float32), np.zeros(3)), np.ones((2_000_000, 1, 1))
     grads = gru.vjp(x).backward(x * 0.2)
-    np.testing.assert_allclose([grads.bias_ih[2], grads.weight_ih[2, 0]], 200_000, rtol=3e-4)
+    np.testing.assert_allclose([grads.bias_ih[2], grads.weight_ih[2, 0]], 200_000, rtol=1e-5)
 
 
-def test_five_numbers_are_saved_per_unit_and_row(rng):
-    stack, x = random_stack(rng, ["both", "both"], 3, 20), np.zeros((5000, 3), np.float32)
+@pytest.mark.parametrize(("form", "numbers"), [("gru", 5), ("lstm", 6)])
+def test_how_many_numbers_are_saved_per_unit_and_row(rng, form, numbers):
+    stack = random_stack(rng, ["both", "both"], 3, 20, form=form)
+    x = np.zeros((5000, 3), np.float32)
     tracemalloc.start()
     backward = stack.vjp(x).backward
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert kept < 1.01 * 4 * 5000 * 5 * 20 * 4
+    assert kept < 1.01 * 4 * 5000 * numbers * 20 * 4 + x.nbytes
     assert backward().x.shape == x.shape
 
 

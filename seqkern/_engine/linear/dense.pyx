@@ -40,7 +40,7 @@ cdef struct Job:
     Py_ssize_t workspace_bytes
 
 
-cdef inline bint dots_win(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
+cdef bint dots_win(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
     """The tile takes a multiply-add per input; adding up a dot product's vector costs about ten."""
     return depth >= kernels.vlen > width and width * (depth // kernels.vlen + 10) < depth
 

@@ -13,6 +13,7 @@ from seqkern._base.parallel cimport run_chunks, team_size
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear cimport sums
 from seqkern._engine.linear.matrix cimport (
+    BLAS,
     Matrix,
     fill_matrix,
     lay_out_matrix,
@@ -203,6 +204,8 @@ cdef void write_grad_x(Worker* w) noexcept nogil:
     cdef Py_ssize_t low = part_start(&w.share, w.share.plan.visits, 0), i
     cdef Py_ssize_t count = part_start(&w.share, w.share.plan.visits, 1) - low
     cdef Py_ssize_t size = run.layer.inputs * w.size
+    if w.job.input.backend == BLAS:  # which rounds a row by its neighbours, so one thread takes all
+        low, count = 0, w.share.plan.visits if w.share.writes else 0
     cdef const int64_t* rows = w.share.plan.rows + low
     cdef Product product = plain_product(
         &w.job.input, w.gradients + low * w.gradient_stride, w.gradient_stride, count, w.job.zeros,
