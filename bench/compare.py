@@ -14,14 +14,20 @@ from pathlib import Path
 # section: the function in bench/peers that measures it
 SECTIONS = {
     "gru": "gru.batches",
+    "lstm": "gru.lstm_batches",
+    "rates": "gru.rates",
     "widths": "gru.widths",
     "step": "gru.steps",
+    "streams": "gru.streams",
+    "dense": "dense.dense",
     "gru_unit": "paddle_ops.gru_unit",
     "layout": "layout.copies",
     "reverse": "layout.scalar_reverse",
     "precision": "precision.speed",
+    "lstm_precision": "precision.lstm_speed",
     "accuracy": "precision.accuracy",
     "training": "training.batches",
+    "lstm_training": "training.lstm_batches",
     "torch_small": "training.small_calls",
     "scaling": "training.scaling",
     "gather": "indexing.grid",
@@ -36,8 +42,21 @@ SECTIONS = {
     "schedule": "schedule.occupancy",
 }
 # By default, only these are measured on two threads as well as on one.
-THREADED = ("gru", "training", "gather", "tree_loss", "language_model", "g2p", "tagger", "sweep")
+THREADED = (
+    "gru",
+    "lstm",
+    "dense",
+    "training",
+    "lstm_training",
+    "gather",
+    "tree_loss",
+    "language_model",
+    "g2p",
+    "tagger",
+    "sweep",
+)
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+OPENBLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def cpu_name() -> str:
@@ -77,6 +96,8 @@ def main() -> None:
         for threads in map(str, args.threads or ([1, 2] if section in THREADED else [1])):
             command = [sys.executable, "-m", "bench.compare", section, "--here", *chart]
             environment = os.environ | dict.fromkeys(THREAD_VARIABLES, threads)
+            # Some machines set these, which would hold NumPy to slower kernels.
+            environment = {k: v for k, v in environment.items() if k not in OPENBLAS_OVERRIDES}
             subprocess.run([*command, "--threads", threads], env=environment, check=True)
             chart = []
 

@@ -1,40 +1,45 @@
-"""asv suites for the GRU."""
+"""asv suites for the recurrent and dense layers."""
 
 import numpy as np
 
 import seqkern as sk
 
-from .workloads import WIDTHS, WORKLOADS, gru_weights, normal
+from .workloads import CELLS, WIDTHS, WORKLOADS, gru_weights, layer_of, normal
 
 
 class Inference:
-    params = (list(WORKLOADS | WIDTHS), ["float32", "float64", "int16", "int8"], [1, 2])
-    param_names = ("workload", "dtype", "threads")
+    params = (
+        list(CELLS),
+        list(WORKLOADS | WIDTHS),
+        ["float32", "float64", "int16", "int8"],
+        [1, 2],
+    )
+    param_names = ("cell", "workload", "dtype", "threads")
 
-    def setup(self, name: str, dtype: str, threads: int) -> None:
+    def setup(self, cell: str, name: str, dtype: str, threads: int) -> None:
         sk.set_num_threads(threads)
         precision, dtype = (dtype, "float32") if "int" in dtype else ("full", dtype)
-        weights, self.x, self.offsets = (WORKLOADS | WIDTHS)[name].build(dtype)
-        self.gru = sk.GRU(*weights, precision=precision)
+        weights, self.x, self.offsets = (WORKLOADS | WIDTHS)[name].build(dtype, cell)
+        self.layer = layer_of(weights, precision)
 
     def time_call(self, *_: object) -> None:
-        self.gru(self.x, self.offsets)
+        self.layer(self.x, self.offsets)
 
     def peakmem_final_state(self, *_: object) -> None:
-        self.gru.final_state(self.x, self.offsets)
+        self.layer.final_state(self.x, self.offsets)
 
 
 class Training:
-    params = (list(WORKLOADS), [1, 2])
-    param_names = ("workload", "threads")
+    params = (list(CELLS), list(WORKLOADS), [1, 2])
+    param_names = ("cell", "workload", "threads")
 
-    def setup(self, name: str, threads: int) -> None:
+    def setup(self, cell: str, name: str, threads: int) -> None:
         sk.set_num_threads(threads)
-        self.weights, self.x, self.offsets = WORKLOADS[name].build()
+        self.weights, self.x, self.offsets = WORKLOADS[name].build(cell=cell)
         self.grad_y = normal((len(self.x), WORKLOADS[name].hidden))
 
     def time_gradients(self, *_: object) -> None:
-        sk.GRU(*self.weights).vjp(self.x, self.offsets).backward(self.grad_y)
+        layer_of(self.weights).vjp(self.x, self.offsets).backward(self.grad_y)
 
     peakmem_gradients = time_gradients
 
@@ -69,3 +74,15 @@ class Latency:
 
     def time_gru_unit(self, _: int) -> None:
         sk.gru_unit(*self.unit)
+
+
+class Dense:
+    params = ([1, 1000], [2, 100, 512], ["full", "int8"])
+    param_names = ("rows", "outputs", "precision")
+
+    def setup(self, rows: int, outputs: int, precision: str) -> None:
+        self.dense = sk.Dense(normal((outputs, 256)) / 16, activation="relu", precision=precision)
+        self.x = normal((rows, 256))
+
+    def time_call(self, *_: object) -> None:
+        self.dense(self.x)

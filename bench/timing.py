@@ -3,11 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
-
-from seqkern import _core
 
 Call = Callable[[], object]
 Key = TypeVar("Key", bound=Hashable)
@@ -30,12 +27,14 @@ def best_seconds(call: Call, budget: float) -> float:
     return best
 
 
-def race(calls: Mapping[Key, Call], rounds: int = 4, budget: float = 0.1) -> dict[Key, float]:
+def race(
+    calls: Mapping[Key, Call], rounds: int = 4, budget: float = 0.1, settle: float = SETTLE_SECONDS
+) -> dict[Key, float]:
     """The best seconds of each call. They take turns, so all meet the same noise."""
     best = dict.fromkeys(calls, math.inf)
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(settle)
             best[name] = min(best[name], best_seconds(call, budget))
     return best
 
@@ -43,17 +42,6 @@ def race(calls: Mapping[Key, Call], rounds: int = 4, budget: float = 0.1) -> dic
 def fastest(calls: Iterable[Call]) -> Call:
     """The quickest of several ways to use one library."""
     return min(calls, key=lambda call: best_seconds(call, 0.03))
-
-
-def fma_peak(threads: int) -> float:
-    """float32 FLOP a second, with every thread running nothing but multiply-adds."""
-    best = 0.0
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(12):
-            start = time.perf_counter()
-            flop = sum(pool.map(_core.spin_fma, [8_000_000] * threads))
-            best = max(best, flop / (time.perf_counter() - start))
-    return best
 
 
 def duration(seconds: float) -> str:

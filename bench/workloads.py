@@ -1,6 +1,7 @@
 """Seeded inputs shared by the asv suites and the comparison."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,16 +18,36 @@ def normal(shape: tuple[int, ...], dtype: DTypeLike = np.float32, seed: int = 1)
     return np.random.default_rng(seed).standard_normal(shape, dtype=np.float32).astype(dtype)
 
 
-def gru_weights(inputs: int, hidden: int, dtype: DTypeLike = np.float32) -> list[np.ndarray]:
+CELLS = {"GRU": 3, "LSTM": 4}  # and their gates
+
+
+def cell_weights(
+    cell: str, inputs: int, hidden: int, dtype: DTypeLike = np.float32
+) -> list[np.ndarray]:
     """PyTorch's initial distribution."""
-    rng, bound = np.random.default_rng(2), hidden**-0.5
-    shapes = (3 * hidden, inputs), (3 * hidden, hidden), 3 * hidden, 3 * hidden
+    rng, bound, rows = np.random.default_rng(2), hidden**-0.5, CELLS[cell] * hidden
+    shapes = (rows, inputs), (rows, hidden), rows, rows
     return [rng.uniform(-bound, bound, shape).astype(dtype) for shape in shapes]
+
+
+gru_weights = partial(cell_weights, "GRU")
+
+
+def cell_of(weights: list[np.ndarray]) -> str:
+    return "GRU" if len(weights[1]) == 3 * weights[1].shape[1] else "LSTM"
+
+
+def layer_of(weights: list[np.ndarray], precision: str = "full") -> sk.GRU | sk.LSTM:
+    return getattr(sk, cell_of(weights))(*weights, precision=precision)
+
+
+def flop_of(weights: list[np.ndarray], x: np.ndarray) -> int:
+    return 2 * len(x) * (weights[0].size + weights[1].size)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A batch with log-normal lengths, and the size of the GRU that reads it."""
+    """A batch with log-normal lengths, and the size of the layer that reads it."""
 
     batch: int
     median: float
@@ -36,16 +57,13 @@ class Workload:
     hidden: int
 
     def build(
-        self, dtype: DTypeLike = np.float32
+        self, dtype: DTypeLike = np.float32, cell: str = "GRU"
     ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
         """Weights, rows and offsets."""
         lengths = lognormal_lengths(self.batch, self.median, self.sigma, self.cap)
         x = normal((int(lengths.sum()), self.inputs), dtype)
-        return gru_weights(self.inputs, self.hidden, dtype), x, sk.offsets_from_lengths(lengths)
-
-    @property
-    def flop_per_row(self) -> int:
-        return 6 * self.hidden * (self.inputs + self.hidden)
+        weights = cell_weights(cell, self.inputs, self.hidden, dtype)
+        return weights, x, sk.offsets_from_lengths(lengths)
 
 
 RAGGED = {
@@ -63,7 +81,7 @@ UNIFORM = {
 WORKLOADS = RAGGED | UNIFORM
 WIDTHS = {
     f"H = {width}": Workload(256, 20, 0.6, 128, width, width)
-    for width in (4, 8, 24, 96, 100, 128, 384, 400)
+    for width in (4, 5, 8, 16, 20, 24, 48, 96, 100, 128, 384, 400)
 }
 
 # classes, columns, samples

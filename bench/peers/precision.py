@@ -1,9 +1,11 @@
 """The integer precisions: speed beside the peers, and error on trained models."""
 
 import sys
+import tempfile
 import warnings
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,24 +13,25 @@ import torch
 import seqkern as sk
 from examples import chinese_tagger, g2p
 
-from ..timing import Call, Table, duration, fastest, geometric_mean, race
-from ..workloads import RAGGED, WORKLOADS
+from ..timing import Table, duration, fastest, geometric_mean, race
+from ..workloads import RAGGED, WORKLOADS, layer_of
 from .examples import english_words
 from .gru import (
     Bucket,
+    Peer,
     bucketings,
     exact_states,
     float_peers,
+    last_h,
     last_states,
     onnx_model,
-    packed,
+    onnx_peer,
     torch_gru,
+    torch_peer,
 )
 from .tagger import sentences
 
 INTEGERS = ("int16", "int8")
-# A name, the fastest way to run a batch, and its last states.
-Peer = tuple[str, Call, np.ndarray]
 
 
 def rms(got: np.ndarray, exact: np.ndarray) -> str:
@@ -36,25 +39,24 @@ def rms(got: np.ndarray, exact: np.ndarray) -> str:
 
 
 def quantized_torch(weights: list[np.ndarray]) -> torch.nn.Module:
-    with warnings.catch_warnings(action="ignore"):  # deprecated, but still PyTorch's only int8 GRU
+    with warnings.catch_warnings(action="ignore"):  # deprecated, but still PyTorch's only int8
         return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch_gru(weights)))[0]
 
 
-@torch.inference_mode()
-def run_each(module: torch.nn.Module, batches: list[object]) -> list[object]:
-    return [module(batch) for batch in batches]
+def onnx_int8(weights: list[np.ndarray]) -> bytes:
+    """ONNX Runtime has an int8 LSTM, but no such GRU."""
+    from onnxruntime.quantization import quantize_dynamic
 
-
-def torch_int8(weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray, _: int) -> Peer:
-    module, whole = quantized_torch(weights), [packed(x, offsets)]
-    padded = ([torch.tensor(rows) for rows, _ in each] for each in bucketings(x, offsets))
-    call = fastest(partial(run_each, module, batches) for batches in [whole, *padded])
-    return "PyTorch int8", call, run_each(module, whole)[0][1][0].numpy()
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        source.write_bytes(onnx_model(weights))
+        quantize_dynamic(source, target)
+        return target.read_bytes()
 
 
 def openvino_bfloat16(
     weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray, threads: int
-) -> Peer:
+) -> dict[str, Peer]:
     """On a CPU without bfloat16 it runs in float32, and its name says so."""
     sys.modules["openvino.tools.ovc"] = None  # importing this converter sends usage statistics
     import openvino
@@ -72,22 +74,26 @@ def openvino_bfloat16(
         ]
 
     states = last_states(run(options[0], share_outputs=False), offsets)
-    return f"OpenVINO {kind}", fastest(partial(run, buckets) for buckets in options), states
+    return {f"OpenVINO {kind}": (fastest(partial(run, buckets) for buckets in options), states)}
 
 
-def speed(threads: int) -> Table:
-    table, gains = Table("Integer precisions"), defaultdict(list)
+def speed(threads: int, cell: str = "GRU") -> Table:
+    table, gains = Table(f"Integer precisions, {cell}"), defaultdict(list)
     for case, workload in WORKLOADS.items():
-        batch = weights, x, offsets = workload.build()
-        calls = {p: partial(sk.GRU(*weights, precision=p), x, offsets) for p in ("full", *INTEGERS)}
-        states = {name: calls[name]().h for name in INTEGERS}
-        calls["float32 peer"] = fastest(float_peers(*batch, threads)[0].values())
-        reduced = [peer(*batch, threads) for peer in (torch_int8, openvino_bfloat16)]
-        for name, call, last in reduced:
+        batch = weights, x, offsets = workload.build(cell=cell)
+        calls = {p: partial(layer_of(weights, p), x, offsets) for p in ("full", *INTEGERS)}
+        states = {name: last_h(calls[name]()) for name in INTEGERS}
+        calls["float32 peer"] = fastest(call for call, _ in float_peers(*batch, threads).values())
+        reduced = {"PyTorch int8": torch_peer(quantized_torch(weights), x, offsets)}
+        if cell == "LSTM":
+            reduced["ONNX Runtime int8"] = onnx_peer(onnx_int8(weights), x, offsets, threads)
+        else:
+            reduced |= openvino_bfloat16(*batch, threads)
+        for name, (call, last) in reduced.items():
             calls[name], states[name] = call, last
         seconds, exact = race(calls, rounds=3), exact_states(*batch)
         row = {"case": case} | {name: duration(value) for name, value in seconds.items()}
-        peers = seconds["float32 peer"], min(seconds[name] for name, *_ in reduced)
+        peers = seconds["float32 peer"], min(seconds[name] for name in reduced)
         for name in INTEGERS:
             ratios = [peer / seconds[name] for peer in peers]
             row[name] += " ({:.1f}x, {:.1f}x)".format(*ratios)
@@ -99,6 +105,9 @@ def speed(threads: int) -> Table:
     ]
     table.note = f"The geometric means over the ragged workloads are {', and '.join(means)}."
     return table
+
+
+lstm_speed = partial(speed, cell="LSTM")
 
 
 def add_rows(table: Table, title: str, states: dict, answers: dict, timed: dict) -> None:

@@ -1,19 +1,14 @@
 """How busy 16 and 64 threads would be, by simulation."""
 
-import importlib
-from pathlib import Path
-
 import numpy as np
-import pyximport
 
+from ..peak import compiled
 from ..timing import Table
 from ..workloads import WORKLOADS, lognormal_lengths
 
 
 def occupancy(threads: int) -> Table:
-    root = str(Path(__file__).parents[2])
-    pyximport.install(setup_args={"include_dirs": [root]}, language_level=3)
-    model = importlib.import_module("bench.peers.schedule_model")
+    model = compiled("bench.peers.schedule_model")
     table = Table("Simulated share of the time that threads are busy")
     table.note = "In brackets is the most that any schedule of whole sequences could reach."
     for name, w in WORKLOADS.items():

@@ -1,16 +1,15 @@
 """Plays the real scheduler against a clock, for more threads than the machine has."""
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport free
 
-from seqkern._loops.batch cimport Batch
-from seqkern._loops.memory cimport Arena, allocate, reserve
-from seqkern._loops.schedule cimport (
+from seqkern._base.arena cimport Arena, allocate, release, reserve
+from seqkern._engine.ragged.batch cimport Batch, ragged_batch
+from seqkern._engine.rnn.schedule cimport (
     Plan,
     Queue,
     begin_plan,
     fill_queue,
-    lanes_per_thread,
+    lanes_per_share,
     lay_out_plan,
     lay_out_queue,
     plan_block,
@@ -19,9 +18,8 @@ from seqkern._loops.schedule cimport (
 
 def finish_times(const int64_t[::1] offsets, Py_ssize_t longest, int threads):
     """When each thread is done, if every row takes one tick."""
-    cdef Py_ssize_t sequences = len(offsets) - 1
-    cdef Batch batch = Batch(&offsets[0], sequences, offsets[sequences], longest, NULL)
-    cdef Py_ssize_t lanes = lanes_per_thread(&batch, threads, 4)
+    cdef Batch batch = ragged_batch(&offsets[0], len(offsets) - 1, longest)
+    cdef Py_ssize_t lanes = lanes_per_share(&batch, threads, 4)
     cdef Arena arena = Arena(NULL, 0)
     cdef Queue queue
     cdef Plan sizing
@@ -43,5 +41,5 @@ def finish_times(const int64_t[::1] offsets, Py_ssize_t longest, int threads):
             clocks[i] += plans[i].visits
         else:
             running.remove(i)
-    free(arena.allocation)
+    release(&arena)
     return clocks

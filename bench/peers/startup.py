@@ -15,7 +15,7 @@ import torch
 
 import seqkern as sk
 
-from ..timing import Table, duration
+from ..timing import Table
 from ..workloads import gru_weights
 
 INPUTS, HIDDEN, STEPS = 64, 128, 20
@@ -29,10 +29,6 @@ PROGRAMS = {
     "onnxruntime": "import onnxruntime\n"
     "onnxruntime.InferenceSession('gru.onnx').run(None, {'x': x})",
 }
-IMPORT_PROGRAM = (
-    "import scipy.linalg, time\n"
-    "start = time.perf_counter()\nimport seqkern\nprint(time.perf_counter() - start)"
-)
 
 
 def save_models(folder: Path) -> None:
@@ -45,12 +41,12 @@ def save_models(folder: Path) -> None:
     torch.onnx.export(gru, example, folder / "gru.onnx", input_names=["x"], dynamo=False)
 
 
-def run(program: str, folder: Path) -> tuple[float, bytes]:
+def run(program: str, folder: Path) -> float:
     # An installed package has its bytecode, so let the first round write it.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder)}
     start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", program], cwd=folder, env=environment)
-    return time.perf_counter() - start, output
+    subprocess.check_call([sys.executable, "-c", program], cwd=folder, env=environment)
+    return time.perf_counter() - start
 
 
 def package_files(name: str) -> list[Path]:
@@ -77,13 +73,13 @@ def startup(threads: int) -> Table:
         folder = Path(name)
         save_models(folder)
         rounds = [
-            [run(PREAMBLE + program, folder)[0] for program in PROGRAMS.values()]
+            [run(PREAMBLE + program, folder) for program in PROGRAMS.values()]
             for _ in range(ROUNDS)
         ]
-        added = min(float(run(IMPORT_PROGRAM, folder)[1]) for _ in range(ROUNDS))
+        imported = min(run("import onnxruntime", folder) for _ in range(ROUNDS))
     for package, seconds in zip(PROGRAMS, np.min(rounds, axis=0), strict=True):
         table.rows.append(
-            {"package": package, "first result": f"{seconds:.2f} s", **sizes(package)}
+            {"package": package, "first result": f"{seconds:.3f} s", **sizes(package)}
         )
-    table.note = f"`import seqkern` adds {duration(added)} to `import scipy.linalg`."
+    table.note = f"A process that only imports onnxruntime takes {imported:.3f} s."
     return table

@@ -1,4 +1,4 @@
-"""GRU training, forward plus backward, beside PyTorch and JAX. Preparing the weights counts."""
+"""Training, forward plus backward, beside PyTorch and JAX. Preparing the weights counts."""
 
 import os
 from collections.abc import Callable
@@ -8,17 +8,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-import seqkern as sk
 import seqkern.torch
 
-from ..timing import Call, Table, fastest, fma_peak, geometric_mean, race
-from ..workloads import RAGGED, WORKLOADS, Workload, gru_weights, normal
-from .gru import bucketings, packed, torch_gru
-
-
-def direct(weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray) -> Call:
-    grad_y = normal((len(x), weights[1].shape[1]))
-    return lambda: sk.GRU(*weights).vjp(x, offsets).backward(grad_y)
+from ..peak import Peak
+from ..timing import Call, Table, fastest, geometric_mean, race
+from ..workloads import RAGGED, WORKLOADS, Workload, flop_of, gru_weights, normal
+from .gru import bucketings, packed, torch_gru, training_step
 
 
 def through_module(module: torch.nn.GRU, batches: list[torch.Tensor | PackedSequence]) -> Call:
@@ -51,27 +46,31 @@ def jax_scan(weights: list[np.ndarray], x: np.ndarray) -> Call:
     return lambda: jax.block_until_ready(gradients(*arrays))
 
 
-def batches(threads: int) -> Table:
+def batches(threads: int, cell: str = "GRU") -> Table:
     # XLA has no thread setting, and takes every core it may run on.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    peak, table = fma_peak(threads), Table("GRU training")
+    peak, table = Peak(threads), Table(f"{cell} training")
     for name, workload in WORKLOADS.items():
-        weights, x, offsets = workload.build()
-        theirs, ours = torch_gru(weights), torch_gru(weights, seqkern.torch.GRU)
+        weights, x, offsets = workload.build(cell=cell)
+        theirs, ours = torch_gru(weights), torch_gru(weights, getattr(seqkern.torch, cell))
         padded = ([torch.tensor(rows) for rows, _ in each] for each in bucketings(x, offsets))
         calls = {
-            "seqkern": direct(weights, x, offsets),
+            "seqkern": training_step(weights, x, offsets),
             "seqkern.torch": through_module(ours, [packed(x, offsets)]),
             "PyTorch": fastest(through_module(theirs, b) for b in [[packed(x, offsets)], *padded]),
         }
-        if workload.batch == 1:
+        if workload.batch == 1 and cell == "GRU":
             calls["JAX"] = jax_scan(weights, x)
         seconds = race(calls, rounds=3)
-        share = 3 * len(x) * workload.flop_per_row / peak / seconds["seqkern"]
-        table.add(name, seconds, **{"of peak": f"{share:.0%}"})
+        table.add(
+            name, seconds, **{"of peak": peak.share(3 * flop_of(weights, x), seconds["seqkern"])}
+        )
     mean = geometric_mean(table.speedups[name] for name in RAGGED)
     table.note = f"The geometric mean over the five ragged workloads is {mean:.2f}x."
     return table
+
+
+lstm_batches = partial(batches, cell="LSTM")
 
 
 def small_calls(threads: int) -> Table:
@@ -92,7 +91,7 @@ def scaling(threads: int) -> Table:
     table = Table("Training time per row, 16 sequences, 64 to 64")
     for length in (50, 500, 5000):
         weights, x, offsets = Workload(16, length, 0.3, 3 * length, 64, 64).build()
-        calls = {"seqkern": direct(weights, x, offsets)}
+        calls = {"seqkern": training_step(weights, x, offsets)}
         if length <= 500:
             calls["PyTorch, packed"] = through_module(torch_gru(weights), [packed(x, offsets)])
         times = {name: f"{t / len(x) * 1e6:.2f} µs" for name, t in race(calls, rounds=2).items()}

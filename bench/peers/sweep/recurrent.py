@@ -1,5 +1,6 @@
-"""The GRU's calls. Weights have no biases half the time, so states decay on subnormal input."""
+"""The recurrent and dense layers. Half have no biases, so states decay on subnormal input."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,9 @@ import seqkern as sk
 import seqkern.torch
 from seqkern.convert import from_torch
 
-from ...workloads import gru_weights, normal
-from ..gru import onnx_session, packed, torch_gru
+from ...workloads import CELLS, cell_weights, gru_weights, layer_of, normal
+from ..dense import dense_calls
+from ..gru import onnx_model, onnx_session, packed, step_calls, torch_gru, training_step
 from ..paddle_ops import unit_calls
 from ..precision import INTEGERS, quantized_torch
 from ..training import through_module
@@ -27,53 +29,60 @@ def draw_sizes(rng: Rng) -> tuple[int, int, str, float]:
 
 
 def sequences(rng: Rng, threads: int) -> Draw:
-    inputs, hidden, dtype, most_rows = draw_sizes(rng)
-    weights = gru_weights(inputs, hidden, dtype)
+    cell, (inputs, hidden, dtype, most_rows) = str(rng.choice(list(CELLS))), draw_sizes(rng)
+    weights = cell_weights(cell, inputs, hidden, dtype)
     if rng.random() < 0.5:
-        weights[2:] = [np.zeros(3 * hidden, dtype)] * 2
+        weights[2:] = [np.zeros_like(weights[2])] * 2
     batch, offsets = draw_offsets(rng, most_rows, 300)
     form, x = draw_array(rng, (offsets[-1], inputs), dtype)
-    gru, module, rows = sk.GRU(*weights), torch_gru(weights), packed(x, offsets)
-    ours, grad = torch_gru(weights, seqkern.torch.GRU), normal((len(x), hidden), dtype)
+    layer, module, rows = layer_of(weights), torch_gru(weights), packed(x, offsets)
+    ours = torch_gru(weights, getattr(seqkern.torch, cell))
     table, ids = normal((1000, inputs), dtype), draw_indices(rng, 1000, len(x))
-    wi, wh = (w.reshape(3, hidden, -1) for w in weights[:2])
 
     peers, lengths = [inference(partial(module, rows))], np.diff(offsets).astype(np.int32)
     if dtype == "float32" and lengths.max() * len(lengths) < 4 * len(x):
         feed = {"x": sk.pad(x, offsets).swapaxes(0, 1).copy(), "lengths": lengths}
-        peers.append(partial(onnx_session(weights, threads).run, None, feed))
+        peers.append(partial(onnx_session(onnx_model(weights), threads).run, None, feed))
     training = through_module(module, [packed(x, offsets)])
     calls = {
-        "GRU": [partial(gru, x, offsets), *peers],
-        "final_state": [partial(gru.final_state, x, offsets), *peers],
+        cell: [partial(layer, x, offsets), *peers],
+        f"{cell}()": [partial(layer_of, weights), partial(copy.deepcopy, module)],
+        "final_state": [partial(layer.final_state, x, offsets), *peers],
         # The peers are spared the lookup.
-        "with_embedding": [partial(gru.with_embedding(table), ids, offsets), *peers],
-        "search_grnn": [partial(sk.search_grnn, x, offsets, wi, wh), *peers],
+        "with_embedding": [partial(layer.with_embedding(table), ids, offsets), *peers],
+        f"{cell}.vjp": [training_step(weights, x, offsets), training],
+        f"torch.{cell}": [inference(partial(ours, rows)), peers[0]],
+        f"torch.{cell}, with gradients": [through_module(ours, [packed(x, offsets)]), training],
+    }
+    if cell == "GRU":
+        wi, wh = (w.reshape(3, hidden, -1) for w in weights[:2])
+        calls["search_grnn"] = [partial(sk.search_grnn, x, offsets, wi, wh), *peers]
         # No peer still has this operator, so they run the whole layer, without its input product.
-        "dynamic_gru": [
+        calls["dynamic_gru"] = [
             partial(sk.dynamic_gru, x @ weights[0].T, offsets, weights[1].T.copy()),
             inference(partial(torch_gru(gru_weights(1, hidden, dtype)), packed(x[:, :1], offsets))),
-        ],
-        "GRU.vjp": [lambda: sk.GRU(*weights).vjp(x, offsets).backward(grad), training],
-        "torch.GRU": [inference(partial(ours, rows)), peers[0]],
-        "torch.GRU, with gradients": [through_module(ours, [packed(x, offsets)]), training],
-    }
+        ]
     if dtype == "float32":
         peers.append(inference(partial(quantized_torch(weights), rows)))
-        calls |= {p: [partial(gru.with_precision(p), x, offsets), *peers] for p in INTEGERS}
-    return f"{inputs} to {hidden}, {batch}, {form}", calls
+        calls |= {p: [partial(layer.with_precision(p), x, offsets), *peers] for p in INTEGERS}
+    return f"{cell}, {inputs} to {hidden}, {batch}, {form}", calls
 
 
 def stacks(rng: Rng, _: int) -> Draw:
-    inputs, hidden, dtype, most_rows = draw_sizes(rng)
+    cell, (inputs, hidden, dtype, most_rows) = str(rng.choice(list(CELLS))), draw_sizes(rng)
     layers, both_ways = int(rng.integers(1, 4)), bool(rng.random() < 0.5)
     batch, offsets = draw_offsets(rng, most_rows / layers / (1 + both_ways), 300)
     form, x = draw_array(rng, (offsets[-1], inputs), dtype)
-    module = torch.nn.GRU(inputs, hidden, layers, bidirectional=both_ways).to(getattr(torch, dtype))
+    module = getattr(torch.nn, cell)(
+        inputs, hidden, layers, bidirectional=both_ways, dtype=getattr(torch, dtype)
+    )
     stack, grad = from_torch(module), normal((len(x), (1 + both_ways) * hidden), dtype)
     calls = {
-        "GRUStack": [partial(stack, x, offsets), inference(partial(module, packed(x, offsets)))],
-        "GRUStack.vjp": [
+        f"{cell}Stack": [
+            partial(stack, x, offsets),
+            inference(partial(module, packed(x, offsets))),
+        ],
+        f"{cell}Stack.vjp": [
             lambda: stack.vjp(x, offsets).backward(grad),
             through_module(module, [packed(x, offsets)]),
         ],
@@ -83,16 +92,32 @@ def stacks(rng: Rng, _: int) -> Draw:
 
 def steps(rng: Rng, threads: int) -> Draw:
     paddle.base.core.set_num_threads(threads)
-    inputs, hidden, dtype, most_rows = draw_sizes(rng)
-    weights, batch = gru_weights(inputs, hidden, dtype), spread(rng, most_rows)
+    cell, (inputs, hidden, dtype, most_rows) = str(rng.choice(list(CELLS))), draw_sizes(rng)
+    weights, batch = cell_weights(cell, inputs, hidden, dtype), spread(rng, most_rows)
     (form, h), x = draw_array(rng, (batch, hidden), dtype), normal((batch, inputs), dtype)
-    cell = torch_gru(weights, torch.nn.GRUCell)
-    peers = [inference(partial(cell, torch.from_numpy(x), torch.from_numpy(h)))]
-    if dtype == "float32":
-        session = onnx_session(weights, threads, stepping=True)
-        peers.append(partial(session.run, None, {"x": x[None], "h0": h[None]}))
+    step, *peers = step_calls(weights, x, h, threads).values()
+    layer, streams = layer_of(weights), draw_indices(rng, 1000, batch)
+    states = layer.final_state(normal((1000, 1, inputs)))
     calls = {
-        "step": [partial(sk.GRU(*weights).step, x, h), *peers],
+        "step": [step, *peers],
+        # The peers are spared fetching and storing the states.
+        "step_streams": [partial(layer.step_streams, x, states, streams), *peers],
         "gru_unit": list(unit_calls(batch, hidden, dtype).values()),
     }
-    return f"{inputs} to {hidden}, {batch} sequences, {form}", calls
+    return f"{cell}, {inputs} to {hidden}, {batch} sequences, {form}", calls
+
+
+def dense(rng: Rng, _: int) -> Draw:
+    inputs, outputs, dtype, most_rows = draw_sizes(rng)
+    rows, weight = spread(rng, most_rows), normal((outputs, inputs), dtype) * inputs**-0.5
+    (form, x), bias = draw_array(rng, (rows, inputs), dtype), normal((outputs,), dtype)
+    layer, grad = sk.Dense(weight, bias), normal((rows, outputs), dtype)
+
+    def by_numpy() -> tuple[np.ndarray, ...]:
+        return x @ weight.T + bias, grad @ weight, grad.T @ x, grad.sum(0)
+
+    calls = {
+        "Dense": list(dense_calls(x, weight, bias).values()),
+        "Dense.vjp": [lambda: layer.vjp(x).backward(grad), by_numpy],
+    }
+    return f"{rows} x {inputs} to {outputs}, {form}", calls

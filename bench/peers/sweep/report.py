@@ -19,6 +19,7 @@ FAMILIES = (
     recurrent.sequences,
     recurrent.stacks,
     recurrent.steps,
+    recurrent.dense,
     layout.layouts,
     indexing.one_axis,
     indexing.many_axes,

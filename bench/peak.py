@@ -1,0 +1,53 @@
+"""The machine's multiply-add peak, on the instruction set that seqkern uses."""
+
+import importlib
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from unittest import mock
+
+import seqkern as sk
+
+FLAGS = {
+    "baseline": "-DVECTOR_BYTES=16",
+    "avx2": "-DVECTOR_BYTES=32 -mavx2 -mfma",
+    "avx512": "-DVECTOR_BYTES=64 -mavx512f -mfma",
+}
+
+
+def compiled(name: str) -> ModuleType:
+    """One of the benchmarks' own Cython modules, built for the target in use."""
+    import pyximport
+
+    flags = f"-O3 -DREAL_BITS=32 {FLAGS[sk.info()['target']]}"
+    setup = {"include_dirs": [str(Path(__file__).parents[1])]}
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, CFLAGS=flags):
+        importers = pyximport.install(build_dir=folder, setup_args=setup, language_level=3)
+        try:
+            return importlib.import_module(name)
+        finally:
+            pyximport.uninstall(*importers)
+
+
+class Peak:
+    """float32 FLOP a second, with every thread running nothing but multiply-adds."""
+
+    def __init__(self, threads: int) -> None:
+        self.spin, self.threads, self.flops = compiled("bench.peak_probe").spin, threads, 0.0
+
+    def measure(self) -> None:
+        with ThreadPoolExecutor(self.threads) as pool:
+            for _ in range(8):
+                start = time.perf_counter()
+                flop = sum(pool.map(self.spin, [5_000_000] * self.threads))
+                self.flops = max(self.flops, flop / (time.perf_counter() - start))
+
+    def share(self, flop: float, seconds: float) -> str:
+        self.measure()  # again for each row, since the machine's pace drifts
+        share = flop / seconds / self.flops
+        if share > 1:
+            raise RuntimeError(f"{share:.0%} of the peak: the peak or the FLOP count is wrong")
+        return f"{share:.0%}"
