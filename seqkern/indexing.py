@@ -1,7 +1,7 @@
 """Gathering slices of an array by index, and adding into them.
 
 Negative indices count from the end. Repeated indices add up in index order, so sums have the same
-bits at any thread count.
+bits at any thread count. A float32 row that takes thousands of them is totalled in float64.
 """
 
 from collections.abc import Sequence

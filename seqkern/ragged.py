@@ -35,7 +35,8 @@ def concat(sequences: Iterable[ArrayLike]) -> Ragged:
     Parameters
     ----------
     sequences : iterable of array_like, each (length, ...)
-        All with the same row shape. An empty list takes the shape and dtype of the others.
+        All with the same row shape. An empty list takes the shape and dtype of the others. A
+        pandas column of nested lists will do; `from_arrow` is quicker for Arrow and Polars.
 
     Returns
     -------
@@ -76,7 +77,7 @@ def offsets_from_lengths(lengths: ArrayLike) -> Int64Array:
 
     Parameters
     ----------
-    lengths : (B,) array_like of int
+    lengths : (B,) array_like of whole numbers
 
     Returns
     -------
@@ -113,13 +114,18 @@ def pad(values: ArrayLike, offsets: ArrayLike, fill: ArrayLike = 0) -> Array:
     return _core.pad(values, offsets, fill)
 
 
-def unpad(padded: ArrayLike, lengths: ArrayLike) -> Ragged:
-    """Copy the first ``lengths[i]`` rows of each ``padded[i]`` into a ragged batch.
+def unpad(
+    padded: ArrayLike, lengths: ArrayLike | None = None, *, mask: ArrayLike | None = None
+) -> Ragged:
+    """Copy the rows of a padded array that are not padding into a ragged batch.
 
     Parameters
     ----------
     padded : (B, steps, ...) array_like
-    lengths : (B,) array_like of int
+    lengths : (B,) array_like of whole numbers, optional
+        Keep the first ``lengths[i]`` rows of ``padded[i]``.
+    mask : (B, steps) array_like, optional
+        In place of `lengths`: true or 1 on the rows to keep, wherever the padding lies.
 
     Returns
     -------
@@ -130,8 +136,10 @@ def unpad(padded: ArrayLike, lengths: ArrayLike) -> Ragged:
     --------
     >>> sk.unpad([[1, 2, 3], [4, 0, 0]], [3, 1])
     Ragged(values=array([1, 2, 3, 4]), offsets=array([0, 3, 4]))
+    >>> sk.unpad([[1, 2, 3], [0, 0, 4]], mask=[[1, 1, 1], [0, 0, 1]])
+    Ragged(values=array([1, 2, 3, 4]), offsets=array([0, 3, 4]))
     """
-    return Ragged(*_core.unpad(padded, lengths))
+    return Ragged(*_core.unpad(padded, lengths, mask))
 
 
 def sequence_reverse(x: ArrayLike, offsets: ArrayLike, *, out: Array | None = None) -> Array:

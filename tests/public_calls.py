@@ -70,6 +70,11 @@ def layout_calls(rng, real, size):
             unpad,
             {"values": real(len(lengths), 5, *row), "lengths": lengths},
         ),
+        "unpad with a mask": Call(
+            lambda values, mask: sk.unpad(values, mask=mask),
+            lambda values, mask: (values[mask == 1], np.cumsum([0, *(mask == 1).sum(1)])),
+            {"values": real(len(lengths), 5, *row), "mask": (real(len(lengths), 5) > 0) * 1.0},
+        ),
         "sequence_reverse": Call(
             lambda values, offsets, out: sk.sequence_reverse(values, offsets, out=out),
             lambda values, offsets, out: join([p[::-1] for p in pieces(values, offsets)], values),

@@ -46,6 +46,9 @@ cdef int refuse_results(value, str name) except -1:
     if isinstance(value, tuple) and type(value).__module__.startswith("seqkern."):
         raise TypeError(f"{name} is a whole {type(value).__name__}({', '.join(value._fields)}); "
                         "pass one of its fields, or unpack it with *")
+    if isinstance(value, tuple) and type(value).__name__ == "PackedSequence":
+        raise TypeError(f"{name} is a PackedSequence; make it a ragged batch with "
+                        f"unpad(*pad_packed_sequence({name}, batch_first=True))")
     return 0
 
 
@@ -58,6 +61,15 @@ cdef ndarray fit_integers(value, ndarray array, str name, too_large):
         if abs(int(item)) > INT64_MAX:
             raise too_large(f"{entry(items, name, position)} is too large")
     return items.astype(np.int64)
+
+
+cdef object widened(value):
+    """NumPy lacks PyTorch's bfloat16 and float8 types, whose values float32 holds exactly."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, getattr(torch, "Tensor", ())):
+        if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.float16:
+            return value.float()
+    return value
 
 
 cdef ndarray as_array(value, str name, too_large=None):
@@ -76,7 +88,7 @@ cdef ndarray callers_array(value, str name, too_large=None):
     else:
         refuse_results(value, name)
         try:
-            array = np.asarray(value)
+            array = np.asarray(widened(value))
         except ValueError as error:
             raise ValueError(f"{name} is not one rectangular array; concat() makes a ragged batch "
                              f"of sequences. NumPy says: {error}") from None

@@ -6,6 +6,6 @@ from seqkern._engine.ragged.scatter cimport Scatter
 
 cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept
 cdef Scatter plain_scatter(Selection selection, Py_ssize_t width, ndarray source) noexcept
-cdef void scatter_into(ndarray target, Scatter job) noexcept
+cdef int scatter_into(ndarray target, Scatter job) except -1
 cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job)
 cdef tuple unique_rows(const Selection* selection)

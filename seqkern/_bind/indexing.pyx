@@ -7,9 +7,9 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport INT64_MAX, int64_t
-from libc.string cimport memmove
 from numpy cimport NPY_INT64, PyArray_BYTES, npy_intp
 
+from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
     KERNELS32,
     arithmetic_type,
@@ -19,7 +19,6 @@ from seqkern._bind.arguments cimport (
     as_plain,
     as_type,
     entry,
-    find_outside,
     indices_of,
     int64_data,
     is_blank,
@@ -30,7 +29,9 @@ from seqkern._bind.arguments cimport (
     read_flag,
     read_integers,
     read_number,
+    release_gil_for,
     shape_of,
+    take_gil,
 )
 from seqkern._bind.results cimport (
     FLOAT32,
@@ -46,11 +47,12 @@ from seqkern._bind.results cimport (
     new_vector,
     new_zeros_if_free,
     output,
+    raise_for,
     read_real,
 )
 from seqkern._engine.ragged cimport scatter, zeros
 from seqkern._engine.ragged.gather cimport Gather, gather_rows
-from seqkern._engine.ragged.indices cimport first_unresolvable, resolve
+from seqkern._engine.ragged.indices cimport first_unresolvable, resolve_all
 from seqkern._engine.ragged.unique cimport Marks, mark_rows, rank_rows, rank_sorted
 
 cnp.import_array()
@@ -60,18 +62,25 @@ cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
 # With this many bytes of table per update or fewer, most pages will be used. Writing to them in
 # order is then faster than faulting them in at random.
 cdef Py_ssize_t BYTES_PER_UPDATE = 65536
+# Threads share a sum of wider rows than this, so they need one fixed copy of the indices.
+cdef Py_ssize_t NARROW_ROW_BYTES = 16
 
 
 @cython.final
 @cython.freelist(4)
 @cython.no_gc
 cdef class Lookup:
-    """Checked indices into the axes [axis, axis + depth) of a table."""
+    """Indices into the axes [axis, axis + depth) of a table.
 
-    cdef ndarray given, index
+    A loop that fills a new array may read the caller's indices, once each; call check() after it.
+    Any other loop needs make_private() before it.
+    """
+
+    cdef ndarray given, index, rows
     cdef Shape table, result
     cdef int axis
     cdef Selection selection
+    cdef int64_t failures
     cdef Py_ssize_t blocks, width  # the numbers of items before and after those axes
 
     cdef int finish(self, int axis, int depth, int index_axes) except -1:
@@ -81,28 +90,34 @@ cdef class Lookup:
         self.blocks = product(dims, axis)
         self.width = product(dims + after, self.table.ndim - after)
         self.selection = Selection(
-            indices_of(self.index), product(self.index.shape, index_axes), depth,
-            <Py_ssize_t*>dims + axis, product(dims + axis, depth), False,
+            indices=indices_of(self.index), count=product(self.index.shape, index_axes),
+            depth=depth, sizes=<Py_ssize_t*>dims + axis, rows=product(dims + axis, depth),
+            failures=&self.failures, kernels=KERNELS32,
         )
         extend(&self.result, dims, axis)
         extend(&self.result, self.index.shape, index_axes)
         extend(&self.result, dims + after, self.table.ndim - after)
-        return self.check_indices()
-
-    cdef int check_indices(self) except -1:
-        cdef Py_ssize_t depth = self.selection.depth, k, size, smallest = INT64_MAX, position
-        for k in range(depth):
-            smallest = min(smallest, self.selection.sizes[k])
-        if find_outside(self.index, 0, smallest) < 0:
-            return 0
-        self.selection.negative = True
-        with nogil:
-            position = first_unresolvable(KERNELS32, &self.selection)
-        if position >= 0:
-            k, size = self.axis + position % depth, self.selection.sizes[position % depth]
-            raise IndexError(f"{entry(self.index, 'index', position)} is out of range "
-                             f"for axis {k} of size {size}")
+        # Many blocks would each check the indices again, and an empty result would check none.
+        if self.blocks != 1 or self.width == 0 or self.selection.rows == 0:
+            self.make_private()
         return 0
+
+    cdef int make_private(self) except -1:
+        if self.rows is None:
+            self.rows = row_numbers(&self.selection)
+            self.check()
+            self.selection = select_rows(self.rows, self.selection.count, self.selection.rows)
+        return 0
+
+    cdef int check(self) except -1:
+        if not self.failures:
+            return 0
+        cdef Py_ssize_t position = first_unresolvable(&self.selection), axis
+        if position < 0:
+            raise IndexError("index was out of range, and another thread has changed it since")
+        axis = self.axis + position % self.selection.depth
+        raise IndexError(f"{entry(self.index, 'index', position)} is out of range "
+                         f"for axis {axis} of size {self.table.dims[axis]}")
 
 
 cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
@@ -114,15 +129,22 @@ cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
 
 
 cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept:
-    """A selection of int64 row numbers that are known to be in range."""
-    return Selection(indices_of(rows), count, 1, NULL, table_rows, False)
+    """A selection of private int64 row numbers that are known to be in range."""
+    return Selection(indices=indices_of(rows), count=count, depth=1, sizes=NULL, rows=table_rows,
+                     failures=NULL, kernels=NULL)
+
+
+cdef inline void* release_gil_for_rows(Py_ssize_t rows, Py_ssize_t size) noexcept:
+    """For moving that many listed rows, of `size` bytes in all."""
+    return release_gil_for(rows + size / 16.0)
 
 
 cdef ndarray row_numbers(const Selection* selection):
     cdef ndarray numbers = new_vector(selection.count, INT64)
     cdef int64_t* data = int64_data(numbers)
-    with nogil:
-        memmove(data, resolve(selection, 0, selection.count, data), selection.count * 8)
+    cdef void* python = release_gil_for(selection.count * selection.depth / 2.0)
+    resolve_all(selection, data)
+    take_gil(python)
     return numbers
 
 
@@ -137,14 +159,9 @@ cdef Lookup new_lookup(index, const npy_intp* dims, int ndim):
 cdef Lookup along_axis(index, const npy_intp* dims, int ndim, axis):
     cdef Lookup lookup = new_lookup(index, dims, ndim)
     cdef int number = read_axis(axis, ndim)
-    lookup.index = as_column(
-        lookup.index, "index", "K", "; for other shapes, use gather_nd(x, index[..., None])"
-    )
+    lookup.index = as_column(lookup.index, "index", "K",
+                             "; pass index.ravel(), and reshape the result or the updates")
     lookup.finish(number, 1, 1)
-    if lookup.blocks > 1 and (lookup.selection.negative or not lookup.selection.indices.wide):
-        # Once, not for every block.
-        lookup.index = row_numbers(&lookup.selection)
-        lookup.selection = select_rows(lookup.index, lookup.selection.count, lookup.selection.rows)
     return lookup
 
 
@@ -175,88 +192,107 @@ cdef bint merge_axes(ndarray array, int first, int stop, Py_ssize_t* stride) noe
     return True
 
 
-cdef bint read_in_place(Gather* job, ndarray x, int axis) noexcept:
-    """Point the job at x, if three strides describe it."""
-    cdef int after = axis + job.selection.depth
+cdef bint read_in_place(Gather* job, ndarray x, int axis, int after) noexcept:
+    """Point the job at x, whose axes [axis, after) are indexed, if three strides describe it."""
     job.source = PyArray_BYTES(x)
     return (merge_axes(x, 0, axis, &job.block_stride)
             and merge_axes(x, axis, after, &job.row_stride)
             and merge_axes(x, after, x.ndim, &job.item_stride))
 
 
-cdef object take(ndarray x, Lookup lookup, out):
+cdef object take(ndarray x, Lookup lookup, int depth, out):
     cdef ndarray target = output(out, &lookup.result, native_dtype(x))
     if out is not None:
         check_apart(target, "out", x, "x")
         check_apart(target, "out", lookup.given, "index")
-    cdef Gather job = Gather(lookup.selection, lookup.blocks, lookup.width,
-                             cnp.PyArray_ITEMSIZE(x), NULL, 0, 0, 0, PyArray_BYTES(target))
     cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
+    cdef int after = lookup.axis + depth
+    cdef void* python
+    if out is not None or size == 0:
+        lookup.make_private()
     if size >= cnp.PyArray_NBYTES(x):  # so repacking the table costs less than the gather
         x = as_plain(x)
+    cdef Gather job = Gather(
+        selection=lookup.selection, blocks=lookup.blocks, width=lookup.width,
+        itemsize=cnp.PyArray_ITEMSIZE(x), source=NULL, block_stride=0, row_stride=0, item_stride=0,
+        target=PyArray_BYTES(target),
+    )
     if size == 0:
         pass
-    elif not (is_native(x) and read_in_place(&job, x, lookup.axis)):
-        columns = lookup.index.reshape(lookup.selection.count, lookup.selection.depth).T
-        picked = x[(*[slice(None)] * lookup.axis, *columns)]
-        target[...] = np.reshape(picked, shape_of(target))
+    elif is_native(x) and read_in_place(&job, x, lookup.axis, after):
+        python = release_gil_for_rows(job.blocks * job.selection.count, size)
+        gather_rows(&job)
+        take_gil(python)
+        lookup.check()
     else:
-        with nogil:
-            gather_rows(&job)
+        lookup.make_private()
+        if depth:
+            columns = np.unravel_index(lookup.rows, shape_of(x)[lookup.axis:after])
+            x = x[(*[slice(None)] * lookup.axis, *columns)].reshape(shape_of(target))
+        target[...] = x
     return target if out is None else out
 
 
 def gather(x, index, axis, out):
     cdef ndarray table = as_array(x, "x")
-    return take(table, along_axis(index, table.shape, table.ndim, axis), out)
+    return take(table, along_axis(index, table.shape, table.ndim, axis), 1, out)
 
 
 def gather_nd(x, index, out):
     cdef ndarray table = as_array(x, "x")
-    return take(table, along_leading_axes(index, table.shape, table.ndim), out)
+    cdef Lookup lookup = along_leading_axes(index, table.shape, table.ndim)
+    return take(table, lookup, lookup.index.shape[lookup.index.ndim - 1], out)
 
 
 cdef Scatter plain_scatter(Selection selection, Py_ssize_t width, ndarray source) noexcept:
     """A scatter-add of one block and no factors, with its target still to be set."""
-    return Scatter(kernels_for(cnp.PyArray_TYPE(source)), selection, 1, width, NULL,
-                   PyArray_BYTES(source), NULL, NULL, 1)
+    return Scatter(kernels=kernels_for(cnp.PyArray_TYPE(source)), selection=selection, blocks=1,
+                   width=width, target=NULL, source=PyArray_BYTES(source), source_rows=NULL,
+                   factors=NULL, scale=1)
 
 
-cdef void scatter_into(ndarray target, Scatter job) noexcept:
+cdef int scatter_into(ndarray target, Scatter job) except -1:
+    cdef Py_ssize_t rows = job.blocks * job.selection.count
     job.target = PyArray_BYTES(target)
-    with nogil:
-        scatter.scatter_add(&job)
+    cdef void* python = release_gil_for_rows(rows, rows * job.width * job.kernels.itemsize)
+    cdef Status status = scatter.scatter_add(&job)
+    take_gil(python)
+    return raise_for(status)
 
 
 cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
     cdef ndarray target = new_zeros_if_free(
         shape, FLOAT32 if job.kernels.itemsize == 4 else FLOAT64
     )
-    cdef Py_ssize_t size = cnp.PyArray_NBYTES(target)
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(target), rows = job.blocks * job.selection.count
     job.target = PyArray_BYTES(target)
-    with nogil:
-        if size < FRESH_BYTES:
-            zeros.clear(job.target, size)
-        elif size // BYTES_PER_UPDATE <= job.blocks * job.selection.count:
-            zeros.touch_pages(job.target, size)
-        scatter.scatter_add(&job)
+    cdef void* python = release_gil_for_rows(rows, size + rows * job.width * job.kernels.itemsize)
+    if size < FRESH_BYTES:
+        zeros.clear(job.target, size)
+    elif size // BYTES_PER_UPDATE <= rows:
+        zeros.touch_pages(job.target, size)
+    cdef Status status = scatter.scatter_add(&job)
+    take_gil(python)
+    raise_for(status)
     return target
 
 
 cdef tuple unique_rows(const Selection* selection):
-    """The sorted rows that a selection names, and each entry's place among them."""
+    """The sorted rows that a private selection names, and each entry's place among them."""
     if selection.rows // MOST_ROWS_PER_INDEX > selection.count:
         return unique_by_sorting(row_numbers(selection))
     cdef ndarray bitmap = np.zeros((selection.rows + 63) // 64 * 2, INT64)
     cdef Marks* marks = <Marks*>PyArray_BYTES(bitmap)
-    cdef Py_ssize_t count
-    with nogil:
-        count = mark_rows(selection, marks)
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(bitmap)
+    cdef void* python = release_gil_for_rows(selection.count, size)
+    cdef Py_ssize_t count = mark_rows(selection, marks)
+    take_gil(python)
     cdef ndarray unique = new_vector(count, INT64), ranks = new_vector(selection.count, INT64)
     cdef int64_t* unique_data = int64_data(unique)
     cdef int64_t* rank_data = int64_data(ranks)
-    with nogil:
-        rank_rows(selection, marks, unique_data, rank_data)
+    python = release_gil_for_rows(selection.count, size)
+    rank_rows(selection, marks, unique_data, rank_data)
+    take_gil(python)
     return unique, ranks
 
 
@@ -296,10 +332,14 @@ cdef int read_shape(Shape* shape, value) except -1:
 cdef object gradient_of(grad, Lookup lookup, bint sparse):
     cdef ndarray updates = as_array(grad, "grad")
     updates = read_updates(as_type(updates, arithmetic_type(updates, "grad")), "grad", lookup)
+    if sparse or lookup.width * cnp.PyArray_ITEMSIZE(updates) > NARROW_ROW_BYTES:
+        lookup.make_private()
     cdef Scatter job = plain_scatter(lookup.selection, lookup.width, updates)
     job.blocks = lookup.blocks
     if not sparse:
-        return scatter_into_zeros(&lookup.table, job)
+        result = scatter_into_zeros(&lookup.table, job)
+        lookup.check()
+        return result
     rows, ranks = unique_rows(&lookup.selection)
     cdef Shape shape = lookup.table
     shape.dims[0] = len(rows)
@@ -326,6 +366,7 @@ def scatter_add(target, index, updates, axis, scale):
     cdef ndarray table = as_real_target(target, "target")
     cdef Lookup lookup = along_axis(index, table.shape, table.ndim, axis)
     check_apart(table, "target", lookup.given, "index")
+    lookup.make_private()
     cdef ndarray source = read_real(updates, "updates", table, "target")
     cdef Scatter job = plain_scatter(
         lookup.selection, lookup.width, read_updates(source, "updates", lookup)

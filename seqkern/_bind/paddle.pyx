@@ -85,7 +85,7 @@ def search_grnn(x, offsets, wi, wh):
     memset(arrays, 0, sizeof(arrays))
     arrays[<int>WEIGHT_IH], arrays[<int>WEIGHT_HH] = PyArray_BYTES(w), PyArray_BYTES(u)
     describe_gru(&bound.layer.cell, bound.layer.kernels, hidden, True, True)
-    order_gates(&bound.layer.cell, 1, 2, 0)
+    order_gates(&bound.layer.cell, reset=1, update=2, candidate=0)
     point_at_arrays(&bound.layer, arrays)
     return run_once(bound, rows, bounds.batch, None, None)
 
@@ -101,7 +101,7 @@ cdef BoundLayer paddle_layer(weight, bias, gate_activation, activation, origin_m
     cdef Cell* cell = &bound.layer.cell
     cdef Weights* weights = &bound.layer.weights
     describe_gru(cell, bound.layer.kernels, hidden, False, read_flag(origin_mode, "origin_mode"))
-    order_gates(cell, 1, 0, 2)
+    order_gates(cell, reset=1, update=0, candidate=2)
     bound.read_options(gate_activation, activation, None, True)
     if bias is not None:
         c = as_real(as_array(bias, "bias"), "bias", bound.kind)

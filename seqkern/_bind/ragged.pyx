@@ -5,7 +5,7 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 from numpy cimport PyArray_BYTES
 
 from seqkern._bind.arguments cimport (
@@ -18,9 +18,10 @@ from seqkern._bind.arguments cimport (
     int64_data,
     is_blank,
     is_plain,
-    read_integers,
     refuse_results,
+    release_gil_for,
     shape_of,
+    take_gil,
 )
 from seqkern._bind.results cimport (
     FRESH_BYTES,
@@ -41,7 +42,7 @@ from seqkern._engine.ragged.batch cimport (
     sort_longest_first,
     sum_lengths,
 )
-from seqkern._engine.ragged.layout cimport Rearrangement
+from seqkern._engine.ragged.layout cimport Mask, Rearrangement
 
 cnp.import_array()
 
@@ -54,10 +55,26 @@ cdef class Offsets:
     """Checked offsets. They are a private copy, so no later change can mislead a loop."""
 
 
+cdef ndarray as_counts(ndarray array, value, str name):
+    """Numbers of rows, from `value`. They may be whole floats, such as the sums of a mask."""
+    if not cnp.PyArray_ISFLOAT(array) or cnp.PyArray_SIZE(array) == 0:
+        return as_integers(array, name, ValueError)
+    # A bfloat16 tensor has become float32 by now.
+    dtype = getattr(value, "dtype", array.dtype)
+    exact = 2.0 ** (8 if "bfloat16" in str(dtype) else min(np.finfo(array.dtype).nmant + 1, 53))
+    array = array.astype(np.float64)
+    if (fractions := array != np.floor(array)).any():
+        raise TypeError(f"{name} must hold integers, but {entry(array, name, fractions.argmax())}")
+    if (rounded := abs(array) >= exact).any():
+        raise ValueError(f"{entry(array, name, rounded.argmax())} may have been rounded, since "
+                         f"{dtype} skips whole numbers past {exact:.0f}; count in integers")
+    return array.astype(INT64)
+
+
 cdef Offsets read_offsets(offsets, Py_ssize_t rows, str values_name):
     cdef Offsets result = Offsets.__new__(Offsets)
     result.given = as_array(offsets, "offsets", ValueError)
-    cdef ndarray given = as_integers(result.given, "offsets", ValueError)
+    cdef ndarray given = as_counts(result.given, offsets, "offsets")
     if given.ndim != 1 or given.shape[0] == 0:
         raise ValueError(f"offsets must have shape (sequences + 1,), not {shape_of(given)}")
     result.array = new_vector(given.shape[0], INT64)
@@ -91,13 +108,16 @@ cdef int shape_with_rows(Shape* shape, Py_ssize_t rows, ndarray like, int row_ax
 cdef inline Rearrangement rearrangement(
     Offsets offsets, ndarray source, int row_axis, ndarray target
 ) noexcept:
-    return Rearrangement(
-        offsets.batch, bytes_from(source, row_axis), PyArray_BYTES(source), PyArray_BYTES(target)
-    )
+    return Rearrangement(batch=offsets.batch, row_bytes=bytes_from(source, row_axis),
+                         source=PyArray_BYTES(source), target=PyArray_BYTES(target))
+
+
+cdef inline void* release_gil_to_fill(ndarray target, Py_ssize_t sequences) noexcept:
+    return release_gil_for(cnp.PyArray_NBYTES(target) / 16.0 + 4.0 * sequences)
 
 
 def offsets_from_lengths(lengths):
-    cdef ndarray given = read_integers(lengths, "lengths", ValueError)
+    cdef ndarray given = as_counts(as_array(lengths, "lengths", ValueError), lengths, "lengths")
     if given.ndim != 1:
         raise ValueError(f"lengths must have shape (sequences,), not {shape_of(given)}")
     cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
@@ -145,8 +165,9 @@ def sequence_reverse(x, offsets, out):
     check_apart(target, "out", given, "x")
     check_apart(target, "out", bounds.given, "offsets")
     cdef Rearrangement job = rearrangement(bounds, source, 1, target)
-    with nogil:
-        layout.reverse(&job)
+    cdef void* python = release_gil_to_fill(target, job.batch.sequences)
+    layout.reverse(&job)
+    take_gil(python)
     return target if out is None else out
 
 
@@ -183,17 +204,25 @@ def pad(values, offsets, fill):
     cdef ndarray target = new_zeros_if_free(&shape, source.descr)
     cdef bint zeroed = cnp.PyArray_NBYTES(target) >= FRESH_BYTES
     cdef Rearrangement job = rearrangement(bounds, source, 1, target)
-    with nogil:
-        layout.pad(&job, fill_data, fill_bytes, zeroed)
+    cdef void* python = release_gil_to_fill(target, job.batch.sequences)
+    layout.pad(&job, fill_data, fill_bytes, zeroed)
+    take_gil(python)
     return target
 
 
-def unpad(padded, lengths):
+def unpad(padded, lengths, mask):
+    if (lengths is None) == (mask is None):
+        raise TypeError("unpad needs either lengths or mask, and not both")
     cdef ndarray source = as_array(padded, "padded")
     if is_blank(source):
         source = source.reshape(0, 0)
     if source.ndim < 2:
         raise ValueError(f"padded must have shape (sequences, steps, ...), not {shape_of(source)}")
+    if mask is not None:
+        return keep_masked(source, read_mask(mask, source))
+    if getattr(lengths, "ndim", 1) == 2:
+        raise ValueError(f"lengths must have shape (sequences,), not {tuple(lengths.shape)}; "
+                         "pass a mask as mask=")
     offsets = offsets_from_lengths(lengths)
     cdef Offsets bounds = read_offsets(offsets, offsets[len(offsets) - 1], "values")
     cdef Py_ssize_t width = source.shape[1]
@@ -209,9 +238,63 @@ def unpad(padded, lengths):
     shape_with_rows(&shape, bounds.batch.rows, source, 2)
     cdef ndarray target = new_array(&shape, source.descr)
     cdef Rearrangement job = rearrangement(bounds, source, 2, target)
-    with nogil:
-        layout.unpad(&job, width)
+    cdef void* python = release_gil_to_fill(target, job.batch.sequences)
+    layout.unpad(&job, width)
+    take_gil(python)
     return target, offsets
+
+
+cdef ndarray read_mask(mask, ndarray padded):
+    """A private, contiguous copy whose bytes are 0 and 1."""
+    cdef ndarray given = as_array(mask, "mask")
+    if is_blank(given) and padded.shape[0] == 0:
+        given = given.reshape(0, padded.shape[1])
+    if not (given.ndim == 2 and cnp.PyArray_CompareLists(given.shape, padded.shape, 2)):
+        raise ValueError(f"mask must have shape {shape_of(padded)[:2]}, the sequences and steps of "
+                         f"padded, not {shape_of(given)}")
+    if cnp.PyArray_ISBOOL(given):  # through bytes, since a view can hold a True that is not 1
+        return given.view(np.uint8).astype(np.bool_, "C")
+    if not cnp.PyArray_ISNUMBER(given) or cnp.PyArray_ISCOMPLEX(given):
+        raise TypeError(f"mask must hold booleans or real numbers, not {given.dtype}")
+    cdef ndarray keep = given.astype(np.bool_, "C")
+    if np.count_nonzero(keep) != np.count_nonzero(given == 1):
+        raise ValueError("mask must be 1 on the rows to keep and 0 on padding, "
+                         f"but {entry(given, 'mask', np.argmax(keep != given))}")
+    return keep
+
+
+cdef tuple keep_masked(ndarray padded, ndarray keep):
+    cdef ndarray source = as_plain(padded), offsets = new_vector(keep.shape[0] + 1, INT64)
+    cdef Mask mask = Mask(
+        keep=<const uint8_t*>PyArray_BYTES(keep), sequences=keep.shape[0], steps=keep.shape[1]
+    )
+    cdef void* python = release_gil_to_fill(keep, mask.sequences)
+    cdef Py_ssize_t runs = layout.count_runs(&mask)
+    take_gil(python)
+    cdef ndarray starts = new_vector(runs, INT64), bounds = new_vector(runs + 1, INT64)
+    cdef const char** start_data = <const char**>PyArray_BYTES(starts)
+    cdef const char* source_data = PyArray_BYTES(source)
+    cdef int64_t* bound_data = int64_data(bounds)
+    cdef int64_t* offset_data = int64_data(offsets)
+    cdef Py_ssize_t row_bytes = bytes_from(source, 2)
+    python = release_gil_to_fill(keep, runs)
+    layout.find_runs(&mask, source_data, row_bytes, start_data, bound_data, offset_data)
+    take_gil(python)
+    return join_pieces(start_data, ragged_batch(bound_data, runs, 0), source, 2), offsets
+
+
+cdef ndarray join_pieces(const char** starts, Batch pieces, ndarray like, int row_axis):
+    cdef Shape shape
+    shape_with_rows(&shape, pieces.rows, like, row_axis)
+    cdef Rearrangement job = Rearrangement(
+        batch=pieces, row_bytes=bytes_from(like, row_axis), source=NULL, target=NULL
+    )
+    cdef ndarray values = new_array(&shape, like.descr)
+    job.target = PyArray_BYTES(values)
+    cdef void* python = release_gil_to_fill(values, pieces.sequences)
+    layout.concatenate(&job, starts)
+    take_gil(python)
+    return values
 
 
 def transpose_batch(values, str name, offsets, bint to_time_major):
@@ -229,10 +312,11 @@ def transpose_batch(values, str name, offsets, bint to_time_major):
     cdef int64_t* order_data = int64_data(order)
     cdef int64_t* spare_data = int64_data(spare)
     cdef int64_t* step_data = int64_data(steps)
-    with nogil:
-        sort_longest_first(&job.batch, order_data, spare_data)
-        layout.find_steps(&job.batch, order_data, step_data)
-        layout.transpose(&job, order_data, step_data, to_time_major)
+    cdef void* python = release_gil_to_fill(target, job.batch.sequences + job.batch.longest)
+    sort_longest_first(&job.batch, order_data, spare_data)
+    layout.find_steps(&job.batch, order_data, step_data)
+    layout.transpose(&job, order_data, step_data, to_time_major)
+    take_gil(python)
     return target, steps, order
 
 
@@ -272,7 +356,7 @@ cdef tuple join_alike(list sequences):
     cdef const char** start_data = <const char**>PyArray_BYTES(starts)
     cdef int64_t* bounds = int64_data(offsets)
     cdef Py_ssize_t i
-    # Rows of no bytes could add up past 64 bits.
+    # Arrays with rows of no bytes can be so long that the sum of their lengths overflows.
     if not (first.ndim and cnp.PyArray_ISNUMBER(first) and bytes_from(first, 1)):
         return None
     bounds[0] = 0
@@ -284,15 +368,20 @@ cdef tuple join_alike(list sequences):
                 and same_row_shape(part, first)):
             return None
         start_data[i], bounds[i + 1] = PyArray_BYTES(part), bounds[i] + part.shape[0]
-    cdef Batch batch = ragged_batch(bounds, len(sequences), 0)
-    cdef Shape shape
-    shape_with_rows(&shape, batch.rows, first, 1)
-    cdef Rearrangement job = Rearrangement(batch, bytes_from(first, 1), NULL, NULL)
-    cdef ndarray values = new_array(&shape, first.descr)
-    job.target = PyArray_BYTES(values)
-    with nogil:
-        layout.concatenate(&job, start_data)
-    return values, offsets
+    return join_pieces(start_data, ragged_batch(bounds, len(sequences), 0), first, 1), offsets
+
+
+cdef object unboxed(sequence):
+    """Data frames give nested lists as arrays of objects, and Arrow as scalars. Make them lists."""
+    if type(sequence).__module__.startswith("pyarrow") and hasattr(sequence, "as_py"):
+        values = getattr(sequence, "values", None)
+        return sequence.as_py() if values is None else unboxed(values.to_numpy(False))
+    if type(sequence).__module__.startswith(("pandas", "polars")):
+        sequence = np.asarray(sequence)
+    if cnp.PyArray_CheckExact(sequence) and sequence.dtype == object and sequence.ndim == 1:
+        if all([isinstance(row, (np.ndarray, list)) for row in sequence]):
+            return [unboxed(row) for row in sequence]
+    return sequence
 
 
 cdef tuple join_any(list sequences, str name):
@@ -304,8 +393,11 @@ cdef tuple join_any(list sequences, str name):
         if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence) and (
             cnp.PyArray_NDIM(sequence)
         ):
-            part = <ndarray>sequence
+            part = as_array(sequence, name)
+        elif sequence is None:
+            raise TypeError(f"{name}[{i}] is None; drop it, or put [] for an empty sequence")
         else:
+            sequence = unboxed(sequence)
             part = as_rows(sequence, f"{name}[{i}]")
         int64_data(lengths)[i] = part.shape[0]
         if is_blank(part):

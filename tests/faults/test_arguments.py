@@ -76,13 +76,15 @@ def test_any_shape_matches_the_reference_or_is_refused(family, rng):
 
 def spoiled(rng, name, array):
     """Values that are wrong whatever the other arguments, each with its documented error."""
-    yield array.astype(object), TypeError
+    if array.size or name not in COPIED:  # pandas gives an empty sequence as such an array
+        yield array.astype(object), TypeError
     yield np.ma.masked_array(array), TypeError
     if name not in COPIED:
         yield array.astype(np.complex64), TypeError
         yield array.astype("U3"), TypeError
     if name in INDICES | BOUNDS:
-        yield array.astype(np.float32), TypeError
+        if name in INDICES or array.size:  # lengths and offsets may be whole floats
+            yield array.astype(np.float32) + (name in BOUNDS) / 2, TypeError
         yield array.astype(bool), TypeError
     if name in (INDICES | BOUNDS) - {"table"} and array.size:
         too_large = [] if name == "lengths" else [1000, 2**31, 2**32, 2**63 - 1]

@@ -57,6 +57,11 @@ OTHERS += [(pa.map_(pa.int8(), pa.int8()), [(1, 1)]), (pa.dictionary("int8", "st
 list_kinds = st.sampled_from([pa.list_, pa.large_list, pa.list_view, pa.large_list_view, 0, 2])
 
 
+def is_uneven(rows):
+    lists = [row for row in rows if isinstance(row, list)]
+    return len(set(map(len, lists))) > 1 or (bool(lists) and is_uneven(sum(lists, [])))  # noqa: RUF017
+
+
 def has_null(value):
     return value is None or (isinstance(value, list) and any(map(has_null, value)))
 
@@ -84,17 +89,19 @@ def test_any_column_gives_its_lists_or_is_refused(rng, entry, kinds, null_rate):
     items, (first, cut, stop) = [draw(kinds) for _ in range(9)], np.sort(rng.integers(0, 10, 3))
     whole, items = pa.array(items, column_type), items[first:stop]
     for column in (whole[first:stop], pa.chunked_array([whole[first:cut], whole[cut:stop]])):
-        if entry in OTHERS or not kinds or any(map(callable, kinds[1:])):
-            with pytest.raises(TypeError, match=r"^array (must|has type)"):
+        if entry in OTHERS or not kinds:
+            with pytest.raises((TypeError, ValueError), match=r"^array"):
                 sk.from_arrow(column)
-        elif has_null(items):
-            with pytest.raises(ValueError, match=r"array\[\d+\] .* null") as caught:
+        elif has_null(items) or is_uneven([row for item in items for row in item]):
+            with pytest.raises(ValueError, match=r"array\[\d+\] .*(null|width)") as caught:
                 sk.from_arrow(column)
             index, *row = map(int, re.findall(r"\d+", str(caught.value)))
-            assert has_null(items[index][row[0]]) if row else items[index] is None
+            if "null" in str(caught.value):
+                assert has_null(items[index][row[0]]) if row else items[index] is None
         else:
             batch = sk.from_arrow(column)
-            assert (lists_of(batch), batch.values.shape[1:]) == (items, tuple(kinds[1:]))
+            assert lists_of(batch) == items
+            assert any(map(callable, kinds[1:])) or batch.values.shape[1:] == tuple(kinds[1:])
 
 
 @pytest.mark.parametrize("kind", [pa.ListArray, pa.LargeListArray])
@@ -136,12 +143,50 @@ def test_nulls_are_refused_unless_sliced_away(last, message):
         (pa.array([1, 2]), "not of int64"),
         (pa.table({"ids": LISTS}), "one column.*ids"),
         (pa.array([["007"]]), "numbers, not string"),
-        (pa.array([[[1.0], [2.0]]]), "may differ in width"),
     ],
 )
 def test_other_types_are_refused(column, message):
     with pytest.raises(TypeError, match=message):
         sk.from_arrow(column)
+
+
+def test_rows_of_different_widths_are_named():
+    column = pa.array([[[1.0, 2.0]], [], [[3.0, 4.0], [5.0]]])
+    with pytest.raises(ValueError, match=r"array\[2\] has a list of width 1 .* 2 in row 1"):
+        sk.from_arrow(column)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_tensors_as_rows_and_as_sequences(rng, order):
+    values = rng.random((5, 2, 3, 4))
+    permutation = [axis - 1 for axis in order[1:]]
+    kind = pa.fixed_shape_tensor(pa.float64(), [2, 3, 4], permutation=permutation)
+    storage = pa.FixedSizeListArray.from_arrays(values.ravel(), 24)
+    tensors = pa.ExtensionArray.from_storage(kind, storage)
+    values = values.transpose(order)  # Arrow's logical axis i is physical axis permutation[i]
+    lists = pa.ListArray.from_arrays([0, 1, 3, 5], tensors)
+    for column in (lists[1:], pa.chunked_array([lists[1:2], lists[2:]])):
+        assert lists_of(sk.from_arrow(column)) == [values[1:3].tolist(), values[3:].tolist()]
+    for column in (tensors[1:], pa.chunked_array([tensors[1:2], tensors[2:]])):
+        assert lists_of(sk.from_arrow(column)) == values[1:].tolist()
+
+
+@pytest.mark.parametrize("lists", [LISTS, [[[1.0, 2.0], [3.0, 4.0]], [], [[5.0, 6.0]]]])
+def test_columns_of_data_frames(lists, tmp_path):
+    pd, pl, ak = map(optional, ["pandas", "polars", "awkward"])
+    pd.DataFrame({"x": lists}).to_parquet(file := tmp_path / "frame.parquet")
+    for column in (
+        pd.Series(lists),
+        pd.read_parquet(file)["x"],
+        pd.read_parquet(file, dtype_backend="pyarrow")["x"],
+        pl.read_parquet(file)["x"],
+        pa.array(lists),
+        pa.chunked_array([lists]),
+    ):
+        assert lists_of(sk.from_arrow(column)) == lists_of(sk.concat(column)) == lists
+    assert lists_of(sk.from_arrow(ak.to_arrow(ak.Array(lists)))) == lists
+    with pytest.raises(TypeError, match=r"sequences\[1\] is None"):
+        sk.concat(pd.Series([[1], None]))
 
 
 def test_awkward_recipe():

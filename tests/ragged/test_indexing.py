@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from support import assert_close, assert_same, disguises, floats, golden, seeds
+from support import assert_close, assert_same, disguises, floats, golden, seeds, team_of
 
 shapes = st.lists(st.sampled_from([0, 1, 2, 3, 4, 8, 16, 19]), min_size=1, max_size=4).map(tuple)
 index_types = st.sampled_from(["i4", "i8", "i1", ">i4"])
@@ -83,11 +83,70 @@ def test_threads_keep_the_order_of_sums(rng, threads, shape, axis):
     grad = sk.gather(x, index, axis)
     assert_same(grad, x.take(index, axis))
     grad += rng.standard_normal(grad.shape, np.float32)
-    dense = add_at(shape, (slice(None),) * axis + (index,), grad)
-    assert_same(sk.gather_grad(grad, index, shape, axis), dense)
+    dense = sk.gather_grad(grad, index, shape, axis)
+    in_order = add_at(shape, (slice(None),) * axis + (index,), grad)
+    uncrowded = np.flatnonzero(np.bincount(index % shape[axis]) < 500)
+    assert_same(dense.take(uncrowded, axis), in_order.take(uncrowded, axis))
+    assert_close(dense, in_order, 1e-4)
     if axis == 0:
         rows, values = sk.gather_grad(grad, index, shape, sparse=True)
         assert_same(values, dense[rows])
+
+
+@pytest.mark.parametrize("order", ["random", "sorted", "periodic"])
+@pytest.mark.parametrize(("shape", "axis"), [((70_000,), 0), ((5000, 3), 0), ((2, 4097), 1)])
+def test_a_million_float32_updates_do_not_drift(rng, order, shape, axis):
+    index = rng.choice([0, 7, 2048, 4096, 9], 10**6, p=[0.8, 0.1, 0.05, 0.049, 0.001])
+    index = {"random": index, "sorted": np.sort(index), "periodic": np.resize(index, 1024)}[order]
+    index = np.resize(index, 10**6)
+    grad = np.full(np.empty(shape).take(index, axis).shape, 1e-6, np.float32)
+    sums = np.bincount(index, minlength=shape[axis]) * float(grad.flat[0])
+    expected = np.broadcast_to(sums[:, None] if len(shape) > axis + 1 else sums, shape)
+    dense = sk.gather_grad(grad, index, shape, axis)
+    np.testing.assert_allclose(dense, expected, rtol=1e-4)
+    if axis == 0:
+        assert_same(sk.gather_nd_grad(grad, index[:, None], shape), dense)
+        rows, values = sk.gather_grad(grad, index, shape, sparse=True)
+        assert_same(values, dense[rows])
+    # Each of these updates is too small to change the target alone.
+    target = np.full(shape, 100, np.float32)
+    sk.scatter_add(target, index, grad, axis, scale=-2)
+    np.testing.assert_allclose(target.take(0, axis), 100 - 2 * sums[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_crowded_rows_have_the_same_bits_on_any_team(rng, threads):
+    index = rng.zipf(1.3, 100_000) % 3000
+    grad = rng.standard_normal((len(index), 40), np.float32)
+    sk.set_num_threads(1)
+    alone = sk.gather_grad(grad, index, (3000, 40))
+    assert_close(alone, add_at((3000, 40), index, grad.astype(float)), 1e-5)
+    with team_of(threads):
+        assert_same(sk.gather_grad(grad, index, (3000, 40)), alone)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_advice_for_a_matrix_of_indices(rng, axis):
+    x, index = rng.random((3, 3)), np.array([[0, 2], [1, 1]])
+    assert_same(
+        sk.gather(x, index.ravel(), axis).reshape(x.take(index, axis).shape), x.take(index, axis)
+    )
+
+
+@pytest.mark.parametrize("width", [0, 1, 40])
+@pytest.mark.parametrize("place", [0, 1023, 1024, 99_999])
+def test_a_bad_index_is_found_anywhere(width, place):
+    x, index, grad = np.ones((5, width)), np.full(100_000, -5), np.ones((100_000, width))
+    index[place] = 5
+    pairs = np.stack([index * 0, index], 1).astype(np.int32)  # its row number is in range
+    for call in (
+        lambda: sk.gather(x, index),
+        lambda: sk.gather_grad(grad, index, x.shape),
+        lambda: sk.gather_nd(np.stack([x] * 2), pairs),
+        lambda: sk.gather_nd_grad(grad, pairs, (2, *x.shape)),
+    ):
+        with pytest.raises(IndexError, match=rf"index\[{place}(, 1)?\] = 5"):
+            call()
 
 
 @pytest.mark.parametrize("count", [2, 40])
@@ -187,7 +246,7 @@ def test_empty_lists():
         (np.array([0, 2**32 - 1], "u4"), 0, IndexError, "4294967295"),
         ([0.0, 1.0], 0, TypeError, "index must hold integers"),
         ([True, False], 0, TypeError, "not bool"),
-        ([[0, 1]], 0, ValueError, r"gather_nd\(x, index\[..., None\]\)"),
+        ([[0, 1]], 0, ValueError, r"index\.ravel\(\), and reshape"),
         (1, 0, ValueError, "index must have shape"),
         ([0, 1], 2, np.exceptions.AxisError, "axis 2"),
         ([0, 1], 0.0, TypeError, "axis must be an integer"),

@@ -172,7 +172,7 @@ def test_pad_refuses_a_fill_that_would_change(dtype, fill):
         ([0, 5], ValueError, r"= 4, but offsets\[1\] = 5"),
         ([0, 3], ValueError, r"= 4, but offsets\[1\] = 3"),
         (np.array([0, 2**64 - 1], "u8"), ValueError, "too large"),
-        ([0.0, 4.0], TypeError, "offsets must hold integers, not float64"),
+        ([0, 1.5, 3], TypeError, r"offsets must hold integers, but offsets\[1\] = 1.5"),
         ([False, True], TypeError, "not bool"),
         (np.ma.array([0, 4]), TypeError, "masked"),
     ],

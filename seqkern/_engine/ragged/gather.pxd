@@ -1,7 +1,8 @@
 from seqkern._engine.ragged.indices cimport Selection
 
 # target[block, k] = source[block, selection[k]], for rows of `width` items. The target is
-# contiguous and not empty; the source's strides count bytes.
+# contiguous and not empty; the source's strides count bytes. After a failure of the selection, the
+# target is incomplete.
 cdef struct Gather:
     Selection selection
     Py_ssize_t blocks

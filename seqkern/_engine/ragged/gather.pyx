@@ -46,14 +46,17 @@ cdef void gather_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _threa
     cdef Py_ssize_t per_block = job.selection.count, entry = first % per_block, count
     cdef const char* block = job.source + first // per_block * job.block_stride
     cdef int64_t buffer[ROW_BUFFER]
+    cdef const int64_t* rows
     # When most lines of a small block are wanted, it is quicker to fetch the next one in order.
     cdef bint dense = job.blocks > 1 and 0 < job.block_stride < per_block * CACHE_LINE
     while first < stop:
         count = min(<Py_ssize_t>ROW_BUFFER, per_block - entry, stop - first)
         if dense and entry == 0:
             prefetch_row(block + job.block_stride, job.block_stride)
-        take_from_block(job, job.target + first * job.width * job.itemsize, block,
-                        resolve(&job.selection, entry, count, buffer), count)
+        rows = resolve(&job.selection, entry, count, buffer)
+        if not rows:
+            return
+        take_from_block(job, job.target + first * job.width * job.itemsize, block, rows, count)
         first, entry = first + count, entry + count
         if entry == per_block:
             block, entry = block + job.block_stride, 0
@@ -67,7 +70,7 @@ cdef void gather_down_blocks(
     cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count, run, k
     cdef int64_t buffer[SHORT_RUN]
     cdef const int64_t* rows = resolve(&job.selection, 0, count, buffer)
-    while first < stop:
+    while rows and first < stop:
         run = min(<Py_ssize_t>BLOCK_RUN, stop - first)
         for k in range(count):
             copy_rows(job.target + (first * count + k) * size, count * size,
@@ -78,7 +81,7 @@ cdef void gather_down_blocks(
 
 cdef void gather_rows(const Gather* job) noexcept nogil:
     cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count
-    # A row costs at least its index, and a cold one a wait for a line or two.
+    # In bytes of plain copying: a row's own, and its index or the wait for a cold line.
     cdef Py_ssize_t cost = size + (CACHE_LINE if is_cold(job) else 8)
     if count < SHORT_RUN and 2 * count < job.blocks and size < CACHE_LINE and has_whole_rows(job):
         run_copy(gather_down_blocks, <void*>job, job.blocks, count * cost)

@@ -7,14 +7,17 @@ cdef struct Indices:
     const void* data
     bint wide
 
-# `count` checked rows of a table, each named by `depth` indices into axes of the given sizes.
+# `count` rows of a table, each named by `depth` indices into axes of the given sizes.
 cdef struct Selection:
     Indices indices
     Py_ssize_t count
     Py_ssize_t depth
     const Py_ssize_t* sizes
     Py_ssize_t rows  # the product of the sizes
-    bint negative  # whether any index counts from the end
+    # NULL for private int64 row numbers that are in range. Otherwise the indices are the caller's,
+    # which another thread may refill, so resolve() checks each as it copies it, and counts here.
+    int64_t* failures
+    const Kernels* kernels  # for that check
 
 cdef enum:
     # Rows resolved at a time: the buffer stays in the first cache, yet prefetching gets going.
@@ -31,6 +34,12 @@ cdef Py_ssize_t first_outside(
 cdef const int64_t* resolve(
     const Selection* selection, Py_ssize_t first, Py_ssize_t count, int64_t* buffer
 ) noexcept nogil
-cdef Py_ssize_t first_unresolvable(
-    const Kernels* kernels, const Selection* selection
-) noexcept nogil
+cdef void resolve_all(const Selection* selection, int64_t* rows) noexcept nogil
+cdef Py_ssize_t first_unresolvable(const Selection* selection) noexcept nogil
+
+
+cdef inline int64_t row_at(const Selection* selection, Py_ssize_t entry) noexcept nogil:
+    """For sampling: an index that is out of range gives row 0."""
+    cdef int64_t buffer
+    cdef const int64_t* row = resolve(selection, entry, 1, &buffer)
+    return row[0] if row else 0

@@ -1,6 +1,7 @@
 """Checks index arrays, and turns them into row numbers."""
 
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 from seqkern._base.platform cimport shared_add
 from seqkern._engine.ragged.rows cimport run_copy
@@ -28,7 +29,7 @@ cdef Py_ssize_t first_outside(
     const Kernels* kernels, Indices indices, Py_ssize_t count, int64_t low, int64_t stop
 ) noexcept nogil:
     """The position of the first index outside [low, stop), or -1."""
-    cdef Check job = Check(kernels, indices, low, stop, 0)
+    cdef Check job = Check(kernels=kernels, indices=indices, low=low, stop=stop, suspects=0)
     cdef Py_ssize_t i
     run_copy(check_part, &job, count, 2)  # reading an index takes as long as copying 2 bytes
     if job.suspects:
@@ -38,56 +39,103 @@ cdef Py_ssize_t first_outside(
     return -1
 
 
+cdef inline int64_t from_start(int64_t index, int64_t size) noexcept nogil:
+    """A negative index counts from the end."""
+    return index + (size & -<int64_t>(<uint64_t>index >> 63))
+
+
 cdef inline void flatten(
-    const integer* index, Selection s, Py_ssize_t depth, Py_ssize_t count, int64_t* rows
+    const integer* index, const Py_ssize_t* sizes, Py_ssize_t depth, Py_ssize_t count, int64_t* rows
 ) noexcept nogil:
+    """Row numbers, of which one with an index out of range is negative."""
     cdef Py_ssize_t i, axis
-    cdef int64_t row, value
+    cdef uint64_t row, value, outside
     for i in range(count):
-        row = 0
+        row = outside = 0
         for axis in range(depth):
-            value = index[i * depth + axis]
-            if s.negative:
-                value += s.sizes[axis] & -<int64_t>(<uint64_t>value >> 63)
-            row = row * s.sizes[axis] + value
-        rows[i] = row
+            value = from_start(index[i * depth + axis], sizes[axis])
+            outside |= value | sizes[axis] - 1 - value  # the sign bit of either
+            row = row * sizes[axis] + value
+        rows[i] = row | outside & 1ULL << 63
 
 
-cdef inline void flatten_any_depth(
-    const integer* index, Selection s, Py_ssize_t count, int64_t* rows
+cdef inline bint in_range(const Selection* s, const int64_t* rows, Py_ssize_t count) noexcept nogil:
+    return not s.kernels.rows.maybe_outside(rows, True, count, 0, s.rows)
+
+
+cdef inline bint copy_checked(
+    const integer* index, const Selection* s, Py_ssize_t count, int64_t* rows
 ) noexcept nogil:
+    """The check reads the copy, which nothing else can change."""
+    cdef Py_ssize_t sizes[3]
+    cdef Py_ssize_t i, size = s.rows
     if s.depth == 1:
-        flatten(index, s, 1, count, rows)
-    elif s.depth == 2:
-        flatten(index, s, 2, count, rows)
+        if integer is int64_t:
+            memcpy(rows, index, count * sizeof(int64_t))
+        else:
+            for i in range(count):
+                rows[i] = index[i]
+        if in_range(s, rows, count):
+            return True
+        for i in range(count):
+            rows[i] = from_start(rows[i], size)
+    elif s.depth == 2:  # constant depths unroll, with the sizes in registers
+        sizes[0], sizes[1] = s.sizes[0], s.sizes[1]
+        flatten(index, sizes, 2, count, rows)
+    elif s.depth == 3:
+        sizes[0], sizes[1], sizes[2] = s.sizes[0], s.sizes[1], s.sizes[2]
+        flatten(index, sizes, 3, count, rows)
     else:
-        flatten(index, s, s.depth, count, rows)
+        flatten(index, s.sizes, s.depth, count, rows)
+    return in_range(s, rows, count)
 
 
 cdef const int64_t* resolve(
     const Selection* selection, Py_ssize_t first, Py_ssize_t count, int64_t* buffer
 ) noexcept nogil:
-    """Row numbers for `count` entries: the caller's own if they are that already, else `buffer`."""
-    cdef Selection s = selection[0]
-    if not s.indices.wide:
-        flatten_any_depth(<const int32_t*>s.indices.data + first * s.depth, s, count, buffer)
-    elif s.negative or s.depth != 1:
-        flatten_any_depth(<const int64_t*>s.indices.data + first * s.depth, s, count, buffer)
+    """Row numbers for `count` entries, perhaps in `buffer`. NULL if an index is out of range."""
+    cdef const void* data = selection.indices.data
+    cdef Py_ssize_t start = first * selection.depth
+    cdef bint valid
+    if not selection.failures:
+        return <const int64_t*>data + first
+    if selection.indices.wide:
+        valid = copy_checked(<const int64_t*>data + start, selection, count, buffer)
     else:
-        return <const int64_t*>s.indices.data + first
-    return buffer
+        valid = copy_checked(<const int32_t*>data + start, selection, count, buffer)
+    if valid:
+        return buffer
+    shared_add(selection.failures, 1)
+    return NULL
 
 
-cdef Py_ssize_t first_unresolvable(
-    const Kernels* kernels, const Selection* selection
-) noexcept nogil:
+cdef struct Resolution:
+    const Selection* selection
+    int64_t* rows
+
+
+cdef void resolve_part(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    cdef Resolution* job = <Resolution*>task
+    cdef Py_ssize_t count
+    cdef const int64_t* rows
+    while first < stop:
+        count = min(<Py_ssize_t>ROW_BUFFER, stop - first)
+        rows = resolve(job.selection, first, count, job.rows + first)
+        if rows and rows != job.rows + first:
+            memcpy(job.rows + first, rows, count * sizeof(int64_t))
+        first += count
+
+
+cdef void resolve_all(const Selection* selection, int64_t* rows) noexcept nogil:
+    cdef Resolution job = Resolution(selection=selection, rows=rows)
+    run_copy(resolve_part, &job, selection.count, sizeof(int64_t))
+
+
+cdef Py_ssize_t first_unresolvable(const Selection* selection) noexcept nogil:
     """The position of the first index outside [-size, size) for its axis, or -1."""
-    cdef Selection s = selection[0]
-    cdef Py_ssize_t i, axis
-    if s.depth == 1:
-        return first_outside(kernels, s.indices, s.count, -s.sizes[0], s.sizes[0])
-    for i in range(s.count):
-        for axis in range(s.depth):
-            if not -s.sizes[axis] <= index_at(s.indices, i * s.depth + axis) < s.sizes[axis]:
-                return i * s.depth + axis
+    cdef Py_ssize_t i, size
+    for i in range(selection.count * selection.depth):
+        size = selection.sizes[i % selection.depth]
+        if not -size <= index_at(selection.indices, i) < size:
+            return i
     return -1

@@ -1,7 +1,7 @@
 """Reversal, joining, padding and the time-major layout."""
 
 from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memchr, memcpy, memset
 
 from seqkern._base.arena cimport CACHE_LINE
 from seqkern._base.platform cimport prefetch
@@ -12,7 +12,8 @@ from seqkern._engine.ragged.rows cimport LONG_ROW, copy_row, put_rows, run_copy,
 cdef enum:
     # Scalars reversed at once. Most sequences fit, so the loop's end is seldom mispredicted.
     BURST = 32
-    # The hardware cannot guess a zigzag of short rows, so fetch this far ahead.
+    # Bytes to fetch ahead. Reversal reads each sequence backwards and then jumps forwards, which
+    # the hardware's prefetcher cannot follow.
     LOOKAHEAD = 4096
     # Sequences to transpose together: a line of each must stay in the first cache between steps.
     GROUP = 256
@@ -20,13 +21,19 @@ cdef enum:
     # With fewer sequences than this at a step, it is quicker to follow each along its rows.
     THIN_STEP = 8
 
-cdef struct Job:
+cdef struct Padding:
     Rearrangement copy
-    Py_ssize_t width
     const char* fill
     Py_ssize_t fill_bytes
     bint zeroed
-    const char** sequences
+
+cdef struct Joining:
+    Rearrangement copy
+    const char** starts  # of each sequence, or NULL if they lie `steps` rows apart in the source
+    Py_ssize_t steps
+
+cdef struct Transposition:
+    Rearrangement copy
     const int64_t* order
     const int64_t* step_offsets
     bint to_time_major
@@ -105,13 +112,13 @@ cdef void reverse(const Rearrangement* job) noexcept nogil:
 
 
 cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    cdef Job* job = <Job*>task
+    cdef Padding* job = <Padding*>task
     cdef const Batch* batch = &job.copy.batch
-    cdef Py_ssize_t size = job.copy.row_bytes, sequence = first // job.width
-    cdef Py_ssize_t step = first % job.width, count, kept, missing
+    cdef Py_ssize_t size = job.copy.row_bytes, sequence = first // batch.longest
+    cdef Py_ssize_t step = first % batch.longest, count, kept, missing
     cdef char* target
     while first < stop:
-        count = min(job.width - step, stop - first)
+        count = min(batch.longest - step, stop - first)
         kept = max(0, min(count, length_of(batch, sequence) - step))
         target = job.copy.target + first * size
         copy_row(target, job.copy.source + (batch.offsets[sequence] + step) * size, kept * size)
@@ -129,20 +136,18 @@ cdef void pad(
     const Rearrangement* copy, const char* fill, Py_ssize_t fill_bytes, bint zeroed
 ) noexcept nogil:
     """`fill` holds whole items to repeat, or is NULL for zeros, which a `zeroed` target has."""
-    cdef Job job
-    job.zeroed = zeroed
-    job.copy, job.width, job.fill, job.fill_bytes = copy[0], copy.batch.longest, fill, fill_bytes
-    run_copy(pad_rows, &job, copy.batch.sequences * job.width, copy.row_bytes)
+    cdef Padding job = Padding(copy=copy[0], fill=fill, fill_bytes=fill_bytes, zeroed=zeroed)
+    run_copy(pad_rows, &job, copy.batch.sequences * copy.batch.longest, copy.row_bytes)
 
 
-cdef inline const char* sequence_start(const Job* job, Py_ssize_t sequence) noexcept nogil:
-    if job.sequences:
-        return job.sequences[sequence]
-    return job.copy.source + sequence * job.width * job.copy.row_bytes
+cdef inline const char* sequence_start(const Joining* job, Py_ssize_t sequence) noexcept nogil:
+    if job.starts:
+        return job.starts[sequence]
+    return job.copy.source + sequence * job.steps * job.copy.row_bytes
 
 
 cdef void join_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) noexcept nogil:
-    cdef Job* job = <Job*>task
+    cdef Joining* job = <Joining*>task
     cdef const Batch* batch = &job.copy.batch
     cdef Py_ssize_t size = job.copy.row_bytes, sequence = sequence_at(batch, row), end
     while row < stop:
@@ -155,17 +160,56 @@ cdef void join_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) no
         row, sequence = end, sequence + 1
 
 
-cdef void unpad(const Rearrangement* copy, Py_ssize_t width) noexcept nogil:
-    cdef Job job
-    job.copy, job.width, job.sequences = copy[0], width, NULL
+cdef void unpad(const Rearrangement* copy, Py_ssize_t steps) noexcept nogil:
+    cdef Joining job = Joining(copy=copy[0], starts=NULL, steps=steps)
     run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
 
 
 cdef void concatenate(const Rearrangement* copy, const char** sequences) noexcept nogil:
     """Like unpad, from sequences that each lie in a place of their own."""
-    cdef Job job
-    job.copy, job.sequences = copy[0], sequences
+    cdef Joining job = Joining(copy=copy[0], starts=sequences, steps=0)
     run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
+
+
+cdef Py_ssize_t count_runs(const Mask* mask) noexcept nogil:
+    cdef const uint8_t* line
+    cdef Py_ssize_t runs = 0, steps = mask.steps, sequence, step
+    for sequence in range(mask.sequences if steps else 0):
+        line = mask.keep + sequence * steps
+        runs += line[0]
+        for step in range(1, steps):
+            runs += line[step] > line[step - 1]
+    return runs
+
+
+cdef inline Py_ssize_t find_byte(
+    const uint8_t* line, int byte, Py_ssize_t step, Py_ssize_t steps
+) noexcept nogil:
+    """Its first place from `step` on, or else `steps`."""
+    if step == steps or line[step] == byte:
+        return step
+    cdef const uint8_t* found = <const uint8_t*>memchr(line + step, byte, steps - step)
+    return found - line if found else steps
+
+
+cdef void find_runs(
+    const Mask* mask, const char* padded, Py_ssize_t row_bytes, const char** run_starts,
+    int64_t* run_offsets, int64_t* offsets,
+) noexcept nogil:
+    """Describe the runs as sequences for concatenate(), and find the true sequences' offsets."""
+    cdef const uint8_t* line
+    cdef Py_ssize_t run = 0, sequence, first, stop
+    offsets[0] = run_offsets[0] = 0
+    for sequence in range(mask.sequences):
+        line = mask.keep + sequence * mask.steps
+        first = find_byte(line, 1, 0, mask.steps)
+        while first < mask.steps:
+            stop = find_byte(line, 0, first + 1, mask.steps)
+            run_starts[run] = padded + (sequence * mask.steps + first) * row_bytes
+            run_offsets[run + 1] = run_offsets[run] + stop - first
+            run += 1
+            first = find_byte(line, 1, stop, mask.steps)
+        offsets[sequence + 1] = run_offsets[run]
 
 
 cdef void find_steps(
@@ -181,7 +225,7 @@ cdef void find_steps(
 
 
 cdef inline void exchange(
-    const Job* job, Py_ssize_t dense_row, Py_ssize_t listed_row, const int64_t* rows,
+    const Transposition* job, Py_ssize_t dense_row, Py_ssize_t listed_row, const int64_t* rows,
     Py_ssize_t count, bint take,
 ) noexcept nogil:
     """Copy between consecutive rows on one side and listed rows on the other."""
@@ -197,7 +241,7 @@ cdef inline void exchange(
 cdef void transpose_ranks(
     void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 ) noexcept nogil:
-    cdef Job* job = <Job*>task
+    cdef Transposition* job = <Transposition*>task
     cdef const Batch* batch = &job.copy.batch
     cdef const int64_t* steps = job.step_offsets
     cdef int64_t starts[GROUP]
@@ -223,10 +267,10 @@ cdef void transpose_ranks(
 cdef void transpose(
     const Rearrangement* copy, const int64_t* order, const int64_t* step_offsets, bint to_time_major
 ) noexcept nogil:
-    cdef Job job
+    cdef Transposition job = Transposition(
+        copy=copy[0], order=order, step_offsets=step_offsets, to_time_major=to_time_major
+    )
     cdef Py_ssize_t sequences = copy.batch.sequences
-    job.copy, job.order, job.step_offsets = copy[0], order, step_offsets
-    job.to_time_major = to_time_major
     if copy.batch.rows:
         run_copy(transpose_ranks, &job, sequences,
                  (copy.batch.rows * copy.row_bytes + sequences - 1) // sequences)

@@ -1,9 +1,11 @@
 from libc.stdint cimport int64_t
 
+from seqkern._base.status cimport Status
 from seqkern._engine.ragged.indices cimport Selection
 from seqkern._simd.table cimport Kernels
 
 # In order of k: target[block, selection[k]] += factors[k] * source[block, source_rows[k]].
+# After a failure of the selection, the target is incomplete.
 cdef struct Scatter:
     const Kernels* kernels
     Selection selection
@@ -15,4 +17,4 @@ cdef struct Scatter:
     const char* factors  # NULL for `scale`
     double scale
 
-cdef void scatter_add(const Scatter* job) noexcept nogil
+cdef Status scatter_add(const Scatter* job) noexcept nogil

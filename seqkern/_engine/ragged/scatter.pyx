@@ -6,11 +6,21 @@ have the same bits at any thread count, with no locks and no partial copies.
 
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport qsort
+from libc.string cimport memset
 
 from seqkern._base.arena cimport CACHE_LINE
 from seqkern._base.parallel cimport run_chunks, team_size
 from seqkern._base.prefetch cimport NEAR_CACHE_BYTES
-from seqkern._engine.ragged.indices cimport ROW_BUFFER, resolve
+from seqkern._base.status cimport DONE, OUT_OF_MEMORY
+from seqkern._engine.ragged.crowded cimport (
+    Crowd,
+    add_totals,
+    divert,
+    empty_partial,
+    find_crowd,
+    free_crowd,
+)
+from seqkern._engine.ragged.indices cimport ROW_BUFFER, resolve, row_at
 from seqkern._simd.row_table cimport Additions
 
 cdef enum:
@@ -25,6 +35,7 @@ cdef struct Job:
     Scatter scatter
     Py_ssize_t row_bytes
     bint cold
+    Crowd crowd
     int owners
     # Each owns one range of rows. Interleaved rows would have the threads fight over cache lines.
     int64_t bounds[MOST_OWNERS + 1]
@@ -45,9 +56,8 @@ cdef void divide_rows(Job* job) noexcept nogil:
         # Steps of the golden ratio never fall in with a period of the indices, such as a path's.
         place += 0.6180339887498949
         place -= <int>place
-        samples[i] = resolve(selection, <Py_ssize_t>(place * selection.count), 1, &samples[i])[0]
+        samples[i] = row_at(selection, <Py_ssize_t>(place * selection.count))
     qsort(samples, count, sizeof(int64_t), compare_rows)
-    job.bounds[0], job.bounds[job.owners] = 0, selection.rows
     for i in range(1, job.owners):
         job.bounds[i] = samples[i * SAMPLES_PER_OWNER]
 
@@ -57,8 +67,9 @@ cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t fir
     cdef const Scatter* s = &job.scatter
     cdef Py_ssize_t block_bytes = s.selection.rows * job.row_bytes
     cdef Additions a = Additions(
-        s.target + block * block_bytes, s.source, s.width, 0, NULL, NULL, NULL, NULL, s.scale,
-        job.cold, 1, block_bytes,
+        target=s.target + block * block_bytes, source=s.source, width=s.width, count=0,
+        target_rows=NULL, entries=NULL, source_rows=NULL, factors=NULL, scale=s.scale,
+        cold=job.cold, blocks=1, block_stride=block_bytes,
     )
     if s.source_rows:
         a.source_rows = s.source_rows + first
@@ -85,17 +96,28 @@ cdef void add_share(const Job* job, Py_ssize_t block, int owner) noexcept nogil:
     cdef int64_t buffer[ROW_BUFFER]
     cdef int64_t kept[ROW_BUFFER]
     cdef int64_t entries[ROW_BUFFER]
+    cdef const Crowd* crowd = &job.crowd
+    cdef int64_t low = job.bounds[owner], stop = job.bounds[owner + 1]
     cdef Py_ssize_t first = 0
     cdef Additions a
     while first < selection.count:
         a = additions(job, block, first)
         a.count = min(<Py_ssize_t>ROW_BUFFER, selection.count - first)
         a.target_rows = resolve(selection, first, a.count, buffer)
+        if not a.target_rows:
+            return
         if job.owners > 1:
             a.count = keep_owned(&job.bounds[owner], a.target_rows, a.count, kept, entries)
             a.target_rows, a.entries = kept, entries
+        if crowd.count:
+            divert(crowd[0], block, a.target, a.target_rows, a.count, kept)
+            a.target_rows = kept
         job.scatter.kernels.rows.add_rows(&a)
+        if crowd.count and first + ROW_BUFFER <= selection.count:
+            if low <= crowd.samples[first // ROW_BUFFER] < stop:
+                empty_partial(crowd, block, crowd.samples[first // ROW_BUFFER])
         first += ROW_BUFFER
+    add_totals(crowd, block, additions(job, block, 0).target, low, stop)
 
 
 cdef void add_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
@@ -109,17 +131,24 @@ cdef void add_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) 
         a = additions(job, first, 0)
         a.target_rows = resolve(selection, 0, selection.count, buffer)
         a.count, a.blocks = selection.count, stop - first
-        job.scatter.kernels.rows.add_rows(&a)
+        if a.target_rows:
+            job.scatter.kernels.rows.add_rows(&a)
     else:
         for part in range(first, stop):
             add_share(job, part // job.owners, job.owners - 1 - part % job.owners)
 
 
-cdef void scatter_add(const Scatter* scatter) noexcept nogil:
+cdef Status scatter_add(const Scatter* scatter) noexcept nogil:
     cdef Job job
     job.scatter, job.row_bytes = scatter[0], scatter.width * scatter.kernels.itemsize
     if job.row_bytes == 0 or scatter.selection.count == 0 or scatter.blocks == 0:
-        return
+        return DONE
+    memset(&job.crowd, 0, sizeof(Crowd))
+    if scatter.kernels.itemsize == sizeof(float) and not find_crowd(
+        &job.crowd, &scatter.selection, scatter.blocks, scatter.width, scatter.target
+    ):
+        free_crowd(&job.crowd)
+        return OUT_OF_MEMORY
     job.cold = scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
     cdef bint far = scatter.blocks * scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
     cdef double each = 0.5 + (job.row_bytes + CACHE_LINE * far) / 24.0
@@ -128,9 +157,14 @@ cdef void scatter_add(const Scatter* scatter) noexcept nogil:
     cdef int threads = team_size(count * each / (3 if scatter.blocks == 1 else 1), count)
     cdef double most = min(each / NANOSECONDS_TO_SKIP, <double>MOST_OWNERS)
     job.owners = max(1, min(<int>most, threads // scatter.blocks))
+    if scatter.selection.failures:  # owners might each see other indices, if those are refilled
+        job.owners = 1
     if job.owners > 1:
         # Rare rows miss the cache, so equal counts are not equal times. More ranges even that out.
         job.owners = max(job.owners, min(<int>most // 2, 2 * job.owners))
         divide_rows(&job)
+    job.bounds[0], job.bounds[job.owners] = 0, scatter.selection.rows
     cdef Py_ssize_t parts = scatter.blocks * job.owners
     run_chunks(add_parts, &job, parts, 1 + parts // (8 * threads), min(threads, parts))
+    free_crowd(&job.crowd)
+    return DONE

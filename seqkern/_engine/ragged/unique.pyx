@@ -1,4 +1,7 @@
-"""Finds the different rows of a selection, with a bitmap of the table or by sorting."""
+"""Finds the different rows of a selection, with a bitmap of the table or by sorting.
+
+The selection must be private, since it is read twice.
+"""
 
 from seqkern._engine.ragged.indices cimport ROW_BUFFER, resolve
 from seqkern._engine.ragged.rows cimport run_copy
