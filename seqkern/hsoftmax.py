@@ -16,7 +16,7 @@ from seqkern.indexing import SparseRows
 
 
 class Gradients(NamedTuple):
-    """The gradients of the loss. `bias` is None if there was none."""
+    """The gradients of the arguments. `bias` is None if there was none."""
 
     x: Array
     weight: Array | SparseRows
@@ -75,7 +75,7 @@ def vjp(
     Parameters
     ----------
     x, paths, weight, bias
-        As in `loss`. They must not change before `backward` runs.
+        As in `loss`.
 
     Returns
     -------
@@ -83,7 +83,8 @@ def vjp(
     backward : callable
         ``backward(grad=None, *, sparse=False)`` maps the losses' gradient, (N,) or a scalar and
         ones by default, to those of ``(x, weight, bias)``. With `sparse`, the last two are
-        `SparseRows` of the touched nodes. It may be called more than once.
+        `SparseRows` of the touched nodes. It may be called more than once, and gives the gradients
+        at the values of this call, whatever has happened to the arguments since.
 
     Examples
     --------
@@ -127,13 +128,49 @@ def log_probs(
     return _core.softmax_log_probs(x, _tables_of(tree), weight, bias)
 
 
+def log_probs_grad(
+    grad: ArrayLike, x: ArrayLike, tree: CodeTree, weight: ArrayLike, bias: ArrayLike | None = None
+) -> Gradients:
+    """Map the gradient of `log_probs`' result to those of its arguments.
+
+    It serves losses that involve every class, such as distillation. For one label a sample, `vjp`
+    is far quicker.
+
+    Parameters
+    ----------
+    grad : (N, classes) array_like
+    x, tree, weight, bias
+        As in `log_probs`.
+
+    Returns
+    -------
+    x, weight, bias : ndarray
+        Dense, and shaped like the arguments. `bias` is None if there was none.
+
+    Examples
+    --------
+    >>> tree = sk.CodeTree.balanced(3)
+    >>> sk.hsoftmax.log_probs_grad([[0, 0, 1]], [[2.0]], tree, np.zeros((2, 1))).weight
+    array([[-1.],
+           [ 1.]])
+    """
+    return Gradients(*_core.softmax_log_probs_grad(grad, x, _tables_of(tree), weight, bias))
+
+
 def topk(
-    x: ArrayLike, tree: CodeTree, weight: ArrayLike, bias: ArrayLike | None = None, *, k: int = 1
+    x: ArrayLike,
+    tree: CodeTree,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    k: int = 1,
+    exclude: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> TopK:
     """Find each sample's `k` likeliest classes, exactly.
 
-    It searches best first, which on a trained model visits few nodes. Where that would not pay,
-    it scores all classes instead. A NaN weight spoils a sample only if its node is reached.
+    It searches from the root, which on a trained model visits few nodes. Where that would not pay,
+    it scores all classes instead. A NaN weight makes a sample NaN if its node is reached, and it is
+    always reached if a class below it could be among the best.
 
     Parameters
     ----------
@@ -142,19 +179,28 @@ def topk(
     tree : CodeTree
     k : int
         From 1 to the number of classes.
+    exclude : (labels, offsets), optional
+        A ragged batch with one sequence of classes for each sample, such as the items that a user
+        has seen. They may repeat, in any order. The other classes keep their probabilities.
 
     Returns
     -------
     labels : (N, k) int64 ndarray
-        Best first, with ties to the lower label. All -1 for a NaN sample.
+        Best first, with ties to the lower label. All -1 for a NaN sample, and -1 in the places
+        for which `exclude` leaves no class.
     log_probs : (N, k) ndarray
+        NaN for a NaN sample, and -inf in the places that have no class.
 
     Examples
     --------
-    >>> sk.hsoftmax.topk([[1.0]], sk.CodeTree.balanced(3), [[-3.0], [1.0]], k=2).labels
+    >>> model = sk.CodeTree.balanced(3), [[-3.0], [1.0]]
+    >>> sk.hsoftmax.topk([[1.0]], *model, k=2).labels
     array([[2, 1]])
+    >>> sk.hsoftmax.topk([[1.0], [1.0]], *model, k=2, exclude=sk.concat([[2], [2, 0]])).labels
+    array([[ 1,  0],
+           [ 1, -1]])
     """
-    return TopK(*_core.softmax_topk(x, _tables_of(tree), weight, bias, k))
+    return TopK(*_core.softmax_topk(x, _tables_of(tree), weight, bias, k, exclude))
 
 
 def sample(

@@ -336,6 +336,10 @@ def tree_calls(rng, real, size):
     entries = [(i, j, *pair) for i, path in enumerate(pairs) for j, pair in enumerate(path)]
     touched = sorted({node for _, _, node, _ in entries})
 
+    def best_of_the_rest(labels, offsets):
+        rows = zip(scores(**model), pieces(labels, offsets), strict=True)
+        return np.array([np.delete(row, seen).max(initial=-np.inf) for row, seen in rows])
+
     def scores(x, weight, bias):
         return tree_reference.log_probs(x.reshape(len(x), weight.shape[1]), tree, weight, bias)
 
@@ -395,6 +399,18 @@ def tree_calls(rng, real, size):
             sparse_vjp,
             lambda **given: [each[touched] for each in dense_vjp(**given)[2:]],
             model | {"grad": real(count)},
+        ),
+        "log_probs_grad": Call(
+            lambda **given: sk.hsoftmax.log_probs_grad(tree=tree, **given),
+            lambda **given: tree_reference.log_probs_gradients(tree=tree, **given),
+            model | {"grad": real(count, classes)},
+        ),
+        "topk with exclude": Call(
+            lambda labels, offsets: sk.hsoftmax.topk(
+                x, tree, weight, bias, exclude=(labels, offsets)
+            ).log_probs[:, 0],
+            best_of_the_rest,
+            {"labels": labels, "offsets": np.arange(count + 1)},
         ),
         "log_probs": Call(lambda **given: sk.hsoftmax.log_probs(tree=tree, **given), scores, model),
         "topk": Call(

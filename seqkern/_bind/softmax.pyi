@@ -29,8 +29,16 @@ def softmax_loss(
 def softmax_log_probs(
     x: ArrayLike, tree: TreeTables, weight: ArrayLike, bias: ArrayLike | None
 ) -> Array: ...
+def softmax_log_probs_grad(
+    grad: ArrayLike, x: ArrayLike, tree: TreeTables, weight: ArrayLike, bias: ArrayLike | None
+) -> tuple[Array, Array, Array | None]: ...
 def softmax_topk(
-    x: ArrayLike, tree: TreeTables, weight: ArrayLike, bias: ArrayLike | None, k: int
+    x: ArrayLike,
+    tree: TreeTables,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    k: int,
+    exclude: tuple[ArrayLike, ArrayLike] | None,
 ) -> tuple[Int64Array, Array]: ...
 def softmax_sample(
     x: ArrayLike, tree: TreeTables, weight: ArrayLike, bias: ArrayLike | None, rng: object

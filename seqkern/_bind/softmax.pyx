@@ -4,8 +4,7 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from cpython.exc cimport PyErr_CheckSignals
-from libc.stdint cimport INT64_MAX, int64_t
+from libc.stdint cimport INT64_MAX
 from numpy cimport NPY_INT64, PyArray_BYTES, ndarray
 
 from seqkern._base.status cimport Status
@@ -15,26 +14,30 @@ from seqkern._bind.arguments cimport (
     as_column,
     as_real,
     as_type,
-    check_range,
+    checked_copy,
     data_of,
     entry,
     int64_data,
     is_blank,
     is_ready,
     kernels_for,
+    own_copy,
     read_flag,
     read_integer,
     read_integers,
     read_number,
+    release_gil_for,
     shape_of,
+    take_gil,
 )
 from seqkern._bind.indexing cimport plain_scatter, scatter_into, scatter_into_zeros, select_rows
-from seqkern._bind.ragged cimport shape_with_rows
+from seqkern._bind.ragged cimport Offsets, read_offsets, shape_with_rows
 from seqkern._bind.results cimport (
     FLOAT64,
     INT64,
     Shape,
     as_real_target,
+    as_tuple,
     bytes_from,
     extend,
     new_matrix,
@@ -50,16 +53,27 @@ from seqkern._engine.ragged.indices cimport Selection
 from seqkern._engine.ragged.layout cimport Rearrangement
 from seqkern._engine.ragged.scatter cimport Scatter
 from seqkern._engine.trees cimport bitcode
-from seqkern._engine.trees.all_classes cimport find_log_probs
-from seqkern._engine.trees.bitcode cimport Classifier, Operation, Walk, walk_paths
-from seqkern._engine.trees.search cimport UNSETTLED, Search, draw_labels, search_best, select_best
-from seqkern._simd.tree_table cimport Split, Table
+from seqkern._engine.trees.all_classes cimport nanoseconds_per_class, score_all_classes
+from seqkern._engine.trees.all_gradients cimport Gradients, find_all_gradients
+from seqkern._engine.trees.bitcode cimport (
+    Classifier,
+    Operation,
+    Walk,
+    walk_nanoseconds,
+    walk_paths,
+)
+from seqkern._engine.trees.draw cimport Draws, draw_labels, draw_nanoseconds
+from seqkern._engine.trees.node_sums cimport RUN, Scaling, add_in_runs, list_owners, scale_samples
+from seqkern._engine.trees.search cimport (
+    Exclusions,
+    Search,
+    search_best,
+    search_nanoseconds,
+    settle,
+)
+from seqkern._simd.tree_table cimport Plan, Table
 
 cnp.import_array()
-
-# Samples that topk scores in full at a time: enough to repay packing the weights, within a size.
-cdef Py_ssize_t DENSE_SAMPLES = 1024
-cdef Py_ssize_t DENSE_BYTES = 32 << 20
 
 
 cdef ndarray check_tmat(ndarray tmat, PathLists paths):
@@ -114,13 +128,17 @@ cdef Classifier classifier_of(int kind, ndarray weight, ndarray bias, ndarray x)
 cdef Walk tmat_walk(
     Operation operation, PathLists paths, ndarray tmat, ndarray weight, ndarray vec, ndarray x
 ) noexcept:
-    return Walk(operation, paths.paths, classifier_of(cnp.PyArray_TYPE(tmat), weight, vec, x),
-                PyArray_BYTES(tmat), bytes_from(tmat, 1), 1, NULL, NULL, NULL)
+    return Walk(
+        operation=operation, paths=paths.paths,
+        classifier=classifier_of(cnp.PyArray_TYPE(tmat), weight, vec, x), tmat=PyArray_BYTES(tmat),
+        tmat_stride=bytes_from(tmat, 1), scale=1, per_sample=NULL, rows=NULL, slopes=NULL,
+    )
 
 
 cdef void walk(Walk job) noexcept:
-    with nogil:
-        walk_paths(&job)
+    cdef void* python = release_gil_for(walk_nanoseconds(&job))
+    walk_paths(&job)
+    take_gil(python)
 
 
 def bitcode_add(tmat, PathLists paths not None, vec):
@@ -174,20 +192,44 @@ cdef ndarray on_paths(ndarray tmat, PathLists paths):
         cnp.PyArray_ITEMSIZE(tmat), PyArray_BYTES(tmat), PyArray_BYTES(entries),
     )
     cdef Py_ssize_t width = tmat.shape[1]
-    with nogil:
-        layout.unpad(&job, width)
+    cdef void* python = release_gil_for(paths.entries)
+    layout.unpad(&job, width)
+    take_gil(python)
     return entries
 
 
 cdef ndarray sample_of_each_entry(PathLists paths):
     cdef ndarray samples = new_vector(paths.entries, INT64)
-    cdef int64_t* data = int64_data(samples)
-    cdef Py_ssize_t sample, place
-    with nogil:
-        for sample in range(paths.paths.samples):
-            for place in range(paths.paths.offsets[sample], paths.paths.offsets[sample + 1]):
-                data[place] = sample
+    list_owners(&paths.paths, int64_data(samples))
     return samples
+
+
+cdef inline bint may_drift(const Scatter* job, PathLists paths) noexcept:
+    return job.kernels.itemsize == 4 and paths.paths.samples > RUN
+
+
+cdef int add_at_nodes(ndarray target, Scatter job, PathLists paths) except -1:
+    """Do a scatter-add that has one term for each entry of the paths."""
+    if not may_drift(&job, paths):
+        scatter_into(target, job)
+        return 0
+    cdef Py_ssize_t stretch = RUN * max(1, paths.entries // paths.paths.samples)
+    cdef Status status
+    job.target = PyArray_BYTES(target)
+    with nogil:
+        status = add_in_runs(&job, stretch)
+    return raise_for(status)
+
+
+cdef ndarray sums_at_nodes(const Shape* shape, Scatter job, PathLists paths):
+    """The same, into new zeros."""
+    if not may_drift(&job, paths):
+        return scatter_into_zeros(shape, job)
+    cdef Scatter no_columns = job  # it adds nothing, but gets the pages ready for that many rows
+    no_columns.width = 0
+    cdef ndarray sums = scatter_into_zeros(shape, no_columns)
+    add_at_nodes(sums, job, paths)
+    return sums
 
 
 cdef Scatter weight_scatter(Selection nodes, ndarray x, ndarray samples, ndarray factors) noexcept:
@@ -200,7 +242,8 @@ cdef Scatter weight_scatter(Selection nodes, ndarray x, ndarray samples, ndarray
 def bitcode_add_grad(vec, PathLists paths not None, tmat):
     cdef ndarray v = check_vec(as_real_target(vec, "vec"), paths)
     cdef ndarray values = on_paths(check_tmat(read_real(tmat, "tmat", v, "vec"), paths), paths)
-    scatter_into(v, plain_scatter(select_rows(paths.nodes, paths.entries, v.shape[0]), 1, values))
+    cdef Selection nodes = select_rows(paths.nodes, paths.entries, v.shape[0])
+    add_at_nodes(v, plain_scatter(nodes, 1, values), paths)
 
 
 cdef ndarray places_in(rows, PathLists paths, ndarray values):
@@ -209,7 +252,7 @@ cdef ndarray places_in(rows, PathLists paths, ndarray values):
     if shape_of(listed) != (values.shape[0],):
         raise ValueError(f"weight.rows must have shape ({values.shape[0]},) to match "
                          f"weight.values, not {shape_of(listed)}")
-    check_range(listed, "weight.rows", 0, INT64_MAX, "nodes")
+    listed = checked_copy(listed, "weight.rows", INT64_MAX, "nodes")
     if (falls := listed[1:] <= listed[:len(listed) - 1]).any():
         raise ValueError("weight.rows must be sorted and unique, "
                          f"but {entry(listed, 'weight.rows', falls.argmax() + 1)}")
@@ -229,9 +272,8 @@ def bitcode_mul_grad_weight(weight, listed_rows, PathLists paths not None, tmat,
     else:
         nodes = places_in(listed_rows, paths, w)
     cdef ndarray samples = sample_of_each_entry(paths), factors = on_paths(t, paths)
-    scatter_into(
-        w, weight_scatter(select_rows(nodes, paths.entries, w.shape[0]), rows, samples, factors)
-    )
+    cdef Selection selection = select_rows(nodes, paths.entries, w.shape[0])
+    add_at_nodes(w, weight_scatter(selection, rows, samples, factors), paths)
 
 
 @cython.final
@@ -245,6 +287,32 @@ cdef class Softmax:
     cdef Classifier classifier
     cdef PathLists paths
 
+    cdef ndarray read_grad(self, value):
+        cdef ndarray grad = as_real(as_array(value, "grad"), "grad", self.kind)
+        if grad.ndim == 0:
+            return grad.repeat(self.x.shape[0])
+        if len(as_column(grad, "grad", "N")) != len(self.x):
+            raise ValueError(f"grad has {len(grad)} entries, but x has {len(self.x)} rows")
+        return grad
+
+    cdef tuple scaled_by(self, ndarray grad):
+        """The gradient of x, and the slopes."""
+        cdef ndarray grad_x = new_matrix(self.x.shape[0], self.x.shape[1], self.x.descr)
+        cdef ndarray slopes = new_vector(self.paths.entries, self.x.descr)
+        cdef Scaling rows = Scaling(
+            itemsize=cnp.PyArray_ITEMSIZE(grad), samples=self.x.shape[0], offsets=NULL,
+            width=self.x.shape[1], factors=PyArray_BYTES(grad),
+            source=PyArray_BYTES(self.unit_grad_x), out=PyArray_BYTES(grad_x),
+        )
+        cdef Scaling entries = rows
+        entries.offsets = self.paths.paths.offsets
+        entries.source, entries.out = PyArray_BYTES(self.slopes), PyArray_BYTES(slopes)
+        cdef void* python = release_gil_for(rows.samples * (10 + rows.width / 4.0))
+        scale_samples(rows)
+        scale_samples(entries)
+        take_gil(python)
+        return grad_x, slopes
+
     def backward(self, grad, sparse):
         """The gradients of x, weight and bias, and the rows of the last two if sparse."""
         cdef ndarray factors = self.slopes, samples = sample_of_each_entry(self.paths), rows = None
@@ -252,14 +320,7 @@ cdef class Softmax:
         if grad is None:
             grad_x = self.unit_grad_x.copy()
         else:
-            grad = as_real(as_array(grad, "grad"), "grad", self.kind)
-            if grad.ndim == 0:
-                grad = np.full(len(self.x), grad)
-            grad = as_column(grad, "grad", "N")
-            if len(grad) != len(self.x):
-                raise ValueError(f"grad has {len(grad)} entries, but x has {len(self.x)} rows")
-            with np.errstate(all="ignore"):
-                grad_x, factors = self.unit_grad_x * grad[:, None], factors * grad.take(samples)
+            grad_x, factors = self.scaled_by(self.read_grad(grad))
 
         cdef Shape shape, bias_shape = self.bias_shape
         shape_with_rows(&shape, self.weight_rows, self.x, 1)
@@ -268,18 +329,22 @@ cdef class Softmax:
             rows, ranks = self.paths.unique_nodes()
             shape.dims[0] = bias_shape.dims[0] = len(rows)
             nodes = select_rows(ranks, self.paths.entries, len(rows))
-        grad_weight = scatter_into_zeros(&shape, weight_scatter(nodes, self.x, samples, factors))
+        cdef Scatter products = weight_scatter(nodes, self.x, samples, factors)
+        grad_weight = sums_at_nodes(&shape, products, self.paths)
         if self.bias is None:
             return grad_x, grad_weight, None, rows
         return (grad_x, grad_weight,
-                scatter_into_zeros(&bias_shape, plain_scatter(nodes, 1, factors)), rows)
+                sums_at_nodes(&bias_shape, plain_scatter(nodes, 1, factors), self.paths), rows)
 
 
-cdef Softmax read_softmax(x, Py_ssize_t samples, weight, bias):
+cdef Softmax read_softmax(x, Py_ssize_t samples, weight, bias, bint keep_x):
     cdef Softmax call = Softmax.__new__(Softmax)
     call.weight = as_array(weight, "weight")
     call.kind = arithmetic_type(call.weight, "weight")
-    call.x = as_real(as_array(x, "x"), "x", call.kind)
+    cdef ndarray given = as_array(x, "x")
+    call.x = as_real(given, "x", call.kind)
+    if keep_x:
+        call.x = own_copy(call.x, given)
     if is_blank(call.weight) and call.x.ndim == 2:
         call.weight = call.weight.reshape(0, call.x.shape[1])
     call.x = check_x(call.x, samples, check_weight(call.weight))
@@ -294,7 +359,7 @@ cdef Softmax read_softmax(x, Py_ssize_t samples, weight, bias):
 
 
 cdef Softmax read_softmax_for_tree(x, TreeTables tree, weight, bias):
-    cdef Softmax call = read_softmax(x, -1, weight, bias)
+    cdef Softmax call = read_softmax(x, -1, weight, bias, False)
     if len(call.weight) < tree.classes - 1:
         raise ValueError(
             f"weight has {len(call.weight)} rows, but the tree has {tree.classes - 1} nodes"
@@ -307,7 +372,7 @@ cdef Softmax read_softmax_for_tree(x, TreeTables tree, weight, bias):
 
 def softmax_loss(x, PathLists paths not None, weight, bias, bint for_backward):
     """The losses, and the object whose backward() gives their gradients."""
-    cdef Softmax call = read_softmax(x, paths.paths.samples, weight, bias)
+    cdef Softmax call = read_softmax(x, paths.paths.samples, weight, bias, for_backward)
     paths.check_rows(call.weight.shape[0], "weight")
     cdef ndarray losses = new_vector(paths.paths.samples, call.x.descr)
     if for_backward:
@@ -315,74 +380,100 @@ def softmax_loss(x, PathLists paths not None, weight, bias, bint for_backward):
         call.unit_grad_x = new_matrix(call.x.shape[0], call.x.shape[1], call.x.descr)
     paths, call.weight, call.bias = node_tables(paths, call.kind, call.weight, call.bias)
     call.classifier = classifier_of(call.kind, call.weight, call.bias, call.x)
-    walk(Walk(bitcode.LOSS, paths.paths, call.classifier, NULL, 0, 1, PyArray_BYTES(losses),
-              data_of(call.unit_grad_x), data_of(call.slopes)))
+    walk(Walk(
+        operation=bitcode.LOSS, paths=paths.paths, classifier=call.classifier, tmat=NULL,
+        tmat_stride=0, scale=1, per_sample=PyArray_BYTES(losses), rows=data_of(call.unit_grad_x),
+        slopes=data_of(call.slopes),
+    ))
     return losses, call if for_backward else None
 
 
-cdef int all_log_probs(Classifier classifier, ndarray x, TreeTables tree, ndarray out) except -1:
-    cdef const Split* splits = tree.plan()
-    cdef Py_ssize_t samples = x.shape[0]
-    cdef char* data = PyArray_BYTES(out)
-    cdef Status status
-    classifier.x = PyArray_BYTES(x)
-    with nogil:
-        status = find_log_probs(&classifier, samples, splits, tree.classes, data)
-    return raise_for(status)
+cdef double scoring_nanoseconds(Softmax call, Py_ssize_t samples, TreeTables tree) noexcept:
+    return nanoseconds_per_class(&call.classifier, samples) * samples * tree.classes
 
 
 def softmax_log_probs(x, TreeTables tree not None, weight, bias):
     cdef Softmax call = read_softmax_for_tree(x, tree, weight, bias)
-    cdef ndarray result = new_matrix(call.x.shape[0], tree.classes, call.x.descr)
-    all_log_probs(call.classifier, call.x, tree, result)
+    cdef Py_ssize_t samples = call.x.shape[0]
+    cdef ndarray result = new_matrix(samples, tree.classes, call.x.descr)
+    cdef const Plan* plan = tree.plan()
+    cdef char* out = PyArray_BYTES(result)
+    cdef void* python = release_gil_for(scoring_nanoseconds(call, samples, tree))
+    cdef Status status = score_all_classes(&call.classifier, samples, plan, NULL, out)
+    take_gil(python)
+    raise_for(status)
     return result
 
 
-cdef int settle(const Search* search, ndarray x, TreeTables tree) except -1:
-    """Score every class for the samples on which the search gave up."""
-    cdef ndarray samples = new_vector(search.samples, INT64), rows
-    cdef int64_t* listed = int64_data(samples)
-    cdef Py_ssize_t total = 0, first = 0, i
-    for i in range(search.samples):
-        listed[total] = i
-        total += search.labels[i * search.k] == UNSETTLED
-    if total == 0:
-        return 0
-    cdef Py_ssize_t fitting = DENSE_BYTES // (tree.classes * cnp.PyArray_ITEMSIZE(x))
-    cdef Py_ssize_t count = min(total, DENSE_SAMPLES, max(32, fitting))
-    cdef ndarray scores = new_matrix(count, tree.classes, x.descr)
-    cdef const char* score_data = PyArray_BYTES(scores)
-    cdef Status status
-    for i in range((total + count - 1) // count, 0, -1):
-        count = (total - first) // i
-        if total == search.samples:
-            rows = x[first:first + count]
-        else:
-            rows = x.take(samples[first:first + count], axis=0)
-        all_log_probs(search.classifier, rows, tree, scores)
-        with nogil:
-            status = select_best(search, listed + first, count, score_data)
-        raise_for(status)
-        PyErr_CheckSignals()
-        first += count
-    return 0
-
-
-def softmax_topk(x, TreeTables tree not None, weight, bias, k):
+def softmax_log_probs_grad(grad, x, TreeTables tree not None, weight, bias):
     cdef Softmax call = read_softmax_for_tree(x, tree, weight, bias)
+    cdef Py_ssize_t samples = call.x.shape[0]
+    cdef ndarray given = as_real(as_array(grad, "grad"), "grad", call.kind)
+    if shape_of(given) != (samples, tree.classes) and not (is_blank(given) and samples == 0):
+        raise ValueError(f"grad must have shape ({samples}, {tree.classes}), a row for each of x "
+                         f"and a column for each class, not {shape_of(given)}")
+    cdef ndarray grad_x = np.zeros(shape_of(call.x), call.x.descr)
+    cdef ndarray grad_weight = np.zeros(shape_of(call.weight), call.x.descr)
+    cdef ndarray grad_bias = None
+    if bias is not None:
+        grad_bias = np.zeros(as_tuple(&call.bias_shape), call.x.descr)
+    cdef Gradients out = Gradients(
+        x=data_of(grad_x), weight=data_of(grad_weight), bias=data_of(grad_bias)
+    )
+    cdef const Plan* plan = tree.plan()
+    cdef const char* grad_data = PyArray_BYTES(given)
+    cdef void* python = release_gil_for(3 * scoring_nanoseconds(call, samples, tree))
+    cdef Status status = find_all_gradients(&call.classifier, samples, plan, grad_data, out)
+    take_gil(python)
+    raise_for(status)
+    return grad_x, grad_weight, grad_bias
+
+
+cdef tuple read_exclusions(exclude, Py_ssize_t samples, Py_ssize_t classes, Exclusions* result):
+    """Returns the private copies that `result` points to."""
+    # A list of two could as well be the histories of two samples.
+    if not isinstance(exclude, tuple) or len(exclude) != 2:
+        raise TypeError("exclude must be the tuple (labels, offsets); concat() makes it from one "
+                        "sequence of classes for each sample")
+    cdef ndarray labels = read_integers(exclude[0], "exclude's labels", IndexError)
+    labels = as_column(labels, "exclude's labels", "K")
+    labels = checked_copy(labels, "exclude's labels", classes, "classes")
+    cdef Offsets offsets = read_offsets(exclude[1], labels.shape[0], "exclude's labels")
+    if offsets.batch.sequences != samples:
+        raise ValueError(
+            f"exclude has {offsets.batch.sequences} sequences, but x has {samples} rows"
+        )
+    result[0] = Exclusions(labels=int64_data(labels), offsets=int64_data(offsets.array),
+                           longest=offsets.batch.longest)
+    return labels, offsets
+
+
+def softmax_topk(x, TreeTables tree not None, weight, bias, k, exclude):
+    cdef Softmax call = read_softmax_for_tree(x, tree, weight, bias)
+    cdef Py_ssize_t samples = call.x.shape[0], unsettled = 0
     k = read_integer(k, "k")
     if not 1 <= k <= tree.classes:
         raise ValueError(f"k must be from 1 to the number of classes, {tree.classes}, not {k}")
-    cdef ndarray labels = new_matrix(call.x.shape[0], k, INT64)
-    cdef ndarray log_probs = new_matrix(call.x.shape[0], k, call.x.descr)
+    cdef Exclusions exclusions = Exclusions(labels=NULL, offsets=NULL, longest=0)
+    if exclude is not None:
+        exclude = read_exclusions(exclude, samples, tree.classes, &exclusions)
+    cdef ndarray labels = new_matrix(samples, k, INT64)
+    cdef ndarray log_probs = new_matrix(samples, k, call.x.descr)
     cdef Search search = Search(
-        tree.tree, call.classifier, call.x.shape[0], k, int64_data(labels), PyArray_BYTES(log_probs)
+        tree=tree.tree, classifier=call.classifier, samples=samples, k=k, exclusions=exclusions,
+        labels=int64_data(labels), log_probs=PyArray_BYTES(log_probs),
     )
-    cdef Status status
-    with nogil:
-        status = search_best(&search)
+    cdef void* python = release_gil_for(samples * search_nanoseconds(&search))
+    cdef Status status = search_best(&search, &unsettled)
+    take_gil(python)
     raise_for(status)
-    settle(&search, call.x, tree)
+    cdef const Plan* plan
+    if unsettled:
+        plan = tree.plan()
+        python = release_gil_for(scoring_nanoseconds(call, unsettled, tree))
+        status = settle(&search, unsettled, plan)
+        take_gil(python)
+        raise_for(status)
     return labels, log_probs
 
 
@@ -395,10 +486,12 @@ def softmax_sample(x, TreeTables tree not None, weight, bias, rng):
     except (TypeError, ValueError) as error:
         raise type(error)(f"rng must be a Generator or a seed, not {rng!r}: {error}") from None
     generator.random(out=uniforms)
-    cdef const double* uniform_data = <const double*>PyArray_BYTES(uniforms)
-    cdef Search search = Search(tree.tree, call.classifier, samples, 1, int64_data(labels), NULL)
-    cdef Status status
-    with nogil:
-        status = draw_labels(&search, uniform_data)
+    cdef Draws draws = Draws(
+        tree=tree.tree, classifier=call.classifier, samples=samples,
+        uniforms=<const double*>PyArray_BYTES(uniforms), labels=int64_data(labels),
+    )
+    cdef void* python = release_gil_for(samples * draw_nanoseconds(&draws))
+    cdef Status status = draw_labels(&draws)
+    take_gil(python)
     raise_for(status)
     return labels

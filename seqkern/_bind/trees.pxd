@@ -2,7 +2,7 @@ cimport cython
 from numpy cimport ndarray
 
 from seqkern._engine.trees.tree cimport Paths, Tree
-from seqkern._simd.tree_table cimport Split
+from seqkern._simd.tree_table cimport Plan
 
 
 @cython.final
@@ -23,9 +23,10 @@ cdef class PathLists:
 cdef class TreeTables:
     cdef Tree tree
     cdef ndarray children, above, depths  # what `tree` points to; None if it is balanced
-    cdef ndarray splits
+    cdef Plan whole_pass
+    cdef ndarray splits, class_slots  # what `whole_pass` points to; None until it is needed
     cdef bytes shown_links
-    cdef readonly Py_ssize_t classes, depth
+    cdef readonly Py_ssize_t classes
 
     cdef bytes link_bytes(self)
-    cdef const Split* plan(self) except NULL
+    cdef const Plan* plan(self) except NULL

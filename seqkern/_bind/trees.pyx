@@ -5,19 +5,20 @@ import numpy as np
 cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, int64_t, uint8_t
+from libc.stdint cimport INT32_MAX, int64_t, uint8_t, uint32_t
 from libc.string cimport memset
 from numpy cimport NPY_FLOAT64, NPY_INT64, PyArray_BYTES
 
 from seqkern._bind.ragged import concat, offsets_from_lengths
 from seqkern._path_links import link_paths
 
+from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
     as_array,
     as_column,
     as_integers,
     as_type,
-    check_range,
+    checked_copy,
     entry,
     find_outside,
     frozen_copy,
@@ -31,7 +32,7 @@ from seqkern._bind.arguments cimport (
     take_gil,
 )
 from seqkern._bind.indexing cimport select_rows, unique_rows
-from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector
+from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector, raise_for
 from seqkern._engine.ragged.indices cimport Indices, Selection
 from seqkern._engine.trees.tree cimport (
     NODES_AHEAD,
@@ -44,6 +45,7 @@ from seqkern._engine.trees.tree cimport (
     plan_splits,
     trace_paths,
 )
+from seqkern._simd.tree_table cimport Split
 
 cnp.import_array()
 
@@ -101,14 +103,16 @@ cdef PathLists new_paths(ndarray offsets, Py_ssize_t width):
     result.nodes = new_vector(result.entries + NODES_AHEAD, INT64)
     result.bits = new_vector(result.entries, UINT8)
     memset(int64_data(result.nodes) + result.entries, 0, NODES_AHEAD * sizeof(int64_t))
-    result.paths = Paths(samples, int64_data(offsets), int64_data(result.nodes),
-                         <const uint8_t*>PyArray_BYTES(result.bits))
+    result.paths = Paths(samples=samples, offsets=int64_data(offsets),
+                         nodes=int64_data(result.nodes),
+                         bits=<const uint8_t*>PyArray_BYTES(result.bits))
     return result
 
 
 cdef tuple read_path_tables(nodes, str nodes_name, bits, str bits_name):
     """Flat nodes, flat bits, offsets and the width. A negative node ends a path."""
-    cdef ndarray table = read_integers(nodes, nodes_name, IndexError)
+    # A copy, so that the nodes which are kept are the ones found not to be negative.
+    cdef ndarray table = read_integers(nodes, nodes_name, IndexError).copy()
     cdef ndarray code = as_array(bits, bits_name)
     if is_blank(table) and is_blank(code):
         table = code = table.reshape(0, 0)
@@ -136,11 +140,15 @@ cdef class TreeTables:
     """Built only by the functions below, which see that it is one full binary tree."""
 
     @property
+    def depth(self):
+        return self.tree.depth
+
+    @property
     def is_balanced(self):
         return self.children is None
 
     cdef bytes link_bytes(self):
-        """A copy that the engine never reads, since PyTorch can write to a read-only array."""
+        """The links that users see are a copy, since PyTorch writes even to a read-only array."""
         if self.shown_links is None:
             children = heap_children(self.classes) if self.children is None else self.children
             self.shown_links = children.tobytes()
@@ -157,33 +165,36 @@ cdef class TreeTables:
     def __hash__(self):
         return hash(self.classes if self.children is None else self.link_bytes())
 
-    cdef const Split* plan(self) except NULL:
+    cdef const Plan* plan(self) except NULL:
         """Made on first use, since only a pass over all classes needs it."""
-        cdef ndarray splits
-        cdef Split* data
-        if self.splits is None:
-            if self.classes > INT32_MAX:  # BLAS takes the stride of the results as a C int
-                raise ValueError(f"cannot list {self.classes} classes; the limit is {INT32_MAX}")
-            splits = new_matrix(self.classes, sizeof(Split), UINT8)
-            data = <Split*>PyArray_BYTES(splits)
-            with nogil:
-                plan_splits(&self.tree, data)
-            if self.splits is None:  # another thread may be using its own by now
-                self.splits = splits
-        return <const Split*>PyArray_BYTES(self.splits)
+        if self.splits is not None:
+            return &self.whole_pass
+        if self.classes > INT32_MAX:  # BLAS takes the stride of the results as a C int
+            raise ValueError(f"cannot list {self.classes} classes; the limit is {INT32_MAX}")
+        cdef ndarray splits = new_matrix(self.classes, sizeof(Split), UINT8)
+        cdef ndarray class_slots = new_matrix(self.classes, sizeof(uint32_t), UINT8)
+        cdef Split* split_data = <Split*>PyArray_BYTES(splits)
+        cdef uint32_t* slot_data = <uint32_t*>PyArray_BYTES(class_slots)
+        cdef void* python = release_gil_for(5.0 * self.classes)
+        cdef Status status = plan_splits(&self.tree, split_data, slot_data)
+        take_gil(python)
+        raise_for(status)
+        if self.splits is None:  # another thread may be using its own by now
+            self.splits, self.class_slots = splits, class_slots
+            self.whole_pass = Plan(classes=self.classes, splits=split_data, class_slots=slot_data)
+        return &self.whole_pass
 
     def paths(self, labels):
-        cdef ndarray given = read_integers(labels, "labels", IndexError)
-        # A copy, since the paths are measured first and traced later.
-        given = as_column(given, "labels", "N").copy()
-        check_range(given, "labels", 0, self.classes, "classes")
+        cdef ndarray given = as_column(read_integers(labels, "labels", IndexError), "labels", "N")
+        given = checked_copy(given, "labels", self.classes, "classes")
         cdef Indices indices = indices_of(given)
         cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
         measure_paths(&self.tree, indices, given.shape[0], int64_data(offsets))
-        cdef PathLists result = new_paths(offsets, self.depth)
+        cdef PathLists result = new_paths(offsets, self.tree.depth)
         result.least_rows, result.from_tree = self.classes - 1, True
-        with nogil:
-            trace_paths(&self.tree, indices, &result.paths)
+        cdef void* python = release_gil_for(2.0 * result.entries)
+        trace_paths(&self.tree, indices, &result.paths)
+        take_gil(python)
         return result
 
 
@@ -192,8 +203,7 @@ def balanced_tree(num_classes):
     if not 1 <= classes <= MOST_CLASSES:
         raise ValueError(f"num_classes must be from 1 to 2**62, not {classes}")
     cdef TreeTables result = TreeTables.__new__(TreeTables)
-    result.tree = heap_tree(classes)
-    result.classes, result.depth = classes, (classes - 1).bit_length()
+    result.classes, result.tree = classes, heap_tree(classes)
     return result
 
 
@@ -218,14 +228,14 @@ cdef TreeTables linked_tree(ndarray children, int64_t root):
     result.depths = new_vector(2 * classes - 1, INT64)
     cdef ndarray queue = new_vector(classes, INT64)
     cdef int64_t* queue_data = int64_data(queue)
-    result.tree = Tree(classes=classes, root=root, children=int64_data(children),
+    result.tree = Tree(classes=classes, depth=0, root=root, children=int64_data(children),
                        above=int64_data(result.above), depths=int64_data(result.depths))
     cdef void* python = release_gil_for(10.0 * classes)
-    result.depth = link_upwards(
+    result.tree.depth = link_upwards(
         &result.tree, <int64_t*>result.tree.above, <int64_t*>result.tree.depths, queue_data
     )
     take_gil(python)
-    if result.depth < 0:
+    if result.tree.depth < 0:
         raise ValueError("links form no tree: some nodes form a cycle, apart from the root")
     return result
 
@@ -285,7 +295,8 @@ cdef ndarray descending_order(ndarray counts):
     cdef int64_t* keys = int64_data(order)
     cdef int64_t place = 1 << len(counts).bit_length()
     cdef bint packed = True
-    # NumPy sorts plain integers several times faster than it finds a stable order.
+    # NumPy sorts plain integers several times faster than it finds a stable order. So whole counts
+    # are packed with their labels: minus the count in the high bits, and the label in the low.
     for i in range(classes):
         packed = packed and data[i] * place < 2.0 ** 62 and data[i] == <int64_t>data[i]
         keys[i] = i - <int64_t>data[i] * place if packed else 0

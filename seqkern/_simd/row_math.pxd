@@ -137,18 +137,28 @@ cdef inline void combine_rows(
     """out += factors @ table[rows]"""
     cdef const real* factor = <const real*>factors
     cdef real* target = <real*>out
-    cdef Py_ssize_t done = 0, i, k
+    cdef Py_ssize_t done = 0, last = table.width - VLEN, i, k
+    cdef vec overlapping = splat(0)
     cdef real running
     if count == 0:
         return
+    if last < 0:
+        for k in range(table.width):
+            running = target[k]
+            for i in range(count):
+                running += factor[i] * row_of(table[0], rows[i])[k]
+            target[k] = running
+        return
+    # The last vector may overlap the one before, so it is read first and written last.
+    if last % VLEN:
+        overlapping = load(target + last)
+        for i in range(count):
+            overlapping = fma(splat(factor[i]), load(row_of(table[0], rows[i]) + last), overlapping)
     done = combine_columns(table[0], rows, factor, count, target, done, SUM_VECTORS)
     done = combine_columns(table[0], rows, factor, count, target, done, SUM_VECTORS // 2)
-    done = combine_columns(table[0], rows, factor, count, target, done, 1)
-    for k in range(done, table.width):
-        running = target[k]
-        for i in range(count):
-            running += factor[i] * row_of(table[0], rows[i])[k]
-        target[k] = running
+    combine_columns(table[0], rows, factor, count, target, done, 1)
+    if last % VLEN:
+        store(target + last, overlapping)
 
 
 cdef inline void add_row(

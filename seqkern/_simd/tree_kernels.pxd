@@ -1,6 +1,6 @@
 # Fills the table that tree_table.pxd declares.
 
-from seqkern._simd cimport descent, row_math, softplus
+from seqkern._simd cimport row_math, softplus, tree_pass
 from seqkern._simd.tree_table cimport TreeKernels
 
 
@@ -8,4 +8,4 @@ cdef inline void list_kernels(TreeKernels* kernels) noexcept nogil:
     kernels.dot_rows = row_math.dot_rows
     kernels.combine_rows = row_math.combine_rows
     kernels.softplus = softplus.softplus
-    kernels.descend = descent.descend
+    kernels.run_phase = tree_pass.run_phase

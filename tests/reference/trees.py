@@ -62,6 +62,20 @@ def log_probs(x, tree, weight, bias):
     return result
 
 
+def log_probs_gradients(grad, x, tree, weight, bias):
+    x, weight = x.astype(np.float64), weight.astype(np.float64)
+    ones = expit(x @ weight.T + (0 if bias is None else bias.ravel()))
+    slopes = np.zeros_like(ones)
+    for label, path in enumerate(all_pairs(tree)):
+        for node, bit in path:
+            slopes[:, node] += grad[:, label] * (bit - ones[:, node])
+    return (
+        slopes @ weight,
+        slopes.T @ x,
+        bias if bias is None else slopes.sum(0).reshape(bias.shape),
+    )
+
+
 def all_pairs(tree):
     return as_pairs(tree.paths(range(tree.num_classes)))
 

@@ -22,7 +22,7 @@ from support import (
 
 TREES = {
     "balanced": lambda rng, classes: sk.CodeTree.balanced(classes),
-    "huffman": lambda rng, classes: sk.CodeTree.huffman(rng.zipf(1.5, classes) - 1),
+    "huffman": lambda rng, classes: sk.CodeTree.huffman(rng.zipf(1.5, classes)),
     "chain": lambda rng, classes: sk.CodeTree.huffman(2.0 ** rng.permutation(min(classes, 300))),
 }
 kinds = st.sampled_from(list(TREES))
@@ -129,6 +129,88 @@ def test_topk_equals_sorting_log_probs(rng, kind, classes, samples, dtype, sprea
     assert (np.diff(log_probs) <= 0).all()
 
 
+@given(
+    seeds,
+    kinds,
+    class_counts,
+    st.sampled_from([0, 1, 5, 33, 101]),
+    widths | st.just(0),
+    floats,
+    st.booleans(),
+)
+def test_log_probs_grad_matches_reference(rng, kind, classes, samples, width, dtype, biased):
+    x, tree, weight, bias = random_model(rng, kind, classes, samples, width, dtype)
+    model = x, tree, weight, bias if biased else None
+    grad = rng.standard_normal((samples, tree.num_classes)).astype(dtype)
+    got = hsoftmax.log_probs_grad(grad, *model)
+    assert (got.bias is not None) == biased
+    expected = reference.log_probs_gradients(grad, *model)
+    for found, wanted in zip(got[: 2 + biased], expected, strict=False):
+        assert_close(found, wanted)
+
+
+@pytest.mark.parametrize(("classes", "samples"), [(50, 2100), (13_000, 20), (300_000, 7)])
+def test_large_passes_agree_with_the_loss_on_any_threads(rng, classes, samples):
+    model = x, tree, weight, bias = random_model(rng, "balanced", classes, samples, 5)
+    labels, factors = rng.integers(0, classes, samples), rng.normal(size=samples)
+    grad = np.zeros((samples, classes), np.float32)
+    grad[np.arange(samples), labels] = -factors
+    loss, backward = hsoftmax.vjp(x, tree.paths(labels), weight, bias)
+    results = []
+    for threads in (1, 3):
+        sk.set_num_threads(threads)
+        picked = hsoftmax.log_probs(*model)[np.arange(samples), labels]
+        results.append([-picked, *hsoftmax.log_probs_grad(grad, *model)])
+    for alone, shared, expected in zip(*results, (loss, *backward(factors)), strict=True):
+        assert_same(shared, alone)
+        assert_close(alone, expected)
+
+
+def test_the_gradient_of_a_sure_class_keeps_its_relative_accuracy():
+    tree, x = sk.CodeTree.balanced(2), np.float32([[60]])
+    got = hsoftmax.log_probs_grad([[0, 1]], x, tree, np.ones((1, 1), np.float32)).x
+    np.testing.assert_allclose(got, [[np.exp(-60)]], rtol=1e-5)
+
+
+@given(
+    seeds,
+    kinds,
+    st.integers(1, 20) | st.sampled_from([400, 20_000]),
+    st.sampled_from([0, 1, 11]),
+    floats,
+    st.sampled_from([0.01, 4, 20]),
+    st.sampled_from([1, 5, 130]),
+)
+def test_topk_leaves_out_what_is_excluded(rng, kind, classes, samples, dtype, spread, k):
+    model = random_model(rng, kind, classes, samples, 40, dtype, spread)
+    everything, classes = hsoftmax.log_probs(*model), model[1].num_classes
+    k, histories = min(k, classes), []
+    for row in everything:
+        likeliest = np.argsort(-row)[: rng.choice([0, 3, 30, classes - 1, classes])]
+        histories.append(np.append(likeliest, rng.integers(0, classes, rng.choice([0, 9]))))
+        row[histories[-1]] = -np.inf
+    labels, log_probs = hsoftmax.topk(*model, k=k, exclude=sk.concat(histories))
+    assert_close(log_probs, -np.sort(-everything)[:, :k])
+    for row, history, found, scores in zip(everything, histories, labels, log_probs, strict=True):
+        filled = min(k, classes - len(set(history)))
+        assert len(set(found[:filled]) - set(history) - {-1}) == filled
+        assert (found[filled:] == -1).all()
+        assert_close(scores[:filled], row[found[:filled]])
+
+
+def test_an_impossible_class_is_still_a_class():
+    model = [[1.0]], sk.CodeTree.balanced(4), [[np.inf], [0], [0]]
+    labels, log_probs = hsoftmax.topk(*model, k=4, exclude=([2], [0, 1]))
+    assert labels.tolist() == [[3, 0, 1, -1]]
+    assert_close(log_probs, [[np.log(0.5), -np.inf, -np.inf, -np.inf]])
+
+
+def test_topk_sorts_more_classes_than_one_step_takes(rng):
+    model = random_model(rng, "balanced", 300_000, 1, 3)
+    expected = np.argsort(-hsoftmax.log_probs(*model), kind="stable")[:, :140_000]
+    assert_same(hsoftmax.topk(*model, k=140_000).labels, expected)
+
+
 @pytest.mark.parametrize("classes", [13, 50_000])
 def test_ties_go_to_the_lower_label(rng, classes):
     # Logits of 0 and +-1000 give exact ties, few enough for the search on the large tree.
@@ -214,6 +296,10 @@ def test_sparse_gradients_take_memory_by_the_nodes_touched(rng, dtype, order):
 def test_bad_arguments():
     tree, x, weight = sk.CodeTree.balanced(4), np.ones((2, 5)), np.ones((3, 5))
     paths = tree.paths([0, 1])
+
+    def without(exclude):
+        return hsoftmax.topk(x, tree, weight, exclude=exclude)
+
     for call, error, message in [
         (lambda: hsoftmax.loss(x[:1], paths, weight), ValueError, r"x must have shape \(2, 5\)"),
         (lambda: hsoftmax.loss(x, paths, weight[:2]), ValueError, "the tree has 3 nodes"),
@@ -226,6 +312,13 @@ def test_bad_arguments():
         (lambda: hsoftmax.topk(x, tree, weight, k=0), ValueError, "k must be from 1"),
         (lambda: hsoftmax.topk(x, tree, weight, k=5), ValueError, "k must be from 1"),
         (lambda: hsoftmax.topk(x, tree, weight, k=1.0), TypeError, "k must be an integer"),
+        (lambda: hsoftmax.log_probs_grad(x, x, tree, weight), ValueError, r"shape \(2, 4\)"),
+        (lambda: without([[0, 1], [0, 1, 2]]), TypeError, "concat"),
+        (lambda: without(([4], [0, 1, 1])), IndexError, r"labels\[0\] = 4 is out of range"),
+        (lambda: without(([-1], [0, 1, 1])), IndexError, "= -1 is out of range"),
+        (lambda: without(([1.0], [0, 1, 1])), TypeError, "must hold integers"),
+        (lambda: without(([1], [0, 1, 2])), ValueError, "offsets must end at"),
+        (lambda: without(([1], [0, 1])), ValueError, "1 sequences, but x has 2 rows"),
     ]:
         with pytest.raises(error, match=message):
             call()

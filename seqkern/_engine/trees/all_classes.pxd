@@ -1,9 +1,23 @@
 from seqkern._base.status cimport Status
 from seqkern._engine.trees.bitcode cimport Classifier
-from seqkern._simd.tree_table cimport Split
+from seqkern._simd.tree_table cimport Plan
+
+cdef enum:
+    # Nodes packed at a time: whole panels on every target, and within the second cache.
+    NODE_BLOCK = 192
+    # Samples that one packing serves. More would make a task too long for Ctrl-C or for sharing.
+    SAMPLE_BLOCK = 1024
+    # Samples in one product: they stay in the cache while the panels pass over them.
+    PRODUCT_ROWS = 96
+    # Classes between two chances for Ctrl-C: about 50 ms, if each misses the cache a few times.
+    CLASSES_PER_STEP = 1 << 17
+    NANOSECONDS_PER_SLOW_CLASS = 400
 
 cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t samples) noexcept nogil
-cdef Status find_log_probs(
-    const Classifier* classifier, Py_ssize_t samples, const Split* splits, Py_ssize_t classes,
+cdef Py_ssize_t samples_at_once(
+    const Classifier* classifier, Py_ssize_t samples, Py_ssize_t numbers_each
+) noexcept nogil
+cdef Status score_all_classes(
+    const Classifier* classifier, Py_ssize_t samples, const Plan* plan, const char* gradients,
     char* out,
 ) noexcept nogil

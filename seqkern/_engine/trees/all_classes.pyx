@@ -1,4 +1,4 @@
-"""Every class's log-probability: one product for all logits, then one pass down the tree.
+"""Every class's log-probability: one product for all logits, then one pass over the tree.
 
 The logits go into the result's own rows, which have one column to spare.
 """
@@ -6,10 +6,8 @@ The logits go into the result's own rows, which have one column to spare.
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from seqkern._base.arena cimport Arena, allocate, release, reserve
-from seqkern._base.parallel cimport run_interruptible_chunks, team_size
-from seqkern._base.platform cimport FLUSH_TINY_RESULTS
-from seqkern._base.status cimport DONE, OUT_OF_MEMORY
+from seqkern._base.arena cimport Arena, reserve
+from seqkern._base.status cimport DONE
 from seqkern._engine.linear.matrix cimport (
     Matrix,
     fill_matrix,
@@ -18,29 +16,29 @@ from seqkern._engine.linear.matrix cimport (
     plain_product,
 )
 from seqkern._engine.trees.bitcode cimport find_logits
-from seqkern._simd.table cimport Kernels, Product, Strided
-from seqkern._simd.tree_table cimport Descent
+from seqkern._engine.trees.stepwise cimport Work, run_work
+from seqkern._simd.table cimport Product, Strided
+from seqkern._simd.tree_table cimport READ_GRADIENTS, READ_LOGITS, Phase, TreePass
 
 cdef enum:
-    # Nodes packed at a time: whole panels on every target, and within the second cache.
-    NODE_BLOCK = 192
-    # Samples that one packing serves. More would make a task too long for Ctrl-C or for sharing.
-    SAMPLE_BLOCK = 1024
-    # Samples in one product: they stay in the cache while the panels pass over them.
-    PRODUCT_ROWS = 96
     # Up to this many samples, reading the weights in place for each beats packing them once.
     FEW_SAMPLES = 4
+    # How far ahead of a dot product the weights are fetched.
+    ROWS_AHEAD = 8
+    # Scores that a caller holds at once, if it needs them only for a while: about a last cache.
+    SCORE_BYTES = 32 << 20
+    # With fewer samples at once, packing the weights takes longer than the product.
+    SAMPLES_TO_REPAY_PACKING = 32
 
 cdef struct Job:
     Classifier classifier
     Py_ssize_t samples
-    const Split* splits
-    Py_ssize_t classes
-    Py_ssize_t node_blocks
-    Py_ssize_t group_size  # samples that descend together
+    Plan plan
+    const char* gradients
     char* out
-    char* scratch
-    Py_ssize_t scratch_bytes  # per thread
+    Py_ssize_t node_blocks
+    Py_ssize_t group_size  # samples that pass over the tree together
+    Py_ssize_t steps_per_phase
 
 
 cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t samples) noexcept nogil:
@@ -49,25 +47,37 @@ cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t sampl
     return 1.5 + size / 200 + size / 20 / max(1, samples)
 
 
+cdef Py_ssize_t samples_at_once(
+    const Classifier* classifier, Py_ssize_t samples, Py_ssize_t numbers_each
+) noexcept nogil:
+    """An even share of the samples. Their scores fit SCORE_BYTES, or the size of the weights."""
+    cdef Py_ssize_t fitting = SCORE_BYTES // (numbers_each * classifier.kernels.itemsize)
+    cdef Py_ssize_t least = min(<Py_ssize_t>SAMPLES_TO_REPAY_PACKING, classifier.weight.width)
+    cdef Py_ssize_t most = min(<Py_ssize_t>SAMPLE_BLOCK, max(fitting, least, 1))
+    cdef Py_ssize_t shares = 1 + (samples - 1) // most
+    return 1 + (samples - 1) // shares if samples else 1
+
+
 cdef char* lay_out_block(
-    const Job* job, Matrix* matrix, Arena* arena, Py_ssize_t nodes
+    const Classifier* c, Matrix* matrix, Arena* arena, Py_ssize_t nodes
 ) noexcept nogil:
     """Returns room for the nodes' biases."""
-    cdef const Classifier* c = &job.classifier
     lay_out_matrix(matrix, arena, c.kernels, c.weight.width, nodes, 1, False)
     return reserve(arena, nodes * c.kernels.itemsize)
 
 
 cdef void multiply_block(
     const Job* job, Py_ssize_t sample, Py_ssize_t stop, Py_ssize_t node, Py_ssize_t nodes,
-    int thread,
+    char* scratch,
 ) noexcept nogil:
     cdef const Classifier* c = &job.classifier
     cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size
-    cdef Arena arena = Arena(NULL, <size_t>(job.scratch + thread * job.scratch_bytes))
+    cdef Arena arena = Arena(NULL, <size_t>scratch)
     cdef Matrix matrix
-    cdef char* bias = lay_out_block(job, &matrix, &arena, nodes)
-    cdef Strided weights = Strided(c.weight.data + node * row, size, row)
+    cdef char* bias = lay_out_block(c, &matrix, &arena, nodes)
+    cdef Strided weights = Strided(
+        data=c.weight.data + node * row, depth_stride=size, column_stride=row
+    )
     cdef Product product
     fill_matrix(&matrix, &weights, False)
     if c.bias:
@@ -77,87 +87,86 @@ cdef void multiply_block(
     while sample < stop:
         product = plain_product(
             &matrix, c.x + sample * row, row, min(<Py_ssize_t>PRODUCT_ROWS, stop - sample), bias,
-            job.out + (sample * job.classes + node) * size, job.classes * size,
+            job.out + (sample * job.plan.classes + node) * size, job.plan.classes * size,
         )
         multiply(&matrix, &product)
         sample += PRODUCT_ROWS
 
 
-cdef void logit_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const Job* job = <const Job*>task
-    cdef Py_ssize_t size = job.classifier.kernels.itemsize, block, node, count, packed
-    cdef Py_ssize_t low, high, sample, j
-    cdef int64_t rest[2 * NODE_BLOCK]
-    for block in range(first, stop):
-        node, low = block % job.node_blocks * NODE_BLOCK, block // job.node_blocks * SAMPLE_BLOCK
-        count = min(<Py_ssize_t>NODE_BLOCK, job.classes - 1 - node)
-        high = min(job.samples, low + SAMPLE_BLOCK)
-        # A product writes whole vectors, so the last few nodes are taken one by one.
-        packed = 0 if job.samples <= FEW_SAMPLES else count - count % job.classifier.kernels.vlen
-        if packed:
-            multiply_block(job, low, high, node, packed, thread)
-        if packed < count:
-            for j in range(count - packed + 8):
-                rest[j] = node + packed + j
-            for sample in range(low, high):
-                find_logits(&job.classifier, sample, rest, rest + 8, count - packed,
-                            job.out + (sample * job.classes + node + packed) * size)
-
-
-cdef void descend_groups(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const Job* job = <const Job*>task
-    cdef const Kernels* kernels = job.classifier.kernels
-    cdef Descent descent
-    cdef Py_ssize_t group, sample
-    for group in range(first, stop):
-        sample = group * job.group_size
-        descent = Descent(
-            job.out + sample * job.classes * kernels.itemsize,
-            min(job.group_size, job.samples - sample), job.classes, job.splits,
-            job.scratch + thread * job.scratch_bytes,
-        )
-        kernels.trees.descend(&descent)
-
-
-cdef Status run_phase(
-    Job* job, bint multiplying, Py_ssize_t count, double nanoseconds_each, Arena arena
+cdef void find_block_logits(
+    void* task, Py_ssize_t block, Py_ssize_t _step, char* scratch
 ) noexcept nogil:
-    """`arena` has one thread's scratch reserved."""
-    cdef int threads = team_size(count * nanoseconds_each, count)
-    job.scratch_bytes = arena.position
-    arena.position *= threads
-    if not allocate(&arena):
-        return OUT_OF_MEMORY
-    job.scratch = reserve(&arena, 0)
-    cdef Status status = run_interruptible_chunks(
-        logit_blocks if multiplying else descend_groups, job, count, nanoseconds_each, threads,
-        FLUSH_TINY_RESULTS,
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t size = job.classifier.kernels.itemsize, classes = job.plan.classes, sample, j
+    cdef Py_ssize_t node = block % job.node_blocks * NODE_BLOCK
+    cdef Py_ssize_t first = block // job.node_blocks * SAMPLE_BLOCK
+    cdef Py_ssize_t stop = min(job.samples, first + SAMPLE_BLOCK)
+    cdef Py_ssize_t count = min(<Py_ssize_t>NODE_BLOCK, classes - 1 - node)
+    # A product writes whole vectors, so the last few nodes are taken one by one.
+    cdef Py_ssize_t packed = count - count % job.classifier.kernels.vlen
+    cdef int64_t rest[NODE_BLOCK + ROWS_AHEAD]
+    if job.samples <= FEW_SAMPLES:
+        packed = 0
+    if packed:
+        multiply_block(job, first, stop, node, packed, scratch)
+    if packed < count:
+        for j in range(count - packed + ROWS_AHEAD):
+            rest[j] = node + packed + j
+        for sample in range(first, stop):
+            find_logits(&job.classifier, sample, rest, rest + ROWS_AHEAD, count - packed,
+                        job.out + (sample * classes + node + packed) * size)
+
+
+cdef void pass_group(void* task, Py_ssize_t group, Py_ssize_t step, char* scratch) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t row = job.plan.classes * job.classifier.kernels.itemsize
+    cdef Py_ssize_t sample = group * job.group_size
+    cdef Py_ssize_t first = step % job.steps_per_phase * CLASSES_PER_STEP
+    cdef int first_phase = READ_GRADIENTS if job.gradients else READ_LOGITS
+    cdef TreePass part = TreePass(
+        plan=job.plan, phase=<Phase>(first_phase + step // job.steps_per_phase), first=first,
+        stop=min(job.plan.classes, first + CLASSES_PER_STEP),
+        samples=min(job.group_size, job.samples - sample), rows=job.out + sample * row,
+        gradients=NULL, slots=scratch, logits=NULL,
     )
-    release(&arena)
-    return status
+    if job.gradients:
+        part.gradients, part.logits = job.gradients + sample * row, scratch + job.group_size * row
+    job.classifier.kernels.trees.run_phase(&part)
 
 
-cdef Status find_log_probs(
-    const Classifier* classifier, Py_ssize_t samples, const Split* splits, Py_ssize_t classes,
+cdef Status score_all_classes(
+    const Classifier* classifier, Py_ssize_t samples, const Plan* plan, const char* gradients,
     char* out,
 ) noexcept nogil:
-    cdef Py_ssize_t node_blocks = (classes - 1 + NODE_BLOCK - 1) // NODE_BLOCK
-    cdef Py_ssize_t blocks = node_blocks * ((samples + SAMPLE_BLOCK - 1) // SAMPLE_BLOCK)
-    cdef Py_ssize_t vlen = classifier.kernels.vlen
-    # A vector of samples costs about as much as a third of them, or three, taken singly.
-    cdef Py_ssize_t group_size = 1 if samples < 3 or 3 * samples <= vlen else vlen
+    """Fill the (samples, classes) of `out` with log-probabilities.
+
+    Given their `gradients`, fill it with the slopes instead: the gradient of each node's logit.
+    """
+    cdef Py_ssize_t classes = plan.classes, vlen = classifier.kernels.vlen
     cdef Job job = Job(
-        classifier[0], samples, splits, classes, node_blocks, group_size, out, NULL, 0
+        classifier=classifier[0], samples=samples, plan=plan[0], gradients=gradients, out=out,
+        node_blocks=(classes - 1 + NODE_BLOCK - 1) // NODE_BLOCK,
+        # A vector of samples costs about as much as a third of them, or three, taken singly.
+        group_size=1 if samples < 3 or 3 * samples <= vlen else vlen,
+        steps_per_phase=1 + (classes - 1) // CLASSES_PER_STEP,
     )
+    cdef Py_ssize_t blocks = job.node_blocks * ((samples + SAMPLE_BLOCK - 1) // SAMPLE_BLOCK)
     cdef double total = nanoseconds_per_class(classifier, samples) * samples * classes
-    cdef Arena panels = Arena(NULL, 0), costs = Arena(NULL, 0)
+    cdef double each = total / max(1, blocks)
+    cdef Arena panels = Arena(NULL, 0)
     cdef Matrix matrix
-    cdef Status status = DONE
-    if blocks:
-        lay_out_block(&job, &matrix, &panels, min(<Py_ssize_t>NODE_BLOCK, classes))
-        status = run_phase(&job, True, blocks, total / blocks, panels)
-    if status == DONE:
-        reserve(&costs, 3 * (classes * group_size + vlen) * classifier.kernels.itemsize)
-        status = run_phase(&job, False, (samples + group_size - 1) // group_size,
-                           50 + (2.0 + group_size) * classes, costs)
-    return status
+    lay_out_block(classifier, &matrix, &panels, min(<Py_ssize_t>NODE_BLOCK, classes))
+    cdef Status status = run_work(Work(
+        step=find_block_logits, job=&job, items=blocks, steps=1, scratch_bytes=panels.position,
+        usual_nanoseconds=each, most_nanoseconds=each,
+    ))
+    if status != DONE:
+        return status
+    cdef Py_ssize_t slot_bytes = job.group_size * classifier.kernels.itemsize
+    return run_work(Work(
+        step=pass_group, job=&job, items=(samples + job.group_size - 1) // job.group_size,
+        steps=(4 if gradients else 3) * job.steps_per_phase,
+        scratch_bytes=(2 if gradients else 1) * classes * slot_bytes,
+        usual_nanoseconds=50 + (2.0 + job.group_size) * classes,
+        most_nanoseconds=classes * NANOSECONDS_PER_SLOW_CLASS,
+    ))

@@ -4,6 +4,9 @@ from seqkern._engine.trees.tree cimport Paths
 from seqkern._simd.table cimport Kernels
 from seqkern._simd.tree_table cimport Table
 
+cdef enum:
+    NO_LABEL = -1  # for a NaN sample, or a place that no class can fill
+
 # The logistic regressions at a tree's nodes, and the samples they are applied to.
 cdef struct Classifier:
     const Kernels* kernels
@@ -41,4 +44,6 @@ cdef void find_logits(
     const Classifier* classifier, Py_ssize_t sample, const int64_t* nodes, const int64_t* upcoming,
     Py_ssize_t count, char* logits,
 ) noexcept nogil
+cdef bint has_nan(const Classifier* classifier, Py_ssize_t sample) noexcept nogil
+cdef double walk_nanoseconds(const Walk* walk) noexcept nogil
 cdef void walk_paths(const Walk* walk) noexcept nogil

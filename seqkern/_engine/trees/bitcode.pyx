@@ -1,6 +1,7 @@
 """The walk along each sample's path, for the bit-code kernels and the hierarchical softmax."""
 
 from cython cimport floating
+from libc.math cimport isnan
 from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memset
 
@@ -39,6 +40,16 @@ cdef void find_logits(
         logits_as(classifier, sample, nodes, upcoming, count, <float*>logits)
     else:
         logits_as(classifier, sample, nodes, upcoming, count, <double*>logits)
+
+
+cdef bint has_nan(const Classifier* classifier, Py_ssize_t sample) noexcept nogil:
+    """For a tree of one class, which has no logit to carry a sample's NaN."""
+    cdef Py_ssize_t width = classifier.weight.width, i
+    for i in range(sample * width, (sample + 1) * width):
+        if isnan((<const float*>classifier.x)[i] if classifier.kernels.itemsize == 4
+                 else (<const double*>classifier.x)[i]):
+            return True
+    return False
 
 
 cdef inline double stretch_loss(
@@ -84,7 +95,8 @@ cdef inline double walk_stretch(
         for j in range(count):
             t[j] -= bits[j]
     elif w.operation == SUM_WHERE_SET:
-        # Picked from a pair, not multiplied or branched on: NaN may lie there, and bits are random.
+        # Each bit picks 0 or the entry. Multiplying would let in a NaN that lies under a bit 0,
+        # and a branch on random bits is slow.
         work[0] = 0
         for j in range(count):
             work[1] = t[j]
@@ -122,7 +134,7 @@ cdef inline void walk_samples(
 
 cdef void walk_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
     cdef const Walk* w = <const Walk*>task
-    # Paddle's kernels are plain sums, which keep every bit.
+    # Only the loss flushes subnormal results to zero. Paddle's kernels are plain sums, as in NumPy.
     cdef uint64_t mode = flush_tiny_results() if w.operation == LOSS else get_float_mode()
     if w.classifier.kernels.itemsize == 4:
         walk_samples(w, first, stop, <float*>w.per_sample)
@@ -131,9 +143,13 @@ cdef void walk_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread)
     set_float_mode(mode)
 
 
+cdef double walk_nanoseconds(const Walk* walk) noexcept nogil:
+    cdef double each = nanoseconds_per_node(&walk.classifier) if walk.classifier.weight.data else 1
+    return walk.paths.offsets[walk.paths.samples] * each
+
+
 cdef void walk_paths(const Walk* walk) noexcept nogil:
     cdef Py_ssize_t samples = walk.paths.samples
-    cdef double each = nanoseconds_per_node(&walk.classifier) if walk.classifier.weight.data else 1
-    cdef int threads = team_size(walk.paths.offsets[samples] * each, samples)
+    cdef int threads = team_size(walk_nanoseconds(walk), samples)
     run_chunks(walk_range, <void*>walk, samples, min(SAMPLE_CHUNK, 1 + samples // (4 * threads)),
                threads)

@@ -1,248 +1,353 @@
-"""Walks from the root: the best k classes, or a random one."""
+"""Finds each sample's best k classes: by a search from the root, or else by scoring them all.
 
-from libc.math cimport NAN, exp, fabs, isnan, log2
+No class is likelier than a node above it. So the search opens every node that is at least as likely
+as a threshold, and lowers the threshold until k classes have passed it. That opens a few more nodes
+than going strictly best first, but many at once: a vector of them, with no heap to wait for.
+"""
+
+from cython cimport floating
+from libc.math cimport INFINITY, NAN, isnan, log2
 from libc.string cimport memcpy, memset
 
-from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
-from seqkern._base.parallel cimport ChunkTask, run_interruptible_chunks, team_size
-from seqkern._base.platform cimport FLUSH_TINY_RESULTS
+from seqkern._base.arena cimport Arena, allocate, release, reserve
+from seqkern._base.platform cimport prefetch
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
-from seqkern._engine.trees.all_classes cimport nanoseconds_per_class
-from seqkern._engine.trees.bitcode cimport find_logits, nanoseconds_per_node
-from seqkern._engine.trees.heap cimport (
-    Candidate,
-    Heap,
-    insert_sorted,
-    negated,
-    pop,
-    precedes,
-    push,
-    replace_first,
+from seqkern._engine.trees.all_classes cimport (
+    CLASSES_PER_STEP,
+    NANOSECONDS_PER_SLOW_CLASS,
+    nanoseconds_per_class,
+    samples_at_once,
+    score_all_classes,
 )
+from seqkern._engine.trees.bitcode cimport NO_LABEL, find_logits, has_nan, nanoseconds_per_node
+from seqkern._engine.trees.shortlist cimport (
+    Candidate,
+    Shortlist,
+    new_shortlist,
+    offer,
+    shortlist_bytes,
+    take_worst,
+)
+from seqkern._engine.trees.stepwise cimport Work, run_work
 from seqkern._engine.trees.tree cimport child_of
 
-# A visit waits for its logit, then for the softplus, then for the heap.
-cdef double VISIT_NANOSECONDS = 50
-# The search may cost this share of computing every class before that is done instead.
-cdef double SEARCH_SHARE = 0.4
+cdef enum:
+    UNSETTLED = -2  # in a sample's first label: the search gave up
+    BATCH = 32  # vertices taken at once: whole vectors on every target
+    ROWS_AHEAD = 8  # how far ahead of a dot product the weights are fetched
+    SCANS_PER_VISIT = 16  # looking at this many waiting vertices costs as much as opening a node
+    SCORE_RUN = 16  # scores compared with the floor at once
+
+# What opening a node costs beside its logit.
+cdef double VISIT_NANOSECONDS = 8
+# The search may cost this share of scoring every class before that is done instead.
+cdef double SEARCH_SHARE = 0.5
+# Nor may it cost more than this, since Ctrl-C waits for it. Cache misses can make it 0.2 s.
+cdef double LONGEST_SEARCH = 2e7
 # If the search gives up on all these first samples, it gives up much sooner on the others.
 cdef Py_ssize_t TRIAL_SAMPLES = 8
-# Up to this k, shifting a sorted list beats a heap, whose branches are harder to predict.
-cdef Py_ssize_t MOST_TO_INSERT = 128
+# How far the threshold falls at a time, in nats. Early on, few nodes lie that close, so a big drop
+# saves rounds. Later it would open too many in vain: it is half way down after DROP_VISITS.
+cdef double FIRST_DROP = 2, LEAST_DROP = 0.25, DROP_VISITS = 100
 
-cdef struct Job:
+cdef struct Searching:
     Search search
     Py_ssize_t most_visits
-    Py_ssize_t skipped  # samples that are searched already
-    Candidate* heaps
-    Py_ssize_t heap_capacity  # per thread
-    const int64_t* samples
-    const char* all_log_probs
-    const double* uniforms
+    Py_ssize_t first_sample
+
+# The vertices that a search has reached and not yet opened.
+cdef struct Frontier:
+    double threshold
+    Candidate* ready  # at least as likely as the threshold
+    Py_ssize_t ready_count
+    Candidate* waiting
+    Py_ssize_t waiting_count
 
 
-cdef inline double number_at(const Search* s, const char* array, Py_ssize_t i) noexcept nogil:
-    cdef float single
-    cdef double wide
-    if s.classifier.kernels.itemsize == 4:
-        memcpy(&single, array + 4 * i, 4)
-        return single
-    memcpy(&wide, array + 8 * i, 8)
-    return wide
-
-
-cdef inline double rounded(const Search* s, double value) noexcept nogil:
-    return <float>value if s.classifier.kernels.itemsize == 4 else value
-
-
-cdef inline void report(
-    const Search* s, Py_ssize_t sample, Py_ssize_t rank, Candidate leaf
+cdef inline Shortlist shortlist_for(
+    const Search* s, Py_ssize_t sample, char* memory
 ) noexcept nogil:
-    s.labels[sample * s.k + rank] = ~leaf.vertex
-    if s.classifier.kernels.itemsize == 4:
-        (<float*>s.log_probs)[sample * s.k + rank] = leaf.log_prob
-    else:
-        (<double*>s.log_probs)[sample * s.k + rank] = leaf.log_prob
+    cdef const int64_t* offsets = s.exclusions.offsets
+    if offsets == NULL:
+        return new_shortlist(memory, s.k, NULL, 0)
+    return new_shortlist(memory, s.k, s.exclusions.labels + offsets[sample],
+                         offsets[sample + 1] - offsets[sample])
 
 
-cdef void report_nan(const Search* s, Py_ssize_t sample) noexcept nogil:
+cdef void report(
+    const Search* s, Py_ssize_t sample, Shortlist* best, Py_ssize_t first, Py_ssize_t stop
+) noexcept nogil:
+    """Move these ranks from the end of the shortlist to the results. A NaN floor spoils them."""
+    cdef Candidate vacant = Candidate(NAN if isnan(best.floor) else -INFINITY, ~NO_LABEL), leaf
     cdef Py_ssize_t rank
-    for rank in range(s.k):
-        report(s, sample, rank, Candidate(NAN, ~NAN_LABEL))
+    for rank in range(stop - 1, first - 1, -1):
+        leaf = take_worst(best) if rank < best.size and not isnan(best.floor) else vacant
+        s.labels[sample * s.k + rank] = ~leaf.vertex
+        if s.classifier.kernels.itemsize == 4:
+            (<float*>s.log_probs)[sample * s.k + rank] = leaf.log_prob
+        else:
+            (<double*>s.log_probs)[sample * s.k + rank] = leaf.log_prob
 
 
-cdef bint unseen_nan(const Search* s, Py_ssize_t sample) noexcept nogil:
-    """A tree with no node has no logit to carry a sample's NaN."""
-    cdef Py_ssize_t width = s.classifier.weight.width, i
-    if s.tree.classes == 1:
-        for i in range(width):
-            if isnan(number_at(s, s.classifier.x, sample * width + i)):
-                return True
+cdef inline void admit(Frontier* f, Candidate item) noexcept nogil:
+    """It is written to both lists and counted in one, since a branch here is a coin toss."""
+    cdef bint ready = item.log_prob >= f.threshold
+    f.ready[f.ready_count] = f.waiting[f.waiting_count] = item
+    f.ready_count += ready
+    f.waiting_count += 1 - ready
+
+
+cdef inline void set_threshold(Frontier* f, double threshold) noexcept nogil:
+    cdef Py_ssize_t count = f.waiting_count, i
+    f.threshold, f.waiting_count = threshold, 0
+    for i in range(count):
+        admit(f, f.waiting[i])
+
+
+cdef inline void lower_threshold(Frontier* f, double drop) noexcept nogil:
+    cdef double likeliest = -INFINITY
+    cdef Py_ssize_t i
+    set_threshold(f, f.threshold - drop)
+    if f.ready_count == 0:
+        for i in range(f.waiting_count):
+            likeliest = max(likeliest, f.waiting[i].log_prob)
+        set_threshold(f, likeliest - drop / 2)
+
+
+cdef inline Py_ssize_t open_batch(
+    const Search* s, Py_ssize_t sample, Frontier* f, Shortlist* best, floating* costs
+) noexcept nogil:
+    """Offer the last few ready leaves, and open the nodes among them. Returns how many nodes."""
+    cdef Candidate leaves[BATCH]
+    cdef int64_t nodes[BATCH + ROWS_AHEAD]
+    cdef floating log_probs[BATCH]
+    cdef Py_ssize_t taken = min(<Py_ssize_t>BATCH, f.ready_count), count = 0, found = 0, i
+    cdef Candidate item
+    cdef bint spoiled = False
+    cdef int bit
+    f.ready_count -= taken
+    for i in range(taken):
+        item = leaves[found] = f.ready[f.ready_count + i]
+        nodes[count], log_probs[count] = item.vertex, item.log_prob
+        found += item.vertex < 0
+        count += (item.vertex >= 0) & (item.log_prob >= best.floor)
+    if count:
+        for i in range(ROWS_AHEAD):
+            nodes[count + i] = nodes[0]
+        if s.tree.children:
+            for i in range(count):
+                prefetch(s.tree.children + 2 * nodes[i])
+        find_logits(&s.classifier, sample, nodes, nodes + ROWS_AHEAD, count, <char*>costs)
+        s.classifier.kernels.trees.softplus(<char*>costs, count, <char*>(costs + BATCH),
+                                            <char*>(costs + 2 * BATCH), NULL)
+    for i in range(found):
+        offer(best, leaves[i])
+    f.threshold = max(f.threshold, best.floor)
+    for i in range(count):
+        spoiled |= costs[i] != costs[i]
+        for bit in range(2):
+            admit(f, Candidate(log_probs[i] - costs[(1 + bit) * BATCH + i],
+                               child_of(&s.tree, nodes[i], bit)))
+    if spoiled:
+        best.floor = NAN
+    return count
+
+
+cdef inline bint search_sample(
+    const Searching* job, Py_ssize_t sample, Candidate* lists, Shortlist* best, floating* costs
+) noexcept nogil:
+    """False if it gives up. `costs` has room for a batch's logits, and each bit's costs."""
+    cdef Frontier f = Frontier(threshold=-FIRST_DROP, ready=lists, ready_count=1,
+                               waiting=lists + list_capacity(job), waiting_count=0)
+    cdef Py_ssize_t visits = 0, scans = 0
+    memset(costs, 0, BATCH * sizeof(floating))  # softplus reads whole vectors
+    f.ready[0] = Candidate(0, job.search.tree.root)
+    while visits + scans // SCANS_PER_VISIT < job.most_visits:
+        if f.ready_count == 0:
+            scans += f.waiting_count
+            lower_threshold(&f, LEAST_DROP + (FIRST_DROP - LEAST_DROP) / (1 + visits / DROP_VISITS))
+        visits += open_batch(&job.search, sample, &f, best, costs)
+        if isnan(best.floor):
+            return True
+        if f.ready_count == 0 and (best.size == best.k or f.waiting_count == 0):
+            return True
     return False
 
 
-cdef void search_sample(const Job* job, Py_ssize_t sample, Heap heap) noexcept nogil:
-    """No class is likelier than a node above it, so leaves leave the heap best first."""
+cdef inline Py_ssize_t list_capacity(const Searching* job) noexcept nogil:
+    """Each visit adds one vertex, and the last batch may pass the limit."""
+    return job.most_visits + BATCH + 2
+
+
+cdef void search_item(void* task, Py_ssize_t item, Py_ssize_t _step, char* scratch) noexcept nogil:
+    cdef const Searching* job = <const Searching*>task
     cdef const Search* s = &job.search
-    cdef Candidate best = Candidate(0, s.tree.root)
-    cdef Candidate children[2]
-    cdef char costs[3][CACHE_LINE]  # a vector each: the logit, then the two bits' costs
-    cdef Py_ssize_t visits = 0, rank = 0
-    cdef int bit
-    if unseen_nan(s, sample):
-        report_nan(s, sample)
-        return
-    memset(costs[0], 0, CACHE_LINE)
-    while True:
-        if best.vertex < 0:
-            report(s, sample, rank, best)
-            rank += 1
-            if rank == s.k:
-                return
-            best = pop(&heap)
-            continue
-        if visits == job.most_visits:
-            s.labels[sample * s.k] = UNSETTLED
-            return
-        visits += 1
-        find_logits(&s.classifier, sample, &best.vertex, &best.vertex, 1, costs[0])
-        if isnan(number_at(s, costs[0], 0)):
-            report_nan(s, sample)
-            return
-        s.classifier.kernels.trees.softplus(costs[0], 1, costs[1], costs[2], NULL)
-        for bit in range(2):
-            children[bit] = Candidate(rounded(s, best.log_prob - number_at(s, costs[1 + bit], 0)),
-                                      child_of(&s.tree, best.vertex, bit))
-        bit = precedes(children[1], children[0])
-        best = children[bit]
-        push(&heap, children[1 - bit])
-        if precedes(heap.items[0], best):
-            best = replace_first(&heap, best)
+    cdef Py_ssize_t sample = job.first_sample + item
+    cdef Candidate* lists = <Candidate*>scratch
+    cdef Shortlist best = shortlist_for(s, sample, <char*>(lists + 2 * list_capacity(job)))
+    cdef float singles[3 * BATCH]
+    cdef double doubles[3 * BATCH]
+    if (search_sample(job, sample, lists, &best, &singles[0]) if s.classifier.kernels.itemsize == 4
+            else search_sample(job, sample, lists, &best, &doubles[0])):
+        report(s, sample, &best, 0, s.k)
+    else:
+        s.labels[sample * s.k] = UNSETTLED
 
 
-cdef void search_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const Job* job = <const Job*>task
+cdef inline double fewest_visits(const Search* search) noexcept nogil:
+    return search.k - 1 + log2(search.tree.classes)
+
+
+cdef inline double visit_nanoseconds(const Search* search) noexcept nogil:
+    return VISIT_NANOSECONDS + nanoseconds_per_node(&search.classifier)
+
+
+cdef double search_nanoseconds(const Search* search) noexcept nogil:
+    """For one sample, on a trained model."""
+    return 200 + 6 * fewest_visits(search) * visit_nanoseconds(search) + search.exclusions.longest
+
+
+cdef Status search_range(Searching* job, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    cdef const Search* s = &job.search
+    cdef double most = job.most_visits * visit_nanoseconds(s) + s.exclusions.longest + 1
     cdef Py_ssize_t sample
-    for sample in range(first, stop):
-        search_sample(job, job.skipped + sample, Heap(job.heaps + thread * job.heap_capacity, 0))
+    if job.most_visits <= fewest_visits(s):
+        for sample in range(first, stop):
+            s.labels[sample * s.k] = UNSETTLED
+        return DONE
+    job.first_sample = first
+    return run_work(Work(
+        step=search_item, job=job, items=stop - first, steps=1,
+        scratch_bytes=(2 * list_capacity(job) * sizeof(Candidate)
+                       + shortlist_bytes(s.k, s.exclusions.longest)),
+        usual_nanoseconds=min(most, search_nanoseconds(s)), most_nanoseconds=most,
+    ))
 
 
-cdef void select_row(const Job* job, Py_ssize_t row, Heap best) noexcept nogil:
-    cdef const Search* s = &job.search
-    cdef Py_ssize_t sample = job.samples[row], classes = s.tree.classes, k = s.k, label, rank
-    cdef bint in_order = k <= MOST_TO_INSERT
-    cdef double worst = NAN
-    cdef Candidate item
-    for label in range(classes):
-        item = Candidate(number_at(s, job.all_log_probs, row * classes + label), ~label)
-        if item.log_prob <= worst:
-            continue
-        if isnan(item.log_prob):
-            report_nan(s, sample)
-            return
-        if in_order:
-            insert_sorted(&best, item, k)
-        elif best.size < k:
-            push(&best, negated(item))
-        else:
-            replace_first(&best, negated(item))
-        if best.size == k:
-            worst = best.items[k - 1].log_prob if in_order else -best.items[0].log_prob
-    for rank in range(k - 1, -1, -1):
-        report(s, sample, rank, best.items[rank] if in_order else negated(pop(&best)))
+cdef Py_ssize_t count_unsettled(const Search* s, Py_ssize_t samples) noexcept nogil:
+    cdef Py_ssize_t count = 0, sample
+    for sample in range(samples):
+        count += s.labels[sample * s.k] == UNSETTLED
+    return count
 
 
-cdef void select_range(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const Job* job = <const Job*>task
-    cdef Py_ssize_t row
-    for row in range(first, stop):
-        select_row(job, row, Heap(job.heaps + thread * job.heap_capacity, 0))
-
-
-cdef Status run_with_heaps(
-    ChunkTask task, Job* job, Py_ssize_t count, double nanoseconds_each, Py_ssize_t capacity
-) noexcept nogil:
-    cdef int threads = team_size(count * nanoseconds_each, count)
-    job.heap_capacity = round_up(capacity + CACHE_LINE, CACHE_LINE)
-    cdef Arena arena = Arena(NULL, threads * job.heap_capacity * sizeof(Candidate))
-    if not allocate(&arena):
-        return OUT_OF_MEMORY
-    job.heaps = <Candidate*>reserve(&arena, 0)
-    cdef Status status = run_interruptible_chunks(
-        task, job, count, nanoseconds_each, threads, FLUSH_TINY_RESULTS
+cdef Status search_best(const Search* search, Py_ssize_t* unsettled) noexcept nogil:
+    cdef double scoring = search.tree.classes * nanoseconds_per_class(
+        &search.classifier, search.samples
     )
-    release(&arena)
+    cdef double budget = min(SEARCH_SHARE * scoring, LONGEST_SEARCH)
+    cdef Py_ssize_t trials = min(search.samples, TRIAL_SAMPLES)
+    cdef Searching job = Searching(
+        search=search[0], most_visits=<Py_ssize_t>(budget / visit_nanoseconds(search)),
+        first_sample=0,
+    )
+    if search.tree.classes == 1:  # only settle() sees a NaN that no logit carries
+        job.most_visits = 0
+    cdef Status status = search_range(&job, 0, trials)
+    if status == DONE:
+        if count_unsettled(search, trials) == trials:
+            job.most_visits //= 8
+        status = search_range(&job, trials, search.samples)
+    if status == DONE:
+        unsettled[0] = count_unsettled(search, search.samples)
     return status
 
 
-cdef Status search_best(const Search* search) noexcept nogil:
-    """Search best first, and mark the samples for which that takes too long."""
-    cdef Job job
-    cdef double visit = VISIT_NANOSECONDS + nanoseconds_per_node(&search.classifier)
-    cdef double dense = nanoseconds_per_class(&search.classifier, search.samples)
-    cdef double fewest = search.k - 1 + log2(search.tree.classes)
-    job.search = search[0]
-    job.most_visits = <Py_ssize_t>(SEARCH_SHARE * search.tree.classes * dense / visit)
-    if job.most_visits < fewest:
-        job.most_visits = 0
-    cdef double each = 5 + visit * min(4 * fewest, job.most_visits)
-    cdef Py_ssize_t trials = min(search.samples, TRIAL_SAMPLES), failures = 0, sample
-    job.skipped = 0
-    cdef Status status = run_with_heaps(search_range, &job, trials, each, job.most_visits)
-    if status != DONE or trials == search.samples:
-        return status
-    for sample in range(trials):
-        failures += search.labels[sample * search.k] == UNSETTLED
-    if failures == trials:
-        job.most_visits //= 8
-    job.skipped = trials
-    return run_with_heaps(search_range, &job, search.samples - trials, each, job.most_visits)
+# A batch of the samples on which the search gave up.
+cdef struct Settling:
+    const Search* search
+    Py_ssize_t* samples
+    char* x
+    char* scores  # (batch, classes)
+    Py_ssize_t scan_steps
 
 
-cdef Status select_best(
-    const Search* search, const int64_t* samples, Py_ssize_t count, const char* all_log_probs
+cdef void scan_scores(
+    const floating* scores, Py_ssize_t first, Py_ssize_t stop, Shortlist* best
 ) noexcept nogil:
-    """Settle the listed samples, from a row of log-probabilities for each."""
-    cdef Job job
-    job.search, job.samples, job.all_log_probs = search[0], samples, all_log_probs
-    return run_with_heaps(select_range, &job, count,
-                          search.tree.classes + search.k * VISIT_NANOSECONDS, search.k)
+    cdef Py_ssize_t end, label
+    cdef floating floor
+    cdef int beaten
+    while first < stop and not isnan(best.floor):
+        end, floor, beaten = min(first + SCORE_RUN, stop), best.floor, 0
+        # Labels rise, so a tie with a full list loses.
+        if best.size == best.k and end - first == SCORE_RUN:
+            for label in range(SCORE_RUN):
+                beaten += scores[first + label] <= floor
+        if beaten < SCORE_RUN:
+            for label in range(first, end):
+                if isnan(scores[label]):
+                    best.floor = NAN
+                    return
+                if scores[label] >= best.floor:
+                    offer(best, Candidate(scores[label], ~label))
+        first = end
 
 
-cdef int64_t draw_label(const Search* s, Py_ssize_t sample, double uniform) noexcept nogil:
-    """Each branch takes its share of the unit interval, so one uniform number decides them all."""
-    cdef int64_t vertex = s.tree.root
-    cdef double logit, odds, unlikely
-    cdef char found[8]
-    cdef bint bit
-    while vertex >= 0:
-        find_logits(&s.classifier, sample, &vertex, &vertex, 1, found)
-        logit = number_at(s, found, 0)
-        if isnan(logit):
-            return NAN_LABEL
-        odds = exp(-fabs(logit))
-        unlikely, bit = odds / (1 + odds), logit > 0
-        if uniform < unlikely:
-            uniform, bit = uniform / unlikely, not bit
-        else:
-            uniform = (uniform - unlikely) / (1 - unlikely)
-        vertex = child_of(&s.tree, vertex, bit)
-    return NAN_LABEL if unseen_nan(s, sample) else ~vertex
+cdef void select_row(void* task, Py_ssize_t row, Py_ssize_t step, char* scratch) noexcept nogil:
+    """The first steps fill the shortlist, and the others empty it."""
+    cdef const Settling* job = <const Settling*>task
+    cdef const Search* s = job.search
+    cdef Py_ssize_t sample = job.samples[row], classes = s.tree.classes
+    cdef Py_ssize_t first = step * CLASSES_PER_STEP, stop = min(classes, first + CLASSES_PER_STEP)
+    cdef Shortlist* best = <Shortlist*>scratch
+    if step == 0:
+        best[0] = shortlist_for(s, sample, <char*>(best + 1))
+        if classes == 1 and has_nan(&s.classifier, sample):
+            best.floor = NAN
+    if step >= job.scan_steps:
+        stop = s.k - (step - job.scan_steps) * CLASSES_PER_STEP
+        report(s, sample, best, max(0, stop - CLASSES_PER_STEP), stop)
+    elif s.classifier.kernels.itemsize == 4:
+        scan_scores(<const float*>job.scores + row * classes, first, stop, best)
+    else:
+        scan_scores(<const double*>job.scores + row * classes, first, stop, best)
 
 
-cdef void draw_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    cdef const Job* job = <const Job*>task
-    cdef Py_ssize_t sample
-    for sample in range(first, stop):
-        job.search.labels[sample] = draw_label(&job.search, sample, job.uniforms[sample])
+cdef Status settle_batch(Settling* job, Py_ssize_t count, const Plan* plan) noexcept nogil:
+    cdef const Search* s = job.search
+    cdef Classifier gathered = s.classifier
+    gathered.x = job.x
+    cdef Status status = score_all_classes(&gathered, count, plan, NULL, job.scores)
+    if status != DONE:
+        return status
+    return run_work(Work(
+        step=select_row, job=job, items=count,
+        steps=job.scan_steps + 1 + (s.k - 1) // CLASSES_PER_STEP,
+        scratch_bytes=sizeof(Shortlist) + shortlist_bytes(s.k, s.exclusions.longest),
+        usual_nanoseconds=plan.classes / 4.0 + 50 * s.k + s.exclusions.longest,
+        most_nanoseconds=plan.classes * NANOSECONDS_PER_SLOW_CLASS,
+    ))
 
 
-cdef Status draw_labels(const Search* search, const double* uniforms) noexcept nogil:
-    cdef Job job
-    cdef double each = VISIT_NANOSECONDS + nanoseconds_per_node(&search.classifier)
-    each *= 1 + log2(search.tree.classes)
-    job.search, job.uniforms = search[0], uniforms
-    return run_interruptible_chunks(
-        draw_range, &job, search.samples, each, team_size(search.samples * each, search.samples),
-        FLUSH_TINY_RESULTS,
-    )
+cdef void lay_out_batch(Settling* job, Arena* arena, Py_ssize_t batch) noexcept nogil:
+    cdef const Classifier* c = &job.search.classifier
+    job.samples = <Py_ssize_t*>reserve(arena, batch * sizeof(Py_ssize_t))
+    job.x = reserve(arena, batch * c.weight.width * c.kernels.itemsize)
+    job.scores = reserve(arena, batch * job.search.tree.classes * c.kernels.itemsize)
+
+
+cdef Status settle(const Search* search, Py_ssize_t unsettled, const Plan* plan) noexcept nogil:
+    cdef const Classifier* c = &search.classifier
+    cdef Py_ssize_t batch = samples_at_once(c, unsettled, plan.classes), count = 0, sample
+    cdef Py_ssize_t row = c.weight.width * c.kernels.itemsize
+    cdef Arena arena = Arena(NULL, 0)
+    cdef Status status = DONE
+    cdef Settling job
+    job.search, job.scan_steps = search, 1 + (plan.classes - 1) // CLASSES_PER_STEP
+    lay_out_batch(&job, &arena, batch)
+    if not allocate(&arena):
+        return OUT_OF_MEMORY
+    lay_out_batch(&job, &arena, batch)
+    for sample in range(search.samples):
+        if search.labels[sample * search.k] != UNSETTLED:
+            continue
+        job.samples[count] = sample
+        memcpy(job.x + count * row, c.x + sample * row, row)
+        count, unsettled = count + 1, unsettled - 1
+        if count == batch or unsettled == 0:
+            status, count = settle_batch(&job, count, plan), 0
+            if status != DONE:
+                break
+    release(&arena)
+    return status

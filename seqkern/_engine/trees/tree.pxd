@@ -1,11 +1,13 @@
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from seqkern._base.status cimport Status
 from seqkern._engine.ragged.indices cimport Indices
 from seqkern._simd.tree_table cimport Split
 
 # A full binary tree. A vertex is an inner node's number, or ~label for a leaf.
 cdef struct Tree:
     Py_ssize_t classes
+    Py_ssize_t depth
     int64_t root
     # These three are NULL for the balanced tree, which is a heap and needs no tables.
     const int64_t* children  # at 2 * node + bit
@@ -25,8 +27,11 @@ cdef enum:
 
 
 cdef inline Tree heap_tree(Py_ssize_t classes) noexcept nogil:
-    return Tree(classes=classes, root=0 if classes > 1 else ~0, children=NULL, above=NULL,
-                depths=NULL)
+    cdef Py_ssize_t depth = 0
+    while (classes - 1) >> depth:
+        depth += 1
+    return Tree(classes=classes, depth=depth, root=0 if classes > 1 else ~0, children=NULL,
+                above=NULL, depths=NULL)
 
 
 cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept nogil:
@@ -43,7 +48,7 @@ cdef void build_huffman(
 cdef Py_ssize_t link_upwards(
     const Tree* tree, int64_t* above, int64_t* depths, int64_t* queue
 ) noexcept nogil
-cdef void plan_splits(const Tree* tree, Split* splits) noexcept nogil
+cdef Status plan_splits(const Tree* tree, Split* splits, uint32_t* class_slots) noexcept nogil
 cdef void measure_paths(
     const Tree* tree, Indices labels, Py_ssize_t count, int64_t* offsets
 ) noexcept nogil

@@ -1,8 +1,10 @@
 """Builds code trees, and finds the paths through them."""
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 
 from seqkern._base.parallel cimport run_chunks, team_size
+from seqkern._base.signals cimport poll_signals
+from seqkern._base.status cimport DONE, RAISED
 from seqkern._engine.ragged.indices cimport index_at
 
 # Paths per chunk: some tens of microseconds.
@@ -10,6 +12,7 @@ cdef Py_ssize_t PATH_CHUNK = 1024
 
 cdef enum:
     CLIMBERS = 64  # paths traced side by side, whose lines all stay in the first cache
+    NODES_PER_POLL = 1 << 16  # some milliseconds, even if each misses the cache
 
 
 cdef bint is_heap(const int64_t* children, Py_ssize_t classes) noexcept nogil:
@@ -68,25 +71,26 @@ cdef Py_ssize_t link_upwards(
     return depths[child]
 
 
-cdef void plan_splits(const Tree* tree, Split* splits) noexcept nogil:
-    """List the nodes level by level, each with the leaves that its children reach by bit 0."""
+cdef Status plan_splits(const Tree* tree, Split* splits, uint32_t* class_slots) noexcept nogil:
+    """Fill in a Plan, whose nodes go level by level. Both lists have room for every class."""
     cdef Py_ssize_t queued = 1, i
     cdef int64_t child
-    cdef uint32_t leaves[2]
+    cdef uint32_t slot
     cdef int bit
-    splits[0].node = tree.root
+    splits[0] = Split(node=<uint32_t>tree.root, slot=tree.classes - 1)
+    class_slots[0] = 0  # for the tree of one class
     for i in range(tree.classes - 1):
+        if i % NODES_PER_POLL == 0 and poll_signals() != DONE:
+            return RAISED
         for bit in range(2):
             child = child_of(tree, splits[i].node, bit)
+            slot = splits[i].node if bit else splits[i].slot
             if child >= 0:
-                splits[queued].node = child
+                splits[queued] = Split(node=child, slot=slot)
                 queued += 1
-    for i in range(tree.classes - 2, -1, -1):
-        for bit in range(1, -1, -1):
-            child = child_of(tree, splits[i].node, bit)
-            queued -= child >= 0
-            leaves[bit] = splits[queued].kept if child >= 0 else ~child
-        splits[i].kept, splits[i].added = leaves[0], leaves[1]
+            else:
+                class_slots[~child] = slot
+    return DONE
 
 
 cdef void measure_paths(
@@ -164,7 +168,7 @@ cdef void trace_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 
 cdef void trace_paths(const Tree* tree, Indices labels, const Paths* paths) noexcept nogil:
     """Fill in the nodes and bits, leaf first, of paths whose offsets are set."""
-    cdef Tracing job = Tracing(tree[0], labels, paths[0])
+    cdef Tracing job = Tracing(tree=tree[0], labels=labels, paths=paths[0])
     cdef double nanoseconds = paths.offsets[paths.samples] * (2.0 if tree.above else 1.0)
     if nanoseconds:
         run_chunks(trace_range, &job, paths.samples, PATH_CHUNK,
