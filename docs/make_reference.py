@@ -8,7 +8,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-MODULES = ["seqkern", "seqkern.hsoftmax", "seqkern.bitcode", "seqkern.convert", "seqkern.torch"]
+MODULES = [
+    "seqkern",
+    "seqkern.hsoftmax",
+    "seqkern.bitcode",
+    "seqkern.convert",
+    "seqkern.torch",
+    "seqkern.onnx",
+]
 PAGE = Path(__file__).with_name("reference.md")
 
 

@@ -17,6 +17,8 @@ from support import TESTS, optional
 MODULES = [f"seqkern.{m.name}" for m in pkgutil.iter_modules(sk.__path__) if m.name[0] != "_"]
 if not importlib.util.find_spec("torch"):
     MODULES.remove("seqkern.torch")
+if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+    MODULES.remove("seqkern.onnx")
 PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]
 GENERATOR = runpy.run_path(str(TESTS.parent / "docs/make_reference.py"))
 os.environ["KERAS_BACKEND"] = "torch"
@@ -72,6 +74,7 @@ def test_manual(page, tmp_path, monkeypatch):
 
 def test_the_reference_is_current():
     optional("torch")
+    optional("seqkern.onnx")
     written = GENERATOR["PAGE"].read_text("utf-8")
     assert written == GENERATOR["reference"](), "run python docs/make_reference.py"
 

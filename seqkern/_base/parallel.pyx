@@ -1,12 +1,14 @@
 """The only user of OpenMP: team sizes and parallel regions.
 
 Every thread works under the caller's floating-point mode. A long job leaves its region ten times a
-second, so that signal handlers can run, and then resumes.
+second, so that signal handlers can run, and then resumes. Where a host pool is in use, that
+supplies the threads instead.
 """
 
 from cython.parallel cimport parallel, prange
 from libc.math cimport INFINITY
 
+from seqkern._base.host_pool cimport host_pool, run_on_host
 from seqkern._base.platform cimport (
     get_float_mode,
     seconds_now,
@@ -32,6 +34,8 @@ cdef extern from "seqkern/_base/openmp.h" nogil:
 
 # Waking a sleeping thread takes tens of microseconds, so each must get at least this much work.
 cdef double NANOSECONDS_PER_THREAD = 25e3
+# A host keeps its threads spinning between the steps of its work, so they start much sooner.
+cdef double NANOSECONDS_PER_HOST_THREAD = 4e3
 # Tens of microseconds. A thread later than that has probably lost its core.
 cdef int SPINS_BEFORE_YIELD = 2000
 # OpenMP aborts the process if it cannot start a thread, so absurd counts are never asked for.
@@ -100,6 +104,8 @@ def take_counts() -> dict:
 
 
 cdef int thread_limit() noexcept nogil:
+    if host_pool():
+        return host_pool().threads
     if not teams_work:
         return 1
     if chosen_threads:
@@ -111,13 +117,16 @@ cdef int thread_limit() noexcept nogil:
 
 cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
     """Threads worth starting for about that much serial work, in at most `parts` pieces."""
-    cdef double worthwhile = min(nanoseconds / NANOSECONDS_PER_THREAD, <double>parts)
+    cdef double each = NANOSECONDS_PER_HOST_THREAD if host_pool() else NANOSECONDS_PER_THREAD
+    cdef double worthwhile = min(nanoseconds / each, <double>parts)
     return 1 if worthwhile < 2 else <int>min(worthwhile, <double>thread_limit())
 
 
 cdef int threads_now(int size) noexcept nogil:
     """Up to `size`, but fewer if the cores are contended or memory is short."""
-    if size == 1 or not teams_work or not chosen_threads and seconds_now() < alone_until:
+    if size == 1 or host_pool():
+        return size
+    if not teams_work or not chosen_threads and seconds_now() < alone_until:
         return 1
     return threads_that_fit(size)
 
@@ -152,8 +161,10 @@ cdef inline void leave(Region* region, uint64_t mode) noexcept nogil:
 
 cdef void close_region(const Region* region) noexcept nogil:
     global alone_until, recent_loss, teams
-    cdef double now = seconds_now()
     teams += region.size > 1
+    if host_pool():  # it gives the work of a late thread to another, so no time was lost
+        return
+    cdef double now = seconds_now()
     recent_loss = max(0, recent_loss + (now - region.start) - 1e-9 * region.work_nanoseconds)
     if recent_loss > TOLERATED_LOSS:
         alone_until, recent_loss = now + SECONDS_ALONE, 0.9 * TOLERATED_LOSS
@@ -216,14 +227,29 @@ cdef void join_team(TeamTask task, void* job, Team* team, Region* region) noexce
     leave(region, mode)
 
 
+cdef struct HostedTeam:
+    TeamTask task
+    void* job
+    Team* team
+
+
+cdef void join_hosted_team(void* argument, int index, int count) noexcept nogil:
+    cdef const HostedTeam* hosted = <const HostedTeam*>argument
+    run_thread(hosted.task, hosted.job, hosted.team, index, count)
+
+
 cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nogil:
     """Returns how many threads were still at work in the end."""
     global disbanded_teams, lockstep_teams, no_lockstep_until
     cdef Region region = open_region(0)
+    cdef HostedTeam hosted = HostedTeam(task=task, job=job, team=team)
     team.start = region.start
     team.pause_time += region.start + POLL_SECONDS
-    with parallel(num_threads=size):
-        join_team(task, job, team, &region)
+    if host_pool():
+        region.size = run_on_host(join_hosted_team, &hosted, size, team.lockstep)
+    else:
+        with parallel(num_threads=size):
+            join_team(task, job, team, &region)
     close_region(&region)
     lockstep_teams += team.lockstep and region.size > 1
     if not team.disband_barrier:
@@ -320,11 +346,21 @@ cdef void join_chunks(Chunks* chunks, int thread, Region* region) noexcept nogil
     leave(region, mode)
 
 
+cdef void join_hosted_chunks(void* chunks, int index, int _count) noexcept nogil:
+    take_chunks(<Chunks*>chunks, index)
+
+
 cdef void share_chunks(Chunks* chunks, int size, uint64_t float_flags) noexcept nogil:
     cdef Region region = open_region(float_flags)
+    cdef uint64_t mode = get_float_mode()
     cdef int thread
-    for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
-        join_chunks(chunks, thread, &region)
+    if host_pool():
+        set_float_mode(region.float_mode)
+        region.size = run_on_host(join_hosted_chunks, chunks, size, False)
+        set_float_mode(mode)
+    else:
+        for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
+            join_chunks(chunks, thread, &region)
     close_region(&region)
 
 

@@ -1,11 +1,12 @@
 """ONNX's GRU and LSTM nodes, whose weights have a leading axis of directions."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from seqkern._core import read_flag
-from seqkern._types import Activation
+from seqkern._types import Activation, Array, Precision
 from seqkern.convert._shared import (
     BLOCKS,
     check_shape,
@@ -37,6 +38,11 @@ _OPERATORS = {
         (0, 2, 3, 1), ["Sigmoid", "Tanh", "Tanh"], "input_forget", ["initial_h", "initial_c"]
     ),
 }
+# What ONNX Runtime's quantize_dynamic makes of an LSTM node. It has the same inputs, with W and R
+# transposed, and then the scales and zero points of those two.
+QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
+_FIRST_SCALE_INPUT = 8
+_CELLS = {"GRU": "GRU", "LSTM": "LSTM", QUANTISED_LSTM: "LSTM"}
 _PEEPHOLE_ORDER = [0, 2, 1]  # ONNX's are input, output, forget
 _FIRST_STATE_INPUT, _PEEPHOLE_INPUT = 5, 7
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -54,13 +60,13 @@ def from_onnx(
 ) -> dict[str, GRUStack | LSTMStack]:
     """Convert every GRU and LSTM node of an ONNX model, subgraphs and functions included.
 
-    It needs the ``onnx`` package. Weights must be stored in the model; nodes that only rearrange or
-    cast them are followed. A node's ``sequence_lens`` becomes your `offsets`, and its ``initial_h``
-    and ``initial_c`` your first state.
+    It needs the ``onnx`` package. Weights must be stored in the model; nodes that rearrange, cast
+    or dequantise them are followed. A node's ``sequence_lens`` becomes your `offsets`, and its
+    ``initial_h`` and ``initial_c`` your first state. To run the whole graph, use `seqkern.onnx`.
 
     Parameters
     ----------
-    model : onnx.ModelProto, path-like or binary file
+    model : onnx.ModelProto, bytes, path-like or binary file
     batch_first : bool, optional
         Whether the results read 3-D input as (B, T, E) or (T, B, E). If it is left out, a node with
         ``layout=1`` gives the first, and one with ONNX's time-major default refuses 3-D input.
@@ -90,35 +96,48 @@ def from_onnx(
     {'y': GRUStack([GRU(input_size=1, hidden_size=1, dtype=float32, reset_after=False)])}
     """
     try:
-        from seqkern.convert._onnx_graph import read_nodes
+        from seqkern.convert._onnx_graph import load_model, read_nodes
+        from seqkern.convert._onnx_spelled_out import spelled_out_cells
     except ModuleNotFoundError as error:
         error.add_note('from_onnx needs the onnx package: pip install "seqkern[onnx]"')
         raise
 
     ignore_initial_h = read_flag(ignore_initial_h, "ignore_initial_h")
-    nodes = read_nodes(model)
+    nodes = read_nodes(load_model(model))
     stacks: dict[str, GRUStack | LSTMStack] = {}
-    for node in nodes:
-        if node.operator not in _OPERATORS:
-            continue
-        name, repeat = node.name, 1
-        while name in stacks:
-            repeat += 1
-            name = f"{node.name}#{repeat}"
+    for name, node in by_name(node for node in nodes if node.operator in _CELLS).items():
         with errors_in(f"{node.operator} node {name!r}"):
             stacks[name] = convert_node(node, batch_first)
             if not ignore_initial_h:
                 _refuse_stored_states(node)
     if not stacks:
+        for node, reason in spelled_out_cells(nodes).items():
+            raise ValueError(f"model has no GRU or LSTM node; at {node.name!r}, {reason}")
         operators = {node.operator for node in nodes}
         recurrent_first = sorted(operators, key=lambda op: (not op.endswith(("LSTM", "RNN")), op))
         raise ValueError(f"model has no GRU or LSTM node; found {listing(recurrent_first)}")
     return stacks
 
 
-def convert_node(node: "Node", batch_first: bool | None) -> GRUStack | LSTMStack:
+def by_name(nodes: Iterable["Node"]) -> dict[str, "Node"]:
+    """A repeated name gains #2, #3 and so on."""
+    named: dict[str, Node] = {}
+    repeats: dict[str, int] = {}
+    for node in nodes:
+        name = node.name
+        while name in named:
+            repeats[node.name] = repeats.get(node.name, 1) + 1
+            name = f"{node.name}#{repeats[node.name]}"
+        named[name] = node
+    return named
+
+
+def convert_node(
+    node: "Node", batch_first: bool | None, precision: Precision = "full"
+) -> GRUStack | LSTMStack:
     """One GRU or LSTM node's weights and attributes. Its states and lengths are left to calls."""
-    operator, attributes = _OPERATORS[node.operator], node.attributes()
+    cell = _CELLS[node.operator]
+    operator, attributes = _OPERATORS[cell], node.attributes()
     if unknown := attributes.keys() - _ATTRIBUTES - {operator.own_attribute}:
         raise ValueError(f"unsupported attributes: {listing(sorted(unknown))}")
     if attributes.get("input_forget"):
@@ -126,15 +145,18 @@ def convert_node(node: "Node", batch_first: bool | None) -> GRUStack | LSTMStack
     direction = attributes.get("direction", b"forward").decode()
     if direction not in _REVERSED:
         raise ValueError(f"direction must be one of {listing(_REVERSED)}, not {direction!r}")
-    count, blocks = len(_REVERSED[direction]), BLOCKS[node.operator]
+    count, blocks = len(_REVERSED[direction]), BLOCKS[cell]
     activations = _activations(attributes, operator.default_activations, count)
     time_major = not read_flag(attributes.get("layout", 0), "layout")
 
     w, r, b = (node.stored_input(position, role) for position, role in enumerate("WRB", 1))
     if w is None or r is None:
         raise ValueError("it lacks its input W or R")
+    if node.operator == QUANTISED_LSTM:
+        w = _dequantise(node, w, "W", _FIRST_SCALE_INPUT)
+        r = _dequantise(node, r, "R", _FIRST_SCALE_INPUT + 2)
     check_shape(r, "R", count, f"{blocks}H", "H")
-    _, hidden = identify_cell(r[0], "R[0]", gate_axis=0, cells=[node.operator])
+    _, hidden = identify_cell(r[0], "R[0]", gate_axis=0, cells=[cell])
     if attributes.get("hidden_size", hidden) != hidden:
         raise ValueError(f"hidden_size is {attributes['hidden_size']}, but R has shape {r.shape}")
     check_shape(w, "W", count, blocks * hidden, "E")
@@ -151,9 +173,10 @@ def convert_node(node: "Node", batch_first: bool | None) -> GRUStack | LSTMStack
             "activation": activations[i][1],
             "preactivation_clip": attributes.get("clip"),
             "reverse": reverse,
+            "precision": precision,
             "batch_first": read_batch_first(batch_first, time_major),
         }
-        if node.operator == "GRU":
+        if cell == "GRU":
             return GRU(*weights, reset_after=bool(attributes.get("linear_before_reset")), **options)
         if p is not None:
             options["peephole"] = p[i].reshape(3, hidden)[_PEEPHOLE_ORDER]
@@ -162,10 +185,27 @@ def convert_node(node: "Node", batch_first: bool | None) -> GRUStack | LSTMStack
     return make_stack([[convert(*each) for each in enumerate(_REVERSED[direction])]])
 
 
+def _dequantise(node: "Node", integers: Array, role: str, position: int) -> Array:
+    """A quantised LSTM's matrix, whose scale and zero point are per direction or per column."""
+    check_shape(integers, role, "D", "E", "4H")
+    factors = []
+    for index, name in enumerate([f"{role}_scale", f"{role}_zero_point"], position):
+        factor = node.stored_input(index, name)
+        if factor is None or factor.shape not in (integers.shape[:1], integers.shape[::2]):
+            raise ValueError(
+                f"{name} must have shape {integers.shape[:1]} or {integers.shape[::2]}"
+            )
+        factors.append(factor.astype(np.float32).reshape(len(factor), -1, 1))
+    scale, zero = factors
+    return np.asarray((integers.swapaxes(1, 2).astype(np.float32) - zero) * scale)
+
+
 def _refuse_stored_states(node: "Node") -> None:
     stored = [
         f"its {role} comes from {origin}"
-        for position, role in enumerate(_OPERATORS[node.operator].states, _FIRST_STATE_INPUT)
+        for position, role in enumerate(
+            _OPERATORS[_CELLS[node.operator]].states, _FIRST_STATE_INPUT
+        )
         if (origin := node.nonzero_origin(position, role))
     ]
     if stored:

@@ -1,9 +1,10 @@
 """Finds an ONNX model's nodes and traces where their inputs come from. It imports onnx."""
 
 import copy
+import heapq
 import os
-from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -20,11 +21,20 @@ _REARRANGING = {
     *("Identity", "Cast", "Concat", "Slice", "Split", "Gather"),
     *("Reshape", "Squeeze", "Unsqueeze", "Transpose"),
 }
+# Quantisers store integers, and turn them back into weights with these.
+_QUANTISING = {"QuantizeLinear", "DequantizeLinear"}
+_EVALUATED = {"Constant", *_REARRANGING, *_QUANTISING, "Add", "Sub", "Mul", "Div"}
+# The evaluator lacks the earlier quantising operators, of which these are a superset.
+_QUANTISING_OPSET = 21
 # For operators that only copy entries, the inputs that they copy from.
 _COPIED_INPUTS = dict.fromkeys([*_REARRANGING, "Expand", "Tile", "CastLike"], slice(1)) | {
     "Concat": slice(None),
     "Where": slice(1, None),
 }
+
+
+Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
+Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Value:
     """A name, and the stored tensor, node or graph input behind it."""
 
     name: str
-    source: "onnx.TensorProto | Node | Fed"
+    source: "Stored | Node | Fed"
 
 
 # A function's input that its caller omits is None.
@@ -74,10 +84,14 @@ class Context:
 
 
 class Node:
-    """A node, linked to the values that it reads and to the graphs that it holds."""
+    """A node, linked to the values that it reads and to the graphs that it holds.
 
-    def __init__(self, proto: onnx.NodeProto, scope: Scope, context: Context) -> None:
-        self.proto, self.opsets = proto, context.opsets
+    `written` is the node as `body` holds it, and `proto` has its attributes resolved.
+    """
+
+    def __init__(self, written: onnx.NodeProto, body: Body, scope: Scope, context: Context) -> None:
+        self.written, self.body, self.opsets = written, body, context.opsets
+        self.proto = proto = context.resolve(written)
         output = next(filter(None, proto.output), "")
         self.name: str = proto.name or context.output_names.get(output, output)
         standard = proto.domain in ("", "ai.onnx")
@@ -91,27 +105,29 @@ class Node:
         ]
 
     def attributes(self) -> dict[str, Any]:
-        declared: Any = onnx.defs.get_schema(self.operator).attributes
+        # Another domain's operator, such as DynamicQuantizeLSTM, goes by the standard one's rules.
+        standard = self.operator.removeprefix("com.microsoft.DynamicQuantize")
+        declared: Any = onnx.defs.get_schema(standard).attributes
         for given in self.proto.attribute:
             if given.name in declared and given.type != (wanted := declared[given.name].type).value:
                 kind = onnx.AttributeProto.AttributeType.Name(given.type)
                 raise ValueError(f"{given.name} must be of type {wanted.name}, not {kind}")
         return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
 
-    def _input(self, position: int) -> Value | None:
+    def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def stored_input(self, position: int, role: str) -> Array | None:
         """The array that the model stores for an input, or None if the node omits that input."""
-        if (value := self._input(position)) is None:
+        if (value := self.input(position)) is None:
             return None
         with _reading(role):
-            return _evaluate(value)
+            return _evaluate(value, {})
 
     def nonzero_origin(self, position: int, role: str) -> str | None:
         """In words, what the model itself puts in an input, unless that is only zeros."""
         with _reading(role):
-            return _nonzero_origin(self._input(position))
+            return _nonzero_origin(self.input(position))
 
 
 class Graph:
@@ -128,17 +144,17 @@ class Graph:
         for position, fed in enumerate(proto.input):
             scope[fed.name] = Value(fed.name, Fed(firsts.get(position)))
         # Older files list their initializers among the inputs too.
-        scope.update({tensor.name: Value(tensor.name, tensor) for tensor in proto.initializer})
+        scope.update({name: Value(name, tensor) for name, tensor in initializers(proto).items()})
         self.nodes: list[Node] = []
-        self._add_nodes(proto.node, scope, context)
+        self._add_nodes(proto, scope, context)
         self.outputs = [_look_up(scope, output.name) for output in proto.output]
 
-    def _add_nodes(self, protos: Iterable[onnx.NodeProto], scope: Scope, context: Context) -> None:
-        for proto in map(context.resolve, protos):
+    def _add_nodes(self, body: Body, scope: Scope, context: Context) -> None:
+        for proto in in_running_order(body.node):
             if (key := (proto.domain, proto.op_type, proto.overload)) in context.functions:
-                self._add_call(proto, key, scope, context)
+                self._add_call(context.resolve(proto), key, scope, context)
             else:
-                self.nodes.append(node := Node(proto, scope, context))
+                self.nodes.append(node := Node(proto, body, scope, context))
                 scope.update({name: Value(name, node) for name in proto.output})
 
     def _add_call(
@@ -157,7 +173,7 @@ class Graph:
             output_names={own: context.output_names.get(n, n) for own, n in outputs if n},
             callers=(*context.callers, key),
         )
-        self._add_nodes(function.node, inner, body)
+        self._add_nodes(function, inner, body)
         scope.update({name: _look_up(inner, own) for own, name in outputs})
 
     def walk(self) -> Iterator[Node]:
@@ -167,17 +183,77 @@ class Graph:
                 yield from graph.walk()
 
 
-def read_nodes(model: Any) -> list[Node]:
-    """All nodes of a model or its file, each followed by those of its subgraphs."""
-    if isinstance(model, str | os.PathLike) or hasattr(model, "read"):
-        try:
+def load_model(model: Any) -> onnx.ModelProto:
+    """A model from its file or its bytes."""
+    try:
+        if isinstance(model, bytes):
+            model = onnx.load_from_string(model)
+        elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
             model = onnx.load(model)
-        except (DecodeError, onnx.checker.ValidationError) as error:
-            raise ValueError(f"{model} is not a readable ONNX model: {error}") from None
+    except (DecodeError, onnx.checker.ValidationError) as error:
+        source = "model" if isinstance(model, bytes) else model
+        raise ValueError(f"{source} is not a readable ONNX model: {error}") from None
     if not isinstance(model, onnx.ModelProto):
-        raise TypeError(f"model must be an onnx.ModelProto or a file, not {type(model).__name__}")
+        raise TypeError(
+            f"model must be an onnx.ModelProto, its bytes or a file, not {type(model).__name__}"
+        )
+    return model
+
+
+def read_nodes(model: onnx.ModelProto) -> list[Node]:
+    """All nodes of a model, each after those that it reads and before those of its subgraphs."""
     context = Context({(f.domain, f.name, f.overload): f for f in model.functions}, _opsets(model))
     return list(Graph(model.graph, ChainMap(), context, []).walk())
+
+
+def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
+    dense: dict[str, Stored] = {tensor.name: tensor for tensor in graph.initializer}
+    return dense | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """Its inputs, and what its subgraphs take from outside."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        read = {output.name for output in graph.output}.union(*map(names_read, graph.node))
+        own = {fed.name for fed in graph.input}.union(*(inner.output for inner in graph.node))
+        names |= read - own - initializers(graph).keys()
+    return names - {""}
+
+
+def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The nodes in their own order, except that each waits for those that it reads."""
+    makers = {name: i for i, node in enumerate(nodes) for name in node.output}
+    awaited = [{makers[name] for name in names_read(node) if name in makers} for node in nodes]
+    readers = defaultdict(list)
+    for i, sources in enumerate(awaited):
+        for source in sources:
+            readers[source].append(i)
+    ready, order = [i for i, sources in enumerate(awaited) if not sources], []
+    while ready:
+        order.append(nodes[done := heapq.heappop(ready)])
+        for i in readers[done]:
+            awaited[i].remove(done)
+            if not awaited[i]:
+                heapq.heappush(ready, i)
+    for node, sources in zip(nodes, awaited, strict=True):
+        if sources:
+            raise ValueError(f"model has a cycle, on which its {node.op_type} node waits for ever")
+    return order
+
+
+def ancestry(values: Sequence[Value | None]) -> set[Value]:
+    """The values, and all from which nodes compute them."""
+    pending, found = list(values), set()
+    while pending:
+        if (value := pending.pop()) is not None and value not in found:
+            found.add(value)
+            pending += value.source.inputs if isinstance(value.source, Node) else []
+    return found
 
 
 def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -200,37 +276,55 @@ def _look_up(scope: Scope, name: str) -> Value | None:
     if not name:
         return None
     if name not in scope:
-        raise ValueError(
-            f"model reads {name!r}, which no input, dense initializer or earlier node defines"
-        )
+        raise ValueError(f"model reads {name!r}, which no input, initializer or node defines")
     return scope[name]
 
 
-def _read_tensor(tensor: onnx.TensorProto, name: str) -> Array:
+def _read_tensor(tensor: Stored, name: str) -> Array:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        values, places = _read_tensor(tensor.values, name), _read_tensor(tensor.indices, name)
+        if (places < 0).any():
+            raise ValueError(f"the sparse {name!r} has a negative index")
+        array = np.zeros(tuple(tensor.dims), values.dtype)
+        # A place is one flat index, or an index for each axis.
+        (array.reshape(-1) if places.ndim == 1 else array)[*np.atleast_2d(places.T)] = values
+        return array
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ValueError(f"{name!r} is external data that was not loaded; pass the model's path")
     return onnx.numpy_helper.to_array(tensor)
 
 
-def _evaluate(value: Value) -> Array:
+def _evaluate(value: Value, known: dict[Value, Array]) -> Array:
     source = value.source
     if isinstance(source, Fed):
         raise ValueError(f"{value.name!r} is a graph input, not a stored tensor")
-    if not isinstance(source, Node):
-        return _read_tensor(source, value.name)
-    if source.operator == "Constant" and "value" in (attributes := source.attributes()):
-        return _read_tensor(attributes["value"], value.name)
-    if source.operator not in (*_REARRANGING, "Constant"):
-        raise ValueError(f"{value.name!r} is computed by a {source.operator} node, not stored")
-    named = zip(source.proto.input, source.inputs, strict=True)
-    feeds = {name: _evaluate(given) if given else None for name, given in named if name}
+    if value not in known:
+        known[value] = (
+            _run_node(source, value.name, known)
+            if isinstance(source, Node)
+            else _read_tensor(source, value.name)
+        )
+    return known[value]
+
+
+def _run_node(node: Node, output: str, known: dict[Value, Array]) -> Array:
+    if node.operator not in _EVALUATED:
+        raise ValueError(f"{output!r} is computed by a {node.operator} node, not stored")
+    if node.operator == "Constant":
+        for name, tensor in node.attributes().items():
+            if name in ("value", "sparse_value"):
+                return _read_tensor(tensor, output)
+    named = zip(node.proto.input, node.inputs, strict=True)
+    feeds = {name: _evaluate(given, known) if given else None for name, given in named if name}
+    opsets = node.opsets
+    if node.operator in _QUANTISING:
+        opsets = opsets | {"": max(opsets.get("", 0), _QUANTISING_OPSET)}
     # Given a bare node, the evaluator would ignore the model's opset.
     inputs, outputs = (
-        list(map(onnx.helper.make_empty_tensor_value_info, names))
-        for names in (feeds, [value.name])
+        list(map(onnx.helper.make_empty_tensor_value_info, names)) for names in (feeds, [output])
     )
-    graph = onnx.helper.make_graph([source.proto], "one node", inputs, outputs)
-    results: Any = ReferenceEvaluator(graph, opsets=source.opsets).run(None, feeds)
+    graph = onnx.helper.make_graph([node.proto], "one node", inputs, outputs)
+    results: Any = ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)
     return np.asarray(results[0])
 
 
@@ -241,7 +335,7 @@ def _nonzero_origin(value: Value | None) -> str | None:
     if isinstance(source, Fed):
         return _nonzero_origin(source.first)
     if not isinstance(source, Node) or source.operator == "Constant":
-        return f"the stored, non-zero {value.name!r}" if _evaluate(value).any() else None
+        return f"the stored, non-zero {value.name!r}" if _evaluate(value, {}).any() else None
     if source.operator == "ConstantOfShape":
         fill = source.attributes().get("value")
         filled = fill is not None and _read_tensor(fill, value.name).any()
@@ -251,11 +345,18 @@ def _nonzero_origin(value: Value | None) -> str | None:
         copied = [graph.outputs[position] for graph in source.graphs]
     elif source.operator in _COPIED_INPUTS:
         copied = source.inputs[_COPIED_INPUTS[source.operator]]
-    elif _depends_on_input(value):
+    elif _depends_on_input(value) or _is_stored_zeros(value):
         return None
     else:
         return f"{value.name!r}, which a {source.operator} node computes from stored values"
     return next(filter(None, map(_nonzero_origin, copied)), None)
+
+
+def _is_stored_zeros(value: Value) -> bool:
+    try:
+        return not _evaluate(value, {}).any()
+    except ValueError:
+        return False
 
 
 def _depends_on_input(value: Value) -> bool:

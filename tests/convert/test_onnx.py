@@ -4,49 +4,36 @@ import importlib
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 import seqkern as sk
+from onnx_models import (
+    EXPORT_WARNINGS,
+    LENGTHS,
+    ONE_THREAD,
+    RUNTIME_ERRORS,
+    WAYS_TO_STORE,
+    E,
+    H,
+    damage,
+    function,
+    graph,
+    gru,
+    helper,
+    lstm,
+    model,
+    models,
+    node,
+    onnx,
+    referring,
+    runtime,
+    sparse,
+    stored_otherwise,
+    tensor,
+    weights,
+)
 from support import assert_close, optional, random_batch, seeds
 
-onnx, runtime = optional("onnx"), optional("onnxruntime")
-helper, tensor, from_onnx = onnx.helper, onnx.numpy_helper.from_array, sk.convert.from_onnx
-node = helper.make_node
-E, H, LENGTHS = 5, 7, [4, 1, 6]
-TYPES = {"lengths": onnx.TensorProto.INT32, "flag": onnx.TensorProto.BOOL}
-ONE_THREAD = runtime.SessionOptions()
-ONE_THREAD.intra_op_num_threads = 1
-RUNTIME_ERRORS = tuple(
-    getattr(runtime.capi.onnxruntime_pybind11_state, name)
-    for name in ("Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "RuntimeException")
-)
-
-
-def weights(rng, directions=1, blocks=3):
-    shapes = {"W": (blocks * H, E), "R": (blocks * H, H), "B": (2 * blocks * H,)}
-    shapes |= {"P": (3 * H,)} if blocks == 4 else {}
-    return {k: rng.uniform(-0.4, 0.4, (directions, *s)).astype("f") for k, s in shapes.items()}
-
-
-def gru(inputs=("W", "R", "B", "lengths"), outputs=("y", "h"), **attributes):
-    return node("GRU", ["x", *inputs], outputs, **{"hidden_size": H} | attributes)
-
-
-def lstm(inputs=("W", "R", "B", "lengths"), **attributes):
-    return node("LSTM", ["x", *inputs], ["y", "h", "c"], **{"hidden_size": H} | attributes)
-
-
-def graph(nodes, stored, inputs=("x", "lengths"), outputs=("y", "h")):
-    inputs, outputs = (
-        [helper.make_tensor_value_info(k, TYPES.get(k, onnx.TensorProto.FLOAT), None) for k in ks]
-        for ks in (inputs, outputs)
-    )
-    return helper.make_graph(nodes, "g", inputs, outputs, [tensor(v, k) for k, v in stored.items()])
-
-
-def model(*arguments, opset=14, **keywords):
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
-    return helper.make_model(graph(*arguments, **keywords), opset_imports=opsets, ir_version=8)
+from_onnx = sk.convert.from_onnx
 
 
 def assert_matches(stack, proto, rng, h0=None, c0=None, **feeds):
@@ -214,16 +201,6 @@ def test_subgraphs_read_their_own_and_outer_weights(rng):
         assert_matches(stack, proto, rng, flag=np.array(bool(flag)))
 
 
-def function(name, inputs, nodes, opset=14, **keywords):
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("local", 1)]
-    return helper.make_function("local", name, inputs, "yh", nodes, opsets, **keywords)
-
-
-def referring(proto, name, reference):
-    proto.attribute.add(name=name, ref_attr_name=reference, type=onnx.AttributeProto.INT)
-    return proto
-
-
 @pytest.mark.parametrize("opset", [11, 14, 22])
 def test_functions_of_any_opset(rng, opset):
     stored, inputs = weights(rng), ["x", "V", "R", "B", "lengths"]
@@ -287,13 +264,7 @@ def test_computed_and_carried_first_states(rng):
     "options",
     [{"dynamo": False}, {"dynamo": False, "do_constant_folding": False}, {"dynamo": True}],
 )
-@pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning:torch.onnx",
-    "ignore:You are using the legacy TorchScript:DeprecationWarning",
-    "ignore:Exporting a model to ONNX with a batch_size:UserWarning",
-    "ignore:Converting a tensor to a Python boolean",
-    "ignore:.*LeafSpec:FutureWarning",
-)
+@EXPORT_WARNINGS
 @pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 def test_pytorch_exports(rng, tmp_path, cell, options):
     torch = optional("torch")
@@ -332,7 +303,8 @@ def test_pytorch_exports(rng, tmp_path, cell, options):
         ([gru(peephole=1)], "'peephole'"),
         ([gru(["x", "R"])], "W: 'x' is a graph input"),
         ([gru(["V", "R"])], "reads 'V'"),
-        ([node("Mul", "RR", "V"), gru("WV")], "R: 'V' is computed by a Mul node"),
+        ([node("Exp", "R", "V"), gru("WV")], "R: 'V' is computed by a Exp node"),
+        ([node("Identity", "y", "V"), gru("WV")], "model has a cycle"),
         ([node("RNN", "xWR", "yh")], "no GRU or LSTM node; found 'RNN'"),
         ([gru(domain="local")], r"found 'local\.GRU'"),
     ],
@@ -349,95 +321,6 @@ def test_other_files_and_objects(rng, tmp_path):
         from_onnx(path)
     with pytest.raises(TypeError, match="not dict"):
         from_onnx({})
-
-
-activation_pairs = st.tuples(st.just("Sigmoid"), st.sampled_from(["Sigmoid", "Tanh", "Relu"]))
-ATTRIBUTES = {
-    "direction": st.sampled_from(["forward", "reverse", "bidirectional"]),
-    "linear_before_reset": st.integers(0, 2),
-    "clip": st.sampled_from([0.25, 3.0]),
-    "activations": st.tuples(activation_pairs, activation_pairs),
-}
-
-
-@st.composite
-def models(draw):
-    """A GRU node whose inputs are stored in any of the ways that from_onnx follows."""
-    rng, attributes = draw(seeds), draw(st.fixed_dictionaries({}, optional=ATTRIBUTES))
-    count = 1 + (attributes.get("direction") == "bidirectional")
-    if "activations" in attributes:
-        attributes["activations"] = sum(attributes["activations"][:count], ())
-    nodes, stored = [], {}
-    first = np.zeros((count, len(LENGTHS), H), "f")
-    for name, array in (weights(rng, count) | {"S": first}).items():
-        a, b = f"{name}a", f"{name}b"
-        ways = [
-            (None, {name: array}),
-            (node("Constant", [], [name], value=tensor(array)), {}),
-            (node("Cast", [a], [name], to=onnx.TensorProto.FLOAT), {a: array.astype("d")}),
-            (node("Transpose", [a], [name], perm=range(array.ndim)[::-1]), {a: array.T}),
-            (node("Reshape", [a, b], [name]), {a: array.ravel(), b: np.int64(array.shape)}),
-            (node("Concat", [a, b], [name], axis=1), {a: array[:, :2], b: array[:, 2:]}),
-            (node("Gather", [a, b], [name]), {a: array[::-1], b: np.arange(count)[::-1]}),
-        ]
-        if name == "S":
-            branch = graph([node("Identity", [a], [b])], {}, [], [b])
-            choice = node("If", ["flag"], [name], then_branch=branch, else_branch=branch)
-            fill = node("ConstantOfShape", [a], [name], value=tensor(np.zeros(1, "f")))
-            ways += [(choice, {a: array, "flag": np.array(True)})] * 2
-            ways += [(fill, {a: np.int64(array.shape)})]
-        maker, tensors = ways[draw(st.integers(0, len(ways) - 1))]
-        nodes, stored = nodes + [maker] * bool(maker), stored | tensors
-    inputs = ["W", "R", draw(st.sampled_from(["B", ""])), "lengths", "S"]
-    return model([*nodes, gru(inputs, name="gru", **attributes)], stored)
-
-
-ODD_VALUES = [
-    0,
-    -1,
-    99,
-    0.0,
-    1.5,
-    np.nan,
-    "",
-    "0",
-    b"\xff",
-    [0, 7],
-    [1.0],
-    ["Tanh"],
-    tensor(np.ones(2)),
-]
-
-
-def damage(rng, proto):
-    """Change one thing."""
-
-    def pick(items):
-        return items[rng.integers(len(items))]
-
-    reader, victim = proto.graph.node[-1], pick(proto.graph.node)
-    stored = pick([*proto.graph.initializer, tensor(np.ones(1), "unused")])
-    kind = pick(["attribute"] * 3 + ["other", "lost", "link", "shape", "bytes", "type", "opset"])
-    if kind in ("attribute", "other"):
-        victim = reader if kind == "attribute" else victim
-        own = [*ATTRIBUTES, "hidden_size", "activation_alpha"] if victim is reader else ["axis"]
-        name = pick([attribute.name for attribute in victim.attribute] + own)
-        kept = [attribute for attribute in victim.attribute if attribute.name != name]
-        del victim.attribute[:]
-        victim.attribute.extend([*kept, helper.make_attribute(name, pick(ODD_VALUES))])
-    elif kind == "lost" and victim is not reader:
-        graphs = [attribute.g for attribute in victim.attribute if attribute.HasField("g")]
-        del pick([victim.input, victim.output, victim.attribute, *(g.output for g in graphs)])[-1:]
-    elif kind == "link":
-        reader.input[rng.integers(1, 4)] = pick(["", "x", "y", "W", "B", "S", "unknown"])
-    elif kind == "shape":
-        stored.dims[:] = pick([stored.dims[1:], stored.dims[::-1], [*stored.dims, 1], [0], [-1]])
-    elif kind == "bytes":
-        stored.raw_data = pick([b"", stored.raw_data[:-1], b"\x3c" * len(stored.raw_data)])
-    elif kind == "type":
-        stored.data_type = pick([0, 8, 9, 10, 14, 99])
-    elif kind == "opset":
-        del proto.opset_import[0]
 
 
 @given(seeds, models())
@@ -465,3 +348,53 @@ def test_a_recursive_function_is_refused():
     )
     with pytest.raises(ValueError, match="'Again', that calls itself"):
         from_onnx(proto)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_STORE)
+def test_quantised_sparse_and_unsorted_models(rng, way):
+    proto = stored_otherwise(rng, way)
+    assert_matches(from_onnx(proto.SerializeToString())["y"], proto, rng)
+
+
+def test_a_subgraph_may_come_before_what_it_reads(rng):
+    stored = weights(rng)
+    branch = graph([gru("VRB", ["a", "b"], name="gru")], {}, [], "ab")
+    choice = node("If", ["flag"], "yh", then_branch=branch, else_branch=branch)
+    stacks = from_onnx(model([choice, node("Identity", "W", "V")], stored, ["x", "flag"]))
+    assert_matches(stacks["gru"], model([gru()], stored), rng)
+
+
+@pytest.mark.parametrize("place", [-1, 3 * H * E])
+def test_a_sparse_index_out_of_range(rng, place):
+    stored = weights(rng)
+    w = sparse(stored.pop("W"), "W")
+    w.indices.CopyFrom(tensor(np.full(3 * H * E, place)))
+    proto = model([gru()], stored)
+    proto.graph.sparse_initializer.append(w)
+    with pytest.raises(ValueError, match=r"cannot read W: .*index"):
+        from_onnx(proto)
+
+
+def test_a_quantised_zero_state_needs_no_option(rng):
+    stored = weights(rng) | {"q": np.zeros((1, len(LENGTHS), H), np.int8), "s": np.float32(0.1)}
+    nodes = [node("DequantizeLinear", "qs", "S"), gru(["W", "R", "B", "lengths", "S"])]
+    assert_matches(from_onnx(model(nodes, stored))["y"], model(nodes, stored), rng)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("weight_type", ["QInt8", "QUInt8"])
+def test_a_dynamically_quantised_lstm(rng, tmp_path, per_channel, weight_type):
+    tools = optional("onnxruntime.quantization")
+    proto = model([lstm(direction="bidirectional")], weights(rng, 2, 4), outputs="yhc")
+    kind = getattr(tools.QuantType, weight_type)
+    onnx.save(proto, tmp_path / "m.onnx")
+    tools.quantize_dynamic(
+        tmp_path / "m.onnx", tmp_path / "q.onnx", per_channel=per_channel, weight_type=kind
+    )
+    assert "DynamicQuantizeLSTM" in [
+        each.op_type for each in onnx.load(tmp_path / "q.onnx").graph.node
+    ]
+    (got,), (exact,) = from_onnx(tmp_path / "q.onnx").values(), from_onnx(proto).values()
+    for ours, theirs in zip(got.layers[0], exact.layers[0], strict=True):
+        for rounded, weight in zip(ours.weights[:4], theirs.weights[:4], strict=True):
+            assert_close(rounded, weight, 0.4 / 250)  # half a step

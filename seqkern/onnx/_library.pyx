@@ -1,0 +1,158 @@
+"""The custom-operator library that ONNX Runtime loads: this module's own file.
+
+A node names its kernel by a random number, so no model file can point at memory, nor meet the
+weights of another model. ONNX Runtime holds a reference to each kernel for as long as it needs it.
+"""
+
+import secrets
+import weakref
+
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from seqkern.onnx._c_api cimport (
+    API_VERSION,
+    CUSTOM_OP_VERSION,
+    DEFAULT_MEMORY,
+    FLOAT_ELEMENTS,
+    INT32_ELEMENTS,
+    OPTIONAL,
+    ORT_FAIL,
+    REQUIRED,
+    OrtApi,
+    OrtApiBase,
+    OrtCustomOp,
+    OrtStatus,
+)
+from seqkern.onnx._kernels cimport Call, Kernel
+
+
+cdef extern from *:
+    """
+    static void *(*registration)(void *, const void *);
+    Py_EXPORTED_SYMBOL void *RegisterCustomOps(void *options, const void *base) {
+        return registration ? registration(options, base) : NULL;
+    }
+    """
+    OrtStatus (*registration)(void* options, const void* base) noexcept nogil
+
+DOMAIN = "seqkern"
+
+cdef struct Operator:
+    OrtCustomOp op
+    const char* name
+    size_t inputs
+    size_t outputs
+
+cdef Operator DENSE, RECURRENT
+cdef void* domain = NULL  # never released: the options that hold it may outlive any session
+cdef object kernels = weakref.WeakValueDictionary()
+
+
+def publish(Kernel kernel not None) -> int:
+    """The `kernel` attribute for a node. It holds for as long as the kernel lives."""
+    number = secrets.randbits(63)
+    kernels[number] = kernel
+    return number
+
+
+cdef const char* get_name(const OrtCustomOp* op) noexcept nogil:
+    return (<const Operator*>op).name
+
+
+cdef const char* get_provider(const OrtCustomOp* _op) noexcept nogil:
+    return "CPUExecutionProvider"
+
+
+cdef size_t count_inputs(const OrtCustomOp* op) noexcept nogil:
+    return (<const Operator*>op).inputs
+
+
+cdef size_t count_outputs(const OrtCustomOp* op) noexcept nogil:
+    return (<const Operator*>op).outputs
+
+
+cdef int input_type(const OrtCustomOp* _op, size_t index) noexcept nogil:
+    return INT32_ELEMENTS if index == 1 else FLOAT_ELEMENTS  # the second is sequence_lens
+
+
+cdef int output_type(const OrtCustomOp* _op, size_t _index) noexcept nogil:
+    return FLOAT_ELEMENTS
+
+
+cdef int input_characteristic(const OrtCustomOp* _op, size_t index) noexcept nogil:
+    return OPTIONAL if index else REQUIRED
+
+
+cdef int output_characteristic(const OrtCustomOp* op, size_t _index) noexcept nogil:
+    return OPTIONAL if count_outputs(op) > 1 else REQUIRED
+
+
+cdef int input_memory(const OrtCustomOp* _op, size_t _index) noexcept nogil:
+    return DEFAULT_MEMORY
+
+
+cdef OrtStatus create_kernel(
+    const OrtCustomOp* _op, const OrtApi* api, void* info, void** result
+) noexcept with gil:
+    cdef int64_t number
+    result[0] = NULL
+    cdef OrtStatus status = api.KernelInfoGetAttribute_int64(info, "kernel", &number)
+    if status:
+        return status
+    cdef Kernel kernel = kernels.get(number)
+    if kernel is None:
+        return api.CreateStatus(
+            ORT_FAIL, "this node's weights belonged to another seqkern session; "
+            "load the original model instead"
+        )
+    Py_INCREF(kernel)
+    kernel.api, result[0] = api, <void*>kernel
+    return NULL
+
+
+cdef void destroy_kernel(void* kernel) noexcept with gil:
+    if kernel:
+        Py_DECREF(<object>kernel)
+
+
+cdef OrtStatus compute(void* kernel, void* context) noexcept nogil:
+    cdef Call call = Call(api=(<Kernel>kernel).api, context=context, status=NULL)
+    (<Kernel>kernel).run(&call)
+    return call.status
+
+
+cdef void describe(Operator* operator, const char* name, int inputs, int outputs) noexcept:
+    cdef OrtCustomOp* op = &operator.op
+    memset(op, 0, sizeof(OrtCustomOp))
+    operator.name, operator.inputs, operator.outputs = name, inputs, outputs
+    op.version, op.GetName, op.GetExecutionProviderType = CUSTOM_OP_VERSION, get_name, get_provider
+    op.GetInputTypeCount, op.GetOutputTypeCount = count_inputs, count_outputs
+    op.GetInputType, op.GetOutputType, op.GetInputMemoryType = input_type, output_type, input_memory
+    op.GetInputCharacteristic = input_characteristic
+    op.GetOutputCharacteristic = output_characteristic
+    op.CreateKernelV2, op.KernelDestroy, op.KernelComputeV2 = create_kernel, destroy_kernel, compute
+
+
+cdef OrtStatus register(void* options, const void* base) noexcept with gil:
+    cdef const OrtApi* api = (<const OrtApiBase*>base).GetApi(API_VERSION)
+    cdef OrtStatus status
+    if api == NULL:
+        return (<const OrtApiBase*>base).GetApi(1).CreateStatus(
+            ORT_FAIL, "this ONNX Runtime is too old for seqkern"
+        )
+    if domain == NULL:
+        status = api.CreateCustomOpDomain("seqkern", &domain)
+        if status == NULL:
+            status = api.CustomOpDomain_Add(domain, &DENSE.op)
+        if status == NULL:
+            status = api.CustomOpDomain_Add(domain, &RECURRENT.op)
+        if status:
+            return status
+    return api.AddCustomOpDomain(options, domain)
+
+
+describe(&DENSE, "Dense", inputs=1, outputs=1)
+describe(&RECURRENT, "Recurrent", inputs=4, outputs=3)
+registration = register

@@ -1,0 +1,109 @@
+"""python -m seqkern.onnx"""
+
+import re
+
+import numpy as np
+import pytest
+
+from onnx_models import E, H, gru, helper, model, node, onnx, weights
+from support import optional, run_python
+
+from .sessions import noise
+
+command = optional("seqkern.onnx.__main__")
+
+
+@pytest.fixture(autouse=True)
+def folder(rng, tmp_path, monkeypatch):
+    """Holds m.onnx: a GRU that seqkern runs, one that it does not, and a label."""
+    nodes = [
+        gru(name="encoder"),
+        gru(outputs=["z"], name="odd", activations=["Sigmoid", "Softsign"]),
+        node("ArgMax", "h", ["label"], axis=2),
+    ]
+    proto = model(nodes, weights(rng), [], "yz")
+    describe = helper.make_tensor_value_info
+    proto.graph.input.append(describe("x", onnx.TensorProto.FLOAT, ["steps", "batch", E]))
+    proto.graph.input.append(describe("lengths", onnx.TensorProto.INT32, ["batch"]))
+    proto.graph.output.append(describe("label", onnx.TensorProto.INT64, None))
+    onnx.save(proto, tmp_path / "m.onnx")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(command, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(command, "_SECONDS_PER_TURN", 1e-4)
+
+
+def test_the_report(capsys):
+    command.main(["m.onnx"])
+    report = capsys.readouterr().out
+    assert f"Nodes that seqkern runs: 1\n  GRU, {E} to {H}: encoder\n" in report
+    assert "Left to ONNX Runtime:\n  odd: activation 'Softsign' is not supported" in report
+    assert "On one thread, with random inputs: x (100, 1, 5), lengths (1,)" in report
+    rows = re.findall(r"^(\w+) +[\d.]+ +[\d.]+x  (\S+), [01] of 1 labels differ$", report, re.M)
+    errors = {precision: float(error) for precision, error in rows}
+    assert list(errors) == ["full", "int16", "int8"]
+    assert 0 < errors["full"] < 1e-5 and errors["int16"] < 1e-3 and errors["int8"] < 0.1
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_given_inputs_of_numpys_default_types(rng, capsys, named):
+    arrays = {"x": rng.random((4, 2, E)), "lengths": [4, 2]}
+    np.savez("in.npz", **arrays, more=1) if named else np.savez("in.npz", *arrays.values())
+    command.main(["m.onnx", "--inputs", "in.npz", "--threads", "2"])
+    assert "On 2 threads, with in.npz: x (4, 2, 5), lengths (2,)" in capsys.readouterr().out
+
+
+def test_the_advice_on_shapes_works(rng, capsys):
+    onnx.save(model([gru("WRB")], weights(rng), "x"), "open.onnx")
+    with pytest.raises(SystemExit, match="give --shape, or real ones with --inputs"):
+        command.main(["open.onnx"])
+    command.main(["open.onnx", "--shape", f"x=3,2,{E}"])
+    np.save("x.npy", noise(rng, 3, 2, E))
+    command.main(["open.onnx", "--inputs", "x.npy"])
+    assert capsys.readouterr().out.count("x (3, 2, 5)") == 2
+
+
+def test_a_model_with_nothing_to_replace(capsys):
+    onnx.save(model([node("Neg", "x", "y")], {}, "x", "y"), "none.onnx")
+    command.main(["none.onnx"])
+    assert capsys.readouterr().out == "Nodes that seqkern runs: none\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("gone.onnx", "gone.onnx: No such file"),
+        (".", r"\.: (Is a directory|Permission denied)"),
+        ("empty", "empty: .*graph"),
+        ("cut", "cut: .*Protobuf parsing failed"),
+        ("text", "text: .*Protobuf parsing failed"),
+        ("m.onnx --inputs gone.npz", "gone.npz: No such file"),
+        ("m.onnx --inputs empty", "empty is not a whole .npz"),
+        ("m.onnx --inputs text", "text is not a whole .npz"),
+        ("m.onnx --inputs cut.npz", "cut.npz is not a whole .npz"),
+        ("m.onnx --inputs objects.npz", "objects.npz is not a whole .npz"),
+        ("m.onnx --inputs lacking.npz", "has no array 'lengths', only 'x'"),
+        ("m.onnx --inputs floats.npz", "'lengths' is float64, but must be int32"),
+        ("m.onnx --inputs nothing.npz", "'x' is empty"),
+        ("m.onnx --inputs long.npz", "does not run on the inputs .*sequence_lens"),
+        ("m.onnx --shape z=1", "has no input 'z', only 'x', 'lengths'"),
+    ],
+)
+def test_bad_files_give_one_line(tmp_path, capfd, arguments, message):
+    x = np.ones((2, 1, E))
+    np.savez("objects.npz", x=np.array([{}]))
+    np.savez("lacking.npz", x=x)
+    np.savez("floats.npz", x=x, lengths=[1.5])
+    np.savez("nothing.npz", x=x[:0], lengths=[0])
+    np.savez("long.npz", x=x, lengths=[3])
+    for name, whole in {"cut": "m.onnx", "cut.npz": "long.npz"}.items():
+        (tmp_path / name).write_bytes((tmp_path / whole).read_bytes()[:300])
+    (tmp_path / "empty").touch()
+    (tmp_path / "text").write_text("version https://git-lfs.github.com/spec/v1\n", "utf-8")
+    with pytest.raises(SystemExit, match=message) as stopped:
+        command.main(arguments.split())
+    assert "\n" not in stopped.value.code and capfd.readouterr().err == ""
+
+
+def test_as_a_program():
+    result = run_python("-m", "seqkern.onnx", "gone.onnx", check=False)
+    assert (result.returncode, result.stderr) == (1, "gone.onnx: No such file or directory\n")
