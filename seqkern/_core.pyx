@@ -14,6 +14,7 @@ from seqkern._bind.paddle import *  # no-cython-lint
 from seqkern._bind.ragged import *  # no-cython-lint
 from seqkern._bind.recurrent import *  # no-cython-lint
 from seqkern._bind.softmax import *  # no-cython-lint
+from seqkern._bind.tensors import *  # no-cython-lint
 from seqkern._bind.trees import *  # no-cython-lint
 
 from seqkern._base.platform cimport (

@@ -39,8 +39,9 @@ def run_borrowed(
     x: ArrayLike,
     offsets: ArrayLike | Offsets | None,
     states: Sequence[ArrayLike | None],
+    out: Sequence[Array],
     save: bool,
-) -> tuple[Array, tuple[Array, ...], Array | None]: ...
+) -> Array | None: ...
 def backward_borrowed(
     cell: str,
     directions: int,

@@ -560,7 +560,8 @@ cdef Network borrowed_network(str cell, int directions, list weights):
     cdef list layers = [borrowed_layer(cell, weights[i:i + 5]) for i in range(0, len(weights), 5)]
     for i in range(1, len(layers) if directions == 2 else 0, 2):
         (<BoundLayer>layers[i]).layer.reverse = True
-    return Network([layers[i:i + directions] for i in range(0, len(layers), directions)], True)
+    levels = [layers[i:i + directions] for i in range(0, len(layers), directions)]
+    return Network(levels, stacked=True, batch_first=False)
 
 
 cdef tuple one_for_each_state(Network network, states, str name):
@@ -569,8 +570,11 @@ cdef tuple one_for_each_state(Network network, states, str name):
     return tuple(states)
 
 
-def run_borrowed(str cell, int directions, weights, x, offsets, states, bint save):
-    """Run PyTorch's layers on weights that may change after the call. Returns y, states, saved."""
+def run_borrowed(str cell, int directions, weights, x, offsets, states, out, bint save):
+    """Run PyTorch's layers on weights that may change after the call. Returns the saved rows.
+
+    `out` has new arrays for y and each final state.
+    """
     cdef Network network = borrowed_network(cell, directions, list(weights))
     cdef Call call = network.read_sequences(
         x, offsets, one_for_each_state(network, states, "states")
@@ -580,11 +584,11 @@ def run_borrowed(str cell, int directions, weights, x, offsets, states, bint sav
     for i, bound in enumerate(network.bound):
         bound.prepare(in_place)
         (<Layer*>network.stack.layers)[i] = bound.layer
-    cdef ndarray y = network.new_y(call, None)
+    cdef ndarray y = network.new_y(call, out[0])
     cdef ndarray saved = new_vector(network.saved_size(call), network.dtype) if save else None
-    cdef tuple final = network.new_states(call)
-    network.execute(call, y, final, saved)
-    return y, final, saved
+    final = [network.new_state(call, i, out[1 + i]) for i in range(network.cell.state_count)]
+    network.execute(call, y, tuple(final), saved)
+    return saved
 
 
 def backward_borrowed(

@@ -1,80 +1,117 @@
-"""Between tensors under autograd and NumPy arrays."""
+"""Between tensors and arrays, and whether the kernels can serve a call at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _to_dlpack as to_dlpack
+from torch.autograd import forward_ad
 
-from seqkern._types import Array
+from seqkern import _core
 
-Gradients = Sequence[Array | Tensor | None]
-# Maps the outputs' gradients, and which inputs need one, to the inputs' gradients.
-Backward = Callable[[list[Array | None], tuple[bool, ...]], Gradients]
-# Maps the inputs, and whether gradients will be wanted, to the outputs.
-Kernel = Callable[[list[Any], bool], tuple[Sequence[Array], Backward | None]]
+KERNEL_DTYPES = (torch.float32, torch.float64)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def as_array(value: Any) -> Any:
-    """A tensor's memory as an array. Anything else is left for the kernels to check."""
+def as_array(tensor: Tensor | None) -> Any:
+    """A view for the time of one call. Tensor.numpy() would forbid resizing the tensor for good."""
+    if tensor is None:
+        return None
+    if tensor.is_neg() or tensor._is_zerotensor():  # their memory does not hold their values
+        tensor = tensor.clone()
+    return _core.view_dlpack(to_dlpack(tensor))
+
+
+def as_indices(value: Any, name: str, too_large: type[Exception] = ValueError) -> Tensor:
+    """An int64 tensor. An array is copied, since autograd would not see it being refilled."""
     if not isinstance(value, Tensor):
-        return value
-    if not value.is_cpu:
-        raise ValueError(f"seqkern runs on the CPU only, but got a tensor on {value.device}")
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        if not torch.compiler.is_dynamo_compiling():
+            return torch.from_numpy(_core.int64_copy(value, name, too_large))
+        value = torch.as_tensor(value)
+    if value.dtype == torch.int64:
+        return value  # type: ignore[no-any-return]
+    if value.numel() and (
+        value.is_floating_point() or value.is_complex() or value.dtype == torch.bool
+    ):
+        raise TypeError(f"{name} must hold integers, not {value.dtype}")
+    return value.long()  # type: ignore[no-any-return]
 
 
-def as_tensor(array: Array | Tensor, dtype: torch.dtype) -> Tensor:
-    tensor = array if isinstance(array, Tensor) else torch.from_numpy(array)
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+def check_real(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.is_complex():
+        raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
 
 
-def wants_gradients(inputs: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+def arithmetic_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
-def differentiable(
-    kernel: Kernel, dtype: torch.dtype, *inputs: Tensor | None
-) -> tuple[Tensor, ...]:
-    """Run a kernel, under autograd if any input needs a gradient."""
-    if wants_gradients(inputs):
-        return tuple(_Kernel.apply(kernel, dtype, *inputs))  # type: ignore[no-untyped-call]
-    outputs, _ = kernel([as_array(tensor) for tensor in inputs], False)
-    return tuple([as_tensor(output, dtype) for output in outputs])
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    """Takes None too, and is quicker than Tensor.to() where there is nothing to do."""
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
-class _Kernel(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: Kernel, dtype: torch.dtype, *inputs: Tensor | None) -> Any:
-        outputs, ctx.kernel_backward = kernel([as_array(tensor) for tensor in inputs], True)
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)
-        return tuple([as_tensor(output, dtype) for output in outputs])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        inputs = ctx.saved_tensors  # raises if one was changed in place
-        needed = ctx.needs_input_grad[2:]
-        found = ctx.kernel_backward([as_array(grad) for grad in grads], needed)
-        # Autograd frees only its own tensors, and users keep losses, with their graphs, for long.
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.kernel_backward = None
-        results = [
-            as_tensor(gradient, tensor.dtype) if wanted and gradient is not None else None
-            for gradient, tensor, wanted in zip(found, inputs, needed, strict=True)
-        ]
-        if torch.is_grad_enabled():
-            results = [r if r is None else _FirstOrder.apply(r, *inputs, *grads) for r in results]  # type: ignore[no-untyped-call]
-        return None, None, *results
+def loss_dtype(weight: Tensor) -> torch.dtype:
+    """Under autocast, PyTorch's losses and softmaxes are at least float32."""
+    return arithmetic_dtype(weight) if torch.is_autocast_enabled("cpu") else weight.dtype
 
 
-class _FirstOrder(torch.autograd.Function):
-    """Ties a gradient to what it depends on, so that a second derivative fails, not comes out 0."""
+def wants_gradients(tensors: Iterable[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
-    @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
-        return gradient.clone()
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise NotImplementedError("seqkern's modules have no second derivative")
+def is_tracing() -> bool:
+    """Whether torch.jit.trace is at work. It makes sizes tensors, and warns if they are tested."""
+    return torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,no-any-return]
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether torch.vmap may hide an axis of it."""
+    return (
+        is_transformed()
+        and torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and any(
+            level.key() == torch._C._functorch.TransformType.Vmap
+            for level in torch._C._functorch.get_interpreter_stack()
+        )
+    )
+
+
+def is_recording() -> bool:
+    """Whether something other than torch.compile must see each operator: a tracer or a mode."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def kernels_can_serve(tensors: Iterable[Tensor | None]) -> bool:
+    if is_recording() or is_transformed():
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (
+            type(tensor) in PLAIN_TYPES
+            and tensor.is_cpu
+            and tensor.layout == torch.strided
+            and not tensor.is_nested
+        ):
+            return False
+    return True
+
+
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch

@@ -25,6 +25,9 @@ class GRU(Recurrent, torch.nn.GRU):
     (torch.Size([10, 32]), torch.Size([4, 2, 16]))
     """
 
+    _cell = "gru"
+    _pytorch_class = torch.nn.GRU
+
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -57,4 +60,4 @@ class GRU(Recurrent, torch.nn.GRU):
         >>> output.shape, h_n.shape
         (torch.Size([3, 5, 16]), torch.Size([1, 3, 16]))
         """
-        return self._forward(input, hx, offsets)
+        return self._forward(input, hx, offsets)  # type: ignore[no-any-return]

@@ -1,23 +1,29 @@
 """The hierarchical softmax as a module."""
 
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
-from seqkern import hsoftmax
-from seqkern._types import Array
-from seqkern.indexing import SparseRows
+from seqkern.code_tree import CodeTree, _tables_of
 from seqkern.torch._bridge import (
-    Backward,
-    Gradients,
-    as_array,
-    as_tensor,
-    differentiable,
+    arithmetic_dtype,
+    as_indices,
+    cast,
+    check_real,
+    is_tracing,
+    loss_dtype,
     wants_gradients,
 )
-from seqkern.trees import CodeTree, _tables_of
+from seqkern.torch._operator import Handle, Inputs, Operator
+from seqkern.torch._tree_operators import TREE_LOG_PROBS, TREE_LOSS, TREE_TOPK
+
+# A tree's pickle holds only numbers and bytes, which are checked as it loads.
+torch.serialization.add_safe_globals([CodeTree])
 
 
 class TopK(NamedTuple):
@@ -34,10 +40,12 @@ class HierarchicalSoftmax(torch.nn.Module):
     ----------
     in_features : int
     tree : CodeTree
-        It is not part of the state dict.
+        The state dict holds its links, as ``tree_links``, and loading one adopts its tree.
     bias : bool
     sparse : bool
         Give `weight` and `bias` sparse gradients, as ``torch.nn.Embedding`` can.
+    ignore_index : int
+        A label that gives a loss of 0 and no gradient, such as that of padding.
 
     Attributes
     ----------
@@ -55,14 +63,30 @@ class HierarchicalSoftmax(torch.nn.Module):
     """
 
     def __init__(
-        self, in_features: int, tree: CodeTree, bias: bool = True, sparse: bool = False
+        self,
+        in_features: int,
+        tree: CodeTree,
+        bias: bool = True,
+        sparse: bool = False,
+        ignore_index: int = -100,
     ) -> None:
         super().__init__()
         nodes = _tables_of(tree).classes - 1
-        self.in_features, self.tree, self.sparse = in_features, tree, sparse
+        self.in_features, self._tree, self.sparse = in_features, Handle(tree), sparse
+        self.ignore_index = operator.index(ignore_index)
         self.weight = torch.nn.Parameter(torch.empty(nodes, in_features))
         self.bias = torch.nn.Parameter(torch.empty(nodes)) if bias else None
         self.reset_parameters()
+
+    @property
+    def tree(self) -> CodeTree:
+        """The tree that the weights belong to."""
+        return self._tree.value
+
+    @tree.setter
+    def tree(self, tree: CodeTree) -> None:
+        _tables_of(tree)
+        self._tree = Handle(tree)
 
     def reset_parameters(self) -> None:
         """Draw the parameters as ``torch.nn.Linear`` does, within ``in_features ** -0.5`` of zero.
@@ -85,12 +109,13 @@ class HierarchicalSoftmax(torch.nn.Module):
 
         Parameters
         ----------
-        x : (N, in_features) Tensor
-        labels : (N,) or (N, 1) Tensor or array_like of int
+        x : (..., in_features) Tensor
+        labels : (...) or (..., 1) Tensor or array_like of int
 
         Returns
         -------
-        (N,) Tensor
+        (...) Tensor
+            0 where the label is `ignore_index`, so ``mean()`` counts those places too.
 
         Examples
         --------
@@ -99,34 +124,26 @@ class HierarchicalSoftmax(torch.nn.Module):
         >>> output(torch.zeros(2, 16), torch.tensor([3, 0])).detach().neg().exp()
         tensor([0.2500, 0.2500])
         """
-        paths, sparse = self.tree.paths(as_array(labels)), self.sparse
-
-        def kernel(arrays: list[Any], training: bool) -> tuple[list[Array], Backward | None]:
-            if not training:
-                return [hsoftmax.loss(arrays[0], paths, *arrays[1:])], None
-            loss, gradients = hsoftmax.vjp(arrays[0], paths, *arrays[1:])
-
-            def backward(grads: list[Array | None], _: tuple[bool, ...]) -> Gradients:
-                found = gradients(0 if grads[0] is None else grads[0], sparse=sparse)
-                return [
-                    _sparse_tensor(each, array.shape) if isinstance(each, SparseRows) else each
-                    for each, array in zip(found, arrays, strict=True)
-                ]
-
-            return [loss], backward
-
-        return differentiable(kernel, self.weight.dtype, *self._inputs(x))[0]
+        inputs, labels = self._inputs(x), as_indices(labels, "labels", IndexError)
+        shape = x.shape[:-1]
+        if labels.shape != shape and labels.shape != (*shape, 1):
+            raise ValueError(
+                f"labels must have shape {tuple(shape)}, one for each row of x, "
+                f"not {tuple(labels.shape)}"
+            )
+        (losses,) = self._call(TREE_LOSS, [*inputs, labels.flatten()], self.ignore_index)
+        return _shaped_like_rows(cast(losses, loss_dtype(self.weight)), x)
 
     def log_probs(self, x: Tensor) -> Tensor:
         """Compute the log-probabilities of all classes. Their gradients are never sparse.
 
         Parameters
         ----------
-        x : (N, in_features) Tensor
+        x : (..., in_features) Tensor
 
         Returns
         -------
-        (N, classes) Tensor
+        (..., classes) Tensor
 
         Examples
         --------
@@ -135,30 +152,25 @@ class HierarchicalSoftmax(torch.nn.Module):
         >>> output.log_probs(torch.zeros(1, 16)).detach().exp()
         tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
         """
+        (scores,) = TREE_LOG_PROBS(self._inputs(x), self._tree)
+        return _shaped_like_rows(cast(scores, loss_dtype(self.weight)), x)
 
-        def kernel(arrays: list[Any], _: bool) -> tuple[list[Array], Backward]:
-            def backward(grads: list[Array | None], _: tuple[bool, ...]) -> Gradients:
-                if grads[0] is None:
-                    return None, None, None
-                return _all_class_gradients(self.tree, grads[0], *arrays)
-
-            return [hsoftmax.log_probs(arrays[0], self.tree, *arrays[1:])], backward
-
-        return differentiable(kernel, self.weight.dtype, *self._inputs(x))[0]
-
-    def topk(self, x: Tensor, k: int = 1) -> TopK:
+    def topk(self, x: Tensor, k: int = 1, *, exclude: tuple[Any, Any] | None = None) -> TopK:
         """Find each sample's likeliest classes, best first, as `seqkern.hsoftmax.topk` does.
 
         Parameters
         ----------
-        x : (N, in_features) Tensor
+        x : (..., in_features) Tensor
         k : int
             From 1 to the number of classes.
+        exclude : (labels, offsets), optional
+            A ragged batch of classes to leave out, one sequence for each row of `x` in C order.
+            A place that cannot be filled gets the label -1 and -inf.
 
         Returns
         -------
-        labels : (N, k) int64 Tensor
-        log_probs : (N, k) Tensor
+        labels : (..., k) int64 Tensor
+        log_probs : (..., k) Tensor
 
         Examples
         --------
@@ -169,49 +181,78 @@ class HierarchicalSoftmax(torch.nn.Module):
         >>> labels.shape, torch.allclose(log_probs, output.log_probs(x).topk(2).values)
         (torch.Size([3, 2]), True)
         """
-        rows, weight, bias = map(as_array, self._inputs(x))
-        labels, log_probs = hsoftmax.topk(rows, self.tree, weight, bias, k=k)
-        found = as_tensor(log_probs, self.weight.dtype)
-        if wants_gradients(self._inputs(x)):
-            # The search's own values, with the gradients of the loss.
-            losses = self.forward(x.repeat_interleave(k, 0), labels.clip(0).ravel()).view(-1, k)
-            found = found + (losses.detach() - losses).nan_to_num(0)
-        return TopK(torch.from_numpy(labels), found)
+        inputs: list[Any] = [*self._inputs(x), None, None]
+        if exclude is not None:
+            if not isinstance(exclude, tuple | list) or len(exclude) != 2:
+                raise TypeError("exclude must be a pair (labels, offsets)")
+            inputs[3] = as_indices(exclude[0], "exclude's labels", IndexError)
+            inputs[4] = as_indices(exclude[1], "exclude's offsets")
+        labels, scores = self._call(TREE_TOPK, inputs, k)
+        scores = cast(scores, loss_dtype(self.weight))
+        return TopK(_shaped_like_rows(labels, x), _shaped_like_rows(scores, x))
 
-    def _inputs(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-        return x, self.weight, self.bias
+    def _inputs(self, x: Tensor) -> list[Any]:
+        check_real(x, "x")
+        weight = self.weight
+        if x.dim() == 0 or (not is_tracing() and x.shape[-1] != weight.shape[1]):
+            raise ValueError(f"x must have shape (..., {weight.shape[1]}), not {tuple(x.shape)}")
+        rows, dtype = x[None] if x.dim() == 1 else x.flatten(0, -2), arithmetic_dtype(weight)
+        return [cast(tensor, dtype) for tensor in (rows, weight, self.bias)]
+
+    def _call(self, kernel: Operator, inputs: Inputs, option: int) -> Sequence[Tensor]:
+        sparse = self.sparse and wants_gradients(inputs[1:3])
+        if sparse and torch.compiler.is_compiling():
+            if not torch.compiler.is_exporting():
+                # A compiled graph cannot return sparse gradients, so the call stays outside it.
+                return _outside_graphs(kernel, inputs, self._tree, sparse, option)  # type: ignore[no-any-return]
+            sparse = False
+        return kernel(inputs, self._tree, sparse, option)
 
     def extra_repr(self) -> str:
+        ignored = "" if self.ignore_index == -100 else f", ignore_index={self.ignore_index}"
         return (
-            f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
+            f"{self.in_features}, {self.tree}, bias={self.bias is not None}, "
+            f"sparse={self.sparse}{ignored}"
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state["tree"] = state.pop("_tree").value
+        return state
 
-def _sparse_tensor(gradient: SparseRows, shape: tuple[int, ...]) -> Tensor:
-    rows, values = map(torch.from_numpy, gradient)
-    return torch.sparse_coo_tensor(
-        rows[None], values, shape, is_coalesced=True, check_invariants=False
-    )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = {"ignore_index": -100, **state}
+        state["_tree"] = Handle(state.pop("tree"))
+        super().__setstate__(state)
+
+    # The links are no buffer: to_empty() would lose them, and weight averaging would round them.
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        destination[prefix + "tree_links"] = torch.from_numpy(self.tree.links.copy())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        key, errors = prefix + "tree_links", arguments[-1]
+        links = state_dict.pop(key, None)  # from load_state_dict()'s own copy
+        if links is not None:
+            try:
+                self.tree = self._tree_from(torch.as_tensor(links))
+            except (TypeError, ValueError, IndexError) as error:
+                errors.append(f"{key} is not a tree for this module: {error}")
+                return
+        super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[no-untyped-call]
+
+    def _tree_from(self, links: Tensor) -> CodeTree:
+        if links.shape != (self.tree.num_nodes, 2):
+            raise ValueError(f"its shape is {tuple(links.shape)}, not ({self.tree.num_nodes}, 2)")
+        # The mean of several checkpoints has them as floats.
+        links = links.round().long() if links.is_floating_point() else links
+        return CodeTree.from_links(links.cpu().clone().numpy())
 
 
-def _all_class_gradients(
-    tree: CodeTree, grad: Array, x: Array, weight: Array, bias: Array | None
-) -> Gradients:
-    """A logit's gradient is what flows to its bit-1 classes, less its share of all below it."""
-    rows, weights = torch.tensor(x), torch.tensor(weight)
-    dtype = torch.promote_types(weights.dtype, torch.float32)
-    rows, weights, below = rows.to(dtype), weights.to(dtype), torch.tensor(grad).to(dtype).T
-    nodes, bits, offsets = map(torch.from_numpy, tree.paths(range(len(below)))._lists.flat())
-    labels = torch.repeat_interleave(offsets.diff())
-    branches = torch.sparse_coo_tensor(
-        torch.stack([2 * nodes + bits, labels]),
-        torch.ones(len(labels), dtype=dtype),
-        (2 * len(weights), len(below)),
-        check_invariants=False,
-    )
-    zeros, ones = (branches @ below.contiguous()).view(len(weights), 2, len(rows)).unbind(1)
-    logits = weights @ rows.T + (0 if bias is None else torch.tensor(bias).to(dtype)[:, None])
-    slopes = ones * torch.sigmoid(-logits) - zeros * torch.sigmoid(logits)
-    return slopes.T @ weights, slopes @ rows, None if bias is None else slopes.sum(1)
+@_disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
+def _outside_graphs(kernel: Operator, *arguments: Any) -> Any:
+    return kernel(*arguments)
+
+
+def _shaped_like_rows(result: Tensor, x: Tensor) -> Tensor:
+    return result if x.dim() == 2 else result.reshape((*x.shape[:-1], *result.shape[1:]))

@@ -24,6 +24,9 @@ class LSTM(Recurrent, torch.nn.LSTM):
     (torch.Size([10, 4]), torch.Size([1, 2, 4]), torch.Size([1, 2, 16]))
     """
 
+    _cell = "lstm"
+    _pytorch_class = torch.nn.LSTM
+
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -40,4 +43,4 @@ class LSTM(Recurrent, torch.nn.LSTM):
         >>> output.shape, c_n.shape
         (torch.Size([5, 3, 16]), torch.Size([1, 3, 16]))
         """
-        return self._forward(input, hx, offsets)
+        return self._forward(input, hx, offsets)  # type: ignore[no-any-return]

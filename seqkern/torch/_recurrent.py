@@ -1,100 +1,204 @@
-"""What the GRU and the LSTM share."""
+"""What the drop-in GRU and LSTM share: PyTorch's forms of input, its checks and its types."""
 
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqkern import _core
-from seqkern._types import Array
-from seqkern.torch._bridge import Backward, Gradients, as_array, differentiable
-
-_Offsets: TypeAlias = ArrayLike | _core.Offsets | None
-
-
-def _run_layers(
-    cell: str, offsets: _Offsets, directions: int, arrays: list[Any], training: bool
-) -> tuple[list[Array], Backward]:
-    """`arrays` are x, the states, and then five weights for each layer and direction."""
-    count = 2 if cell == "lstm" else 1
-    call = cell, directions, arrays[1 + count :], arrays[0], offsets, arrays[1 : 1 + count]
-    y, final, saved = _core.run_borrowed(*call, training)
-
-    def backward(grads: list[Array | None], needed: tuple[bool, ...]) -> Gradients:
-        assert saved is not None
-        x, states, weights = _core.backward_borrowed(*call, saved, grads[0], grads[1:], needed[0])
-        return x, *states, *weights
-
-    return [y, *final], backward
+from seqkern.torch._bridge import (
+    KERNEL_DTYPES,
+    arithmetic_dtype,
+    as_indices,
+    cast,
+    is_tracing,
+    kernels_can_serve,
+    wants_gradients,
+)
+from seqkern.torch._layers import LAYERS, STATE_COUNTS
+from seqkern.torch._operator import Inputs
+from seqkern.torch._pytorch_layers import WEIGHT_KINDS
+from seqkern.torch._ragged import check_offsets
 
 
 class Recurrent(torch.nn.RNNBase):
-    def _forward(self, input: Any, hx: Any, offsets: Any) -> tuple[Any, Any]:
-        if hx is not None and not isinstance(hx[0] if self.mode == "LSTM" else hx, Tensor):
-            raise TypeError(f"hx must be a Tensor, not {type(hx).__name__}; pass offsets by name")
-        if isinstance(input, PackedSequence):
-            if offsets is not None:
-                raise ValueError("give a PackedSequence or offsets, not both")
-            data, batch_sizes, order, ranks = input
-            self._check(data, hx, batch_sizes)
-            hx = None if hx is None else self.permute_hidden(hx, order)
-            y, h = self._run(data, hx, _core.time_major_offsets(batch_sizes.numpy()))
-            return PackedSequence(y, batch_sizes, order, ranks), self.permute_hidden(h, ranks)
+    """It adds no attribute, so that a PyTorch layer becomes one by a change of class."""
+
+    _cell: ClassVar[str]
+    _pytorch_class: ClassVar[Any]
+
+    def _forward(self, input: Any, hx: Any, offsets: Any) -> Any:
+        if isinstance(input, torch.fx.Proxy):  # one node, as PyTorch's own layers are
+            named = {} if offsets is None else {"offsets": offsets}
+            return input.tracer.create_proxy("call_method", "forward", (self, input, hx), named)
+        states, weights = self._split_state(hx), self._weights()
+        packed = isinstance(input, PackedSequence)
         if offsets is not None:
-            if input.dim() != 2:
-                raise ValueError(
-                    f"input must have shape (rows, {self.input_size}) when offsets are given, "
-                    f"not {tuple(input.shape)}"
-                )
-            self.check_input(input[None], None)
-            return self._run(input, hx, as_array(offsets))
-        if input.dim() == 2:
-            batch_of_one = input.unsqueeze(0 if self.batch_first else 1)
-            self._check(batch_of_one, self._each(hx, lambda h: h[:, None] if h.dim() else h))
-            return self._run(input, hx, None)
-        if input.dim() != 3:
-            raise ValueError(f"input must have 2 or 3 axes, not the shape {tuple(input.shape)}")
-        self._check(input, hx)
-        if self.batch_first and not self._drops_out():
-            return self._run(input, hx, None)
-        # PyTorch draws its dropout masks in time-major order, whatever batch_first says.
-        x = input.transpose(0, 1) if self.batch_first else input
-        steps, batch, _ = x.shape
-        y, h = self._run(x.flatten(0, 1), hx, _core.time_major_offsets([batch] * steps))
-        y = y.view(steps, batch, y.shape[1])
-        return y.transpose(0, 1) if self.batch_first else y, h
+            if packed:
+                raise ValueError("give a PackedSequence or offsets, not both")
+            return self._run_ragged(input, as_indices(offsets, "offsets"), states, weights)
+        x = input.data if packed else input
+        tensors = [x, *states, *weights]
+        if kernels_can_serve(tensors) and self._types_agree(tensors) and x.numel():
+            if packed:
+                return self._run_packed(input, states, weights)
+            if self._shapes_agree(x, states):
+                return self._run_padded(x, states, weights)
+        # It also words the error for a wrong argument.
+        return self._pytorch_class.forward(self, input, hx)
 
-    def _each(self, hx: Any, change: Any) -> Any:
-        return hx if hx is None else tuple(map(change, hx)) if self.mode == "LSTM" else change(hx)
+    def _split_state(self, hx: Any) -> list[Any]:
+        if hx is None:
+            return [None] * STATE_COUNTS[self._cell]
+        states = [hx] if self._cell == "gru" else list(hx)
+        if len(states) != STATE_COUNTS[self._cell] or not (
+            isinstance(states[0], Tensor) and isinstance(states[-1], Tensor)
+        ):
+            wanted = "a Tensor" if self._cell == "gru" else "two Tensors (h, c)"
+            raise TypeError(f"hx must be {wanted}, not {type(hx).__name__}; pass offsets by name")
+        return states
 
-    def _check(self, input: Tensor, hx: Any, batch_sizes: Tensor | None = None) -> None:
-        self.check_input(input, batch_sizes)
-        if hx is not None:
-            self.check_forward_args(input, hx, batch_sizes)
+    def _join_state(self, states: Inputs) -> Any:
+        return states[0] if self._cell == "gru" else (states[0], states[1])
+
+    def _weights(self) -> list[Any]:
+        """WEIGHT_KINDS for each layer and direction, with None for those that it lacks."""
+        parameters, weights = self._parameters, []
+        for names in self._all_weights:
+            # A pruned or parametrized weight is a plain attribute, which is slower to find.
+            own = [parameters[n] if n in parameters else getattr(self, n) for n in names]
+            if not self.bias:
+                own[2:2] = None, None
+            weights += own if self.proj_size else [*own, None]
+        return weights
+
+    def _types_agree(self, tensors: Inputs) -> bool:
+        dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+        if len(dtypes) == 1:
+            return bool(tensors[0].is_floating_point())
+        lower = {torch.float32, torch.bfloat16, torch.float16}
+        return torch.is_autocast_enabled(tensors[0].device.type) and dtypes <= lower
+
+    def _state_shapes(self, *sequences: int) -> list[tuple[int, ...]]:
+        layers = self.num_layers * (2 if self.bidirectional else 1)
+        widths = self.proj_size or self.hidden_size, self.hidden_size
+        return [(layers, *sequences, width) for width in widths[: STATE_COUNTS[self._cell]]]
+
+    def _shapes_agree(self, x: Tensor, states: Inputs) -> bool:
+        if x.dim() not in (2, 3) or x.shape[-1] != self.input_size:
+            return False
+        sequences = [x.shape[0 if self.batch_first else 1]] if x.dim() == 3 else []
+        return states[0] is None or [s.shape for s in states] == self._state_shapes(*sequences)
+
+    def _run_padded(self, x: Tensor, states: Inputs, weights: Inputs) -> Any:
+        if x.dim() == 2:
+            states = [state if state is None else state.unsqueeze(1) for state in states]
+            y, *final = self._run(x.unsqueeze(1), None, None, states, weights)
+            return y.squeeze(1), self._join_state([state.squeeze(1) for state in final])
+        # PyTorch's rows are time-major in memory whatever batch_first says. Views of the output,
+        # and the dropout masks that a seed gives, depend on that.
+        x = x.transpose(0, 1) if self.batch_first else x
+        y, *final = self._run(x, None, None, states, weights)
+        return y.transpose(0, 1) if self.batch_first else y, self._join_state(final)
+
+    def _run_packed(self, input: PackedSequence, states: Inputs, weights: Inputs) -> Any:
+        x, batch_sizes, order, ranks = input
+        if states[0] is not None and order is not None:
+            states = [state.index_select(1, order) for state in states]
+        self._check_rows(x, states, batch_sizes[0], "in a PackedSequence")
+        y, *final = self._run(x, None, batch_sizes, states, weights)
+        if ranks is not None:
+            final = [state.index_select(1, ranks) for state in final]
+        return PackedSequence(y, batch_sizes, order, ranks), self._join_state(final)
+
+    def _run_ragged(self, x: Tensor, offsets: Tensor, states: Inputs, weights: Inputs) -> Any:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"input must be a tensor, not {type(x).__name__}")
+        check_offsets(offsets)
+        if not is_tracing():
+            self._check_rows(x, states, offsets.shape[0] - 1, "when offsets are given")
+        if not self._types_agree(tensors := [x, *states, *weights]):
+            dtypes = sorted({str(tensor.dtype) for tensor in tensors if tensor is not None})
+            raise ValueError(f"input, hx and the weights must have one float dtype, not {dtypes}")
+        y, *final = self._run(x, offsets, None, states, weights)
+        return y, self._join_state(final)
+
+    def _check_rows(self, x: Tensor, states: Inputs, sequences: Any, where: str) -> None:
+        ragged = not isinstance(sequences, Tensor)
+        error = ValueError if ragged else RuntimeError  # as PyTorch raises
+        if x.dim() != 2 or x.shape[1] != self.input_size:
+            raise error(
+                f"input must have shape (rows, {self.input_size}) {where}, not {tuple(x.shape)}"
+            )
+        if states[0] is not None:
+            shapes = self._state_shapes(sequences if ragged else int(sequences))
+            for name, state, shape in zip(("h0", "c0"), states, shapes, strict=False):
+                if state.shape != shape:
+                    raise error(f"{name} must have shape {shape}, not {tuple(state.shape)}")
+
+    def _run(
+        self, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs, weights: Inputs
+    ) -> Sequence[Tensor]:
+        """Returns y and the final states."""
+        if x.dtype in KERNEL_DTYPES and not torch._C._is_any_autocast_enabled():
+            return self._run_layers(x, offsets, batch_sizes, states, weights)
+        dtypes, dtype = self._result_dtypes(x, offsets, batch_sizes, states), arithmetic_dtype(x)
+        states, weights = ([cast(tensor, dtype) for tensor in each] for each in (states, weights))
+        results = self._run_layers(cast(x, dtype), offsets, batch_sizes, states, weights)
+        return [cast(result, each) for result, each in zip(results, dtypes, strict=False)]
+
+    def _run_layers(
+        self, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs, weights: Inputs
+    ) -> Sequence[Tensor]:
+        if wants_gradients([x, *states, *weights]) and not is_tracing():
+            # PyTorch mostly saves copies, so programs change these in place: `x += gru(x)[0]`.
+            x = x.clone(memory_format=torch.contiguous_format)
+            states = [state if state is None else state.clone() for state in states]
+        if self._drops_out():
+            return self._run_with_dropout(x, offsets, batch_sizes, states, weights)
+        # Only a ragged batch gets here without having asked whether the kernels can serve.
+        layers = LAYERS.on_kernels if offsets is None else LAYERS
+        inputs = [x, offsets, batch_sizes, *states, *weights]
+        return layers(inputs, self._cell, 2 if self.bidirectional else 1)
 
     def _drops_out(self) -> bool:
         return self.training and self.dropout > 0 and self.num_layers > 1
 
-    def _run(self, x: Tensor, hx: Any, offsets: _Offsets) -> tuple[Tensor, Any]:
-        directions, pair = 2 if self.bidirectional else 1, self.mode == "LSTM"
-        states = [None] * (1 + pair) if hx is None else list(hx) if pair else [hx]
-        weights: list[Any] = []
-        for names in self._all_weights:
-            found = {name.split("_l")[0]: getattr(self, name) for name in names}
-            weights += map(found.get, ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"))
-        kernel = partial(_run_layers, self.mode.lower(), offsets, directions)
-        layers = self.num_layers * directions
-        if any(h is not None and h.shape[:1] != (layers,) for h in states):
-            raise ValueError(f"h0 must have {layers} layers")
-        count, finals = directions if self._drops_out() else layers, []
-        for first in range(0, layers, count):
-            x = torch.nn.functional.dropout(x, self.dropout) if first else x
-            initial = [None if h is None else h[first : first + count] for h in states]
-            own = weights[5 * first : 5 * (first + count)]
-            x, *final = differentiable(kernel, weights[0].dtype, x, *initial, *own)
+    def _run_with_dropout(
+        self, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs, weights: Inputs
+    ) -> Sequence[Tensor]:
+        directions, finals = 2 if self.bidirectional else 1, []
+        count = directions * len(WEIGHT_KINDS)
+        for layer in range(self.num_layers):
+            x = torch.nn.functional.dropout(x, self.dropout) if layer else x
+            own = slice(layer * directions, (layer + 1) * directions)
+            first = [state if state is None else state[own] for state in states]
+            inputs = [x, offsets, batch_sizes, *first, *weights[layer * count :][:count]]
+            x, *final = LAYERS(inputs, self._cell, directions)
             finals.append(final)
-        joined = tuple(map(torch.cat, zip(*finals, strict=True)))
-        return x, joined if pair else joined[0]
+        return [x, *[torch.cat(each) for each in zip(*finals, strict=True)]]
+
+    def _result_dtypes(
+        self, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs
+    ) -> list[torch.dtype]:
+        """Of y, h and c. Under autocast, PyTorch lowers its products and promotes the rest."""
+        if x.dtype == torch.float64 or not torch.is_autocast_enabled("cpu") or not x.is_cpu:
+            return [x.dtype] * 3
+        lower = torch.get_autocast_dtype("cpu")
+        carried = torch.promote_types(lower, (x if states[-1] is None else states[-1]).dtype)
+        if self.proj_size:
+            return [lower, lower, carried]
+        # oneDNN takes an LSTM on sequences of one length, and is lowered as a whole.
+        onednn = self._cell == "lstm" and offsets is None and torch._C._get_mkldnn_enabled()
+        if onednn and (batch_sizes is None or batch_sizes[0] == batch_sizes[-1]):
+            return [lower] * 3
+        return [carried] * 3
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        """For torch.jit.script: PyTorch's own layer, on the same parameters and flags."""
+        if not type(self).forward.__module__.startswith("seqkern."):
+            return self
+        layer: torch.nn.Module = object.__new__(self._pytorch_class)
+        layer.__dict__ = self.__dict__
+        return layer

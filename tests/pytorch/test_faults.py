@@ -80,9 +80,11 @@ def test_every_form_of_input_is_refused_as_pytorch_refuses_it(rng, form, fault, 
     if form == "packed":
         fits = x.shape[:1] == (3,)
         x = torch.nn.utils.rnn.PackedSequence(x, torch.tensor([2, 1]), torch.tensor([1, 0]))
+        if h0.dim() == 3 and h0.shape[1] == 3:
+            h0 = h0[:, :1]  # PyTorch ignores states to spare
         if not fits or fault in ("h0", "scalar h0"):
             # PyTorch does not check these.
-            with pytest.raises((ValueError, RuntimeError)):
+            with pytest.raises((ValueError, RuntimeError, IndexError)):
                 ours(x, h0)
             return
     try:
@@ -177,7 +179,7 @@ def test_the_softmax_matches_the_reference_or_refuses(rng, count, classes, biase
         assert_close(got.detach().numpy(), wanted)
         for bad, error in [
             (x[:, :2], ValueError),
-            (x[None], ValueError),
+            (x.sum(), ValueError),
             (x.to(torch.complex64), TypeError),
             (arrays[0], TypeError),
         ]:
@@ -187,7 +189,7 @@ def test_the_softmax_matches_the_reference_or_refuses(rng, count, classes, biase
     for call, error in [
         (lambda: module(x, more), ValueError),
         (lambda: module(rows, torch.tensor(more).float()), TypeError),
-        (lambda: module(rows, [*more[:-1], rng.choice([-100, -1, classes])]), IndexError),
+        (lambda: module(rows, [*more[:-1], rng.choice([-99, -1, classes])]), IndexError),
         (lambda: module.topk(x, rng.choice([-1, 0, classes + 1])), ValueError),
         (lambda: module.topk(x, 1.0), TypeError),
     ]:

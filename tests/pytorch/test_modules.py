@@ -169,22 +169,13 @@ def test_softmax_calls_agree_and_sparse_gradients_train():
     torch.optim.SparseAdam(sparse.parameters()).step()
 
 
-def test_what_cannot_be_done_is_refused():
+def test_a_saved_tensor_that_changes_in_place_is_refused():
     gru, output = sktorch.GRU(2, 3), sktorch.HierarchicalSoftmax(2, sk.CodeTree.balanced(3))
-    for call in (lambda x: gru(x)[0], lambda x: output(x, [0])):
-        with pytest.raises(ValueError, match="CPU only, but got a tensor on meta"):
-            call(torch.ones(1, 2, device="meta"))
-        x = torch.ones(1, 2, requires_grad=True)
-        (slope,) = torch.autograd.grad(call(x).sum(), x, create_graph=True)
-        with pytest.raises(NotImplementedError, match="no second derivative"):
-            (slope.sum() + x.sum()).backward()
-        changed = x * 1
-        result = call(changed)
-        changed += 1
+    x = torch.ones(1, 2)
+    for result, changed in [(gru(x)[0], gru.weight_hh_l0), (output(x, [0]), x)]:
+        changed.detach().add_(1)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             result.sum().backward()
-    with pytest.raises(RuntimeError, match="Expected hidden size"):
-        gru(torch.ones(4, 5, 2), torch.ones(1, 4, 3))
 
 
 def test_saved_gates_are_freed_by_backward():

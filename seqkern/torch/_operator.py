@@ -1,0 +1,235 @@
+"""A kernel as PyTorch sees it: under autograd, in a compiled graph, or replaced by its equal."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from seqkern.torch._bridge import (
+    as_array,
+    is_recording,
+    is_transformed,
+    kernels_can_serve,
+    wants_gradients,
+)
+
+Inputs = Sequence[Any]  # tensors, and None for those left out
+Value = TypeVar("Value")
+
+_keys = itertools.count()
+_tokens: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+class Handle(Generic[Value]):
+    """Lets a Python object pass through a compiled graph, as a tensor that holds its number."""
+
+    def __init__(self, value: Value) -> None:
+        key = next(_keys)
+        with torch.inference_mode(False):
+            self.token: Any = torch.from_numpy(np.array(key))
+        # A graph may keep the token for its backward pass when the handle is gone.
+        self.value, vars(self.token)["value"] = value, value
+        _tokens[key] = self.token
+
+
+class Operator:
+    """One call of the kernels. Making an instance registers it as ``torch.ops.seqkern.<name>``.
+
+    `inputs` are all the tensors, already in the kernel's types, and `options` are the rest.
+    """
+
+    name: ClassVar[str]
+    option_schema: ClassVar[str] = ""  # such as ", int k"; a Handle is declared as a Tensor
+    saves: ClassVar[int] = 0  # how many outputs `run` adds for the backward pass, if asked to
+    reads_results: ClassVar[bool] = False  # whether `gradients` gets the results as `saved`
+
+    def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        raise NotImplementedError
+
+    def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        """Shaped as `run` returns them."""
+        raise NotImplementedError
+
+    def gradients(
+        self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
+    ) -> Sequence[Any]:
+        """From arrays, an array or a tensor for each input that needs one."""
+        raise NotImplementedError
+
+    def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
+        """The same results from PyTorch's own operators."""
+        raise NotImplementedError
+
+    def can_be_recorded(self, inputs: Inputs) -> bool:
+        """Whether a record of `in_pytorch` would be right for other values of the inputs."""
+        return True
+
+    def __init__(self) -> None:
+        name, options = f"seqkern::{self.name}", self.option_schema
+        # Autograd overlooks a list of optional tensors, so `given` says which inputs are there.
+        torch.library.define(
+            name, f"(Tensor[] tensors, bool[] given, bool save{options}) -> Tensor[]"
+        )
+        torch.library.define(
+            f"{name}_backward",
+            f"(Tensor?[] inputs, Tensor[] saved, Tensor?[] grads, bool[] needed{options})"
+            " -> Tensor[]",
+        )
+        torch.library.impl(name, "cpu", self._registered_run)
+        torch.library.impl(f"{name}_backward", "cpu", self._registered_gradients)
+        torch.library.register_fake(name, self._registered_empty_outputs)
+        torch.library.register_fake(f"{name}_backward", _empty_gradients)
+        torch.library.register_autograd(
+            name, self._registered_backward, setup_context=self._registered_setup
+        )
+        self.registered = getattr(torch.ops.seqkern, self.name).default
+        self.registered_gradients = getattr(torch.ops.seqkern, f"{self.name}_backward").default
+
+    def __call__(self, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
+        if kernels_can_serve(inputs):
+            return self.on_kernels(inputs, *options)
+        on_cpu = all(tensor is None or tensor.is_cpu for tensor in inputs)
+        if on_cpu and is_recording() and not is_transformed() and not self.can_be_recorded(inputs):
+            # The record may be trained later, whatever the grad mode is now.
+            return self._through_dispatcher(inputs, True, options)
+        return self._without_kernels(inputs, _values(options))
+
+    def on_kernels(self, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
+        """For a caller that has asked kernels_can_serve()."""
+        save = wants_gradients(inputs)
+        if torch.compiler.is_dynamo_compiling():
+            return self._through_dispatcher(inputs, save, options)
+        # The dispatcher would cost more than a small call takes.
+        if save:
+            return _Direct.apply(self, _values(options), *inputs)  # type: ignore[no-untyped-call,no-any-return]
+        return self.run(inputs, False, *_values(options))
+
+    def _without_kernels(self, inputs: Inputs, options: Sequence[Any]) -> list[Tensor]:
+        if not torch.is_autocast_enabled("cpu"):
+            return self.in_pytorch(inputs, *options)
+        with torch.autocast("cpu", enabled=False):
+            return self.in_pytorch(inputs, *options)
+
+    def _through_dispatcher(self, inputs: Inputs, save: bool, options: Inputs) -> list[Tensor]:
+        tokens = [each.token if isinstance(each, Handle) else each for each in options]
+        given = [tensor is not None for tensor in inputs]
+        tensors = [tensor for tensor in inputs if tensor is not None]
+        outputs: list[Tensor] = self.registered(tensors, given, save, *tokens)
+        return outputs[: len(outputs) - self.saves * save]
+
+    def _keep(self, ctx: Any, inputs: Inputs, outputs: Inputs, options: Inputs) -> None:
+        """Only as saved tensors, so that checkpointing and offloading reach all of it."""
+        saved = outputs if self.reads_results else outputs[len(outputs) - self.saves :]
+        ctx.save_for_backward(*inputs, *saved)
+        ctx.input_count, ctx.options = len(inputs), options
+
+    def _backward(self, ctx: Any, grads: Inputs, needed: Sequence[bool], direct: bool) -> Inputs:
+        tensors = ctx.saved_tensors
+        inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
+        if torch.is_grad_enabled() or (direct and not _are_plain(grads)):
+            found = self._differentiate(inputs, grads, needed, _values(ctx.options))
+        elif direct:
+            found = self._gradient_tensors(inputs, saved, grads, needed, ctx.options)
+        else:
+            found = self.registered_gradients(inputs, saved, grads, needed, *ctx.options)
+        return _spread(found, needed)
+
+    def _gradient_tensors(
+        self, inputs: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], options: Inputs
+    ) -> list[Tensor]:
+        arrays = ([as_array(tensor) for tensor in each] for each in (inputs, saved, grads))
+        found = self.gradients(next(arrays), next(arrays), next(arrays), needed, *options)
+        return [
+            gradient if isinstance(gradient, Tensor) else torch.from_numpy(gradient)
+            for gradient in itertools.compress(found, needed)
+        ]
+
+    def _differentiate(
+        self, inputs: Inputs, grads: Inputs, needed: Sequence[bool], options: Inputs
+    ) -> Sequence[Tensor]:
+        """By running again in PyTorch: for second derivatives, and batched or dual gradients."""
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Without the aliases, an input computed from another would be counted twice.
+            inputs = [t.view_as(t) if need else t for t, need in zip(inputs, needed, strict=True)]
+            results = self._without_kernels(inputs, options)
+            used = [g is not None and r.requires_grad for r, g in zip(results, grads, strict=True)]
+            return torch.autograd.grad(
+                list(itertools.compress(results, used)),
+                list(itertools.compress(inputs, needed)),
+                list(itertools.compress(grads, used)),
+                create_graph=create_graph,
+                allow_unused=True,
+            )
+
+    def _registered_run(self, tensors: Inputs, given: Inputs, save: bool, *options: Any) -> Inputs:
+        return self.run(_spread(tensors, given), save, *_values(options))
+
+    def _registered_empty_outputs(self, tensors: Inputs, given: Inputs, *rest: Any) -> Inputs:
+        return self.empty_outputs(_spread(tensors, given), *rest)
+
+    def _registered_gradients(
+        self, inputs: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
+    ) -> list[Tensor]:
+        found = self._gradient_tensors(inputs, saved, grads, needed, _values(options))
+        return [gradient.contiguous() for gradient in found]
+
+    def _registered_setup(self, ctx: Any, inputs: Inputs, output: Inputs) -> None:
+        tensors, ctx.given, _, *options = inputs
+        self._keep(ctx, _spread(tensors, ctx.given), output, options)
+        ctx.needed = [t is not None and t.requires_grad for t in _spread(tensors, ctx.given)]
+        ctx.mark_non_differentiable(*output[len(output) - self.saves :])
+        ctx.set_materialize_grads(False)
+
+    def _registered_backward(self, ctx: Any, grads: Inputs) -> Inputs:
+        found = self._backward(ctx, grads[: len(grads) - self.saves], ctx.needed, direct=False)
+        return list(itertools.compress(found, ctx.given)), None, None, *[None] * len(ctx.options)
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, options: Inputs, *inputs: Tensor | None) -> Any:
+        outputs = operator.run(inputs, True, *options)
+        operator._keep(ctx, inputs, outputs, options)
+        ctx.operator = operator
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[: len(outputs) - operator.saves])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        return None, None, *ctx.operator._backward(ctx, grads, ctx.needs_input_grad[2:], True)
+
+
+def _spread(values: Inputs, present: Sequence[bool]) -> list[Any]:
+    """Undoes itertools.compress(), with None in the gaps."""
+    each = iter(values)
+    return [next(each) if there else None for there in present]
+
+
+def _values(options: Inputs) -> list[Any]:
+    """With the objects that handles and their tokens stand for."""
+    return [
+        each.value
+        if isinstance(each, Handle)
+        else _tokens[int(each)].value
+        if isinstance(each, Tensor)
+        else each
+        for each in options
+    ]
+
+
+def _are_plain(grads: Inputs) -> bool:
+    batched = torch._C._functorch.is_legacy_batchedtensor  # by is_grads_batched=True
+    return kernels_can_serve(grads) and not any(g is not None and batched(g) for g in grads)
+
+
+def _empty_gradients(
+    inputs: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
+) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in itertools.compress(inputs, needed)]

@@ -1,0 +1,24 @@
+"""Ragged batches in PyTorch's own operators, for where the kernels cannot serve."""
+
+import torch
+from torch import Tensor
+
+from seqkern.torch._bridge import is_mapped, is_tracing
+
+
+def check_offsets(offsets: Tensor) -> None:
+    if offsets.dim() != 1 or (not is_tracing() and offsets.shape[0] == 0):
+        raise ValueError(f"offsets must have shape (sequences + 1,), not {tuple(offsets.shape)}")
+
+
+def lengths_of(offsets: Tensor) -> Tensor:
+    return offsets[1:] - offsets[:-1]
+
+
+def sequence_of_each_row(offsets: Tensor, rows: int) -> Tensor:
+    """No shape here depends on a value, so a traced or exported program takes other offsets."""
+    valid = (offsets[0] == 0) & (offsets[-1] == rows) & (lengths_of(offsets) >= 0).all()
+    if not is_tracing() and not is_mapped(valid):
+        torch._assert_async(valid, "offsets must start at 0, never fall and end at the row count")
+    ends = offsets[1:]
+    return offsets.new_zeros(rows + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]

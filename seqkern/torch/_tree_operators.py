@@ -1,0 +1,214 @@
+"""The hierarchical softmax as operators. Their inputs begin with x (N, D), weight and bias."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, logsigmoid, pad
+
+from seqkern import hsoftmax
+from seqkern._types import Array
+from seqkern.code_tree import CodeTree, _tables_of
+from seqkern.indexing import SparseRows, gather_grad
+from seqkern.torch._bridge import as_array, is_recording, is_transformed
+from seqkern.torch._operator import Inputs, Operator
+from seqkern.torch._ragged import sequence_of_each_row
+
+
+class _Branches(NamedTuple):
+    """Branch 2 * node + bit leads to that child. The one above the root is numbered last."""
+
+    to_class: Tensor
+    above: Tensor  # each branch's predecessor on a path
+    top: int
+    depth: int
+
+
+def _branches_of(tree: CodeTree, device: torch.device) -> _Branches:
+    children, top = tree.links.ravel(), 2 * tree.num_nodes
+    # Nodes count from the start, and classes, as ~label, from the end.
+    leading_to = np.full(tree.num_nodes + tree.num_classes, top)
+    leading_to[children] = np.arange(top)
+    to_class = leading_to[tree.num_nodes :][::-1].copy()
+    above = np.append(leading_to[: tree.num_nodes].repeat(2), top)
+    tensors = [torch.from_numpy(array).to(device) for array in (to_class, above)]
+    return _Branches(tensors[0], tensors[1], top, _tables_of(tree).depth)
+
+
+def _all_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None, tree: CodeTree) -> Tensor:
+    to_class, above, _, depth = _branches_of(tree, x.device)
+    logits = torch.nn.functional.linear(x, weight, bias)
+    sums = pad(logsigmoid(torch.stack([-logits, logits], 2).flatten(1)), (0, 1))
+    for _ in range(depth.bit_length()):  # each round doubles how far up the sums reach
+        sums, above = sums + sums[:, above], above[above]
+    return sums[:, to_class]
+
+
+def _loss_gradients(
+    arrays: Inputs, rows: Any, labels: Array, grad: Array, tree: CodeTree, sparse: bool
+) -> list[Any]:
+    """Of the losses of x[rows]. Walking the paths again is nearly as quick as saving the walk."""
+    x, weight, bias = arrays[:3]
+    backward = hsoftmax.vjp(x[rows], tree.paths(labels), weight, bias).backward
+    grad_x, *tables = backward(grad, sparse=sparse)
+    if not isinstance(rows, slice):
+        grad_x = gather_grad(grad_x, rows, x.shape)
+    return [grad_x, *map(_as_gradient, tables, (weight, bias))]
+
+
+def _as_gradient(gradient: Any, table: Any) -> Any:
+    if not isinstance(gradient, SparseRows):
+        return gradient
+    rows, values = map(torch.from_numpy, gradient)
+    return torch.sparse_coo_tensor(
+        rows[None], values, table.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def _counted_rows(labels: Array, ignore_index: int) -> Any:
+    counted = labels != ignore_index
+    return slice(None) if counted.all() else np.flatnonzero(counted)
+
+
+def _all_class_gradients(
+    tree: CodeTree, grad: Array, x: Array, weight: Array, bias: Array | None
+) -> Sequence[Any]:
+    """A logit's gradient is what flows to its bit-1 classes, less its share of all below it."""
+    rows, weights = torch.tensor(x), torch.tensor(weight)
+    dtype = torch.promote_types(weights.dtype, torch.float32)
+    rows, weights, below = rows.to(dtype), weights.to(dtype), torch.tensor(grad).to(dtype).T
+    nodes, bits, offsets = map(torch.from_numpy, tree.paths(range(len(below)))._lists.flat())
+    labels = torch.repeat_interleave(offsets.diff())
+    branches = torch.sparse_coo_tensor(
+        torch.stack([2 * nodes + bits, labels]),
+        torch.ones(len(labels), dtype=dtype),
+        (2 * len(weights), len(below)),
+        check_invariants=False,
+    )
+    zeros, ones = (branches @ below.contiguous()).view(len(weights), 2, len(rows)).unbind(1)
+    logits = weights @ rows.T + (0 if bias is None else torch.tensor(bias).to(dtype)[:, None])
+    slopes = ones * torch.sigmoid(-logits) - zeros * torch.sigmoid(logits)
+    return slopes.T @ weights, slopes @ rows, None if bias is None else slopes.sum(1)
+
+
+class _TreeOperator(Operator):
+    def can_be_recorded(self, inputs: Inputs) -> bool:
+        return not torch.compiler.is_dynamo_compiling()  # it cannot look into a tree
+
+
+class TreeLoss(_TreeOperator):
+    """The last input is the labels."""
+
+    name = "hsoftmax_loss"
+    option_schema = ", Tensor tree, bool sparse, int ignore_index"
+
+    def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        tree, _, ignore_index = options
+        x, weight, bias, labels = map(as_array, inputs)
+        rows = _counted_rows(labels, ignore_index)
+        if isinstance(rows, slice):
+            return [torch.from_numpy(hsoftmax.loss(x, tree.paths(labels), weight, bias))]
+        try:
+            paths = tree.paths(labels[rows])
+        except IndexError:
+            tree.paths(np.where(labels == ignore_index, 0, labels))  # names the caller's position
+            raise
+        losses = np.zeros(len(x), x.dtype)
+        losses[rows] = hsoftmax.loss(x[rows], paths, weight, bias)
+        return [torch.from_numpy(losses)]
+
+    def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        return [inputs[0].new_empty(inputs[0].shape[0])]
+
+    def gradients(
+        self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
+    ) -> Sequence[Any]:
+        tree, sparse, ignore_index = options
+        rows = _counted_rows(arrays[3], ignore_index)
+        return _loss_gradients(arrays, rows, arrays[3][rows], grads[0][rows], tree, sparse)
+
+    def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
+        x, weight, bias, labels = inputs
+        tree, sparse, ignore_index = options
+        to_class, above, top, depth = _branches_of(tree, x.device)
+        if depth == 0:
+            return [x[:, :0].sum(1)]
+        labels = labels.to(x.device)
+        ignored = labels == ignore_index
+        steps = [to_class.gather(0, labels.masked_fill(ignored, 0)).masked_fill(ignored, top)]
+        for _ in range(depth - 1):
+            steps.append(above[steps[-1]])
+        branches = torch.stack(steps, 1)
+        # Past its end a path repeats the root, which a sparse gradient has anyway.
+        root = (above[:-1] == top).long().argmax() // 2
+        nodes = torch.where(branches == top, root, branches // 2)
+        sparse = sparse and not is_recording() and not is_transformed()
+        x = x.masked_fill(ignored[:, None], 0)
+        logits = (embedding(nodes, weight, sparse=sparse) * x[:, None]).sum(2)
+        if bias is not None:
+            logits = logits + bias.gather(0, nodes.flatten(), sparse_grad=sparse).view_as(nodes)
+        scores = logsigmoid(torch.where(branches % 2 == 1, logits, -logits))
+        return [-scores.masked_fill(branches == top, 0).sum(1)]
+
+
+class TreeLogProbs(_TreeOperator):
+    name = "hsoftmax_log_probs"
+    option_schema = ", Tensor tree"
+
+    def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        x, weight, bias = map(as_array, inputs)
+        return [torch.from_numpy(hsoftmax.log_probs(x, options[0], weight, bias))]
+
+    def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        return [inputs[0].new_empty(inputs[0].shape[0], inputs[1].shape[0] + 1)]
+
+    def gradients(
+        self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
+    ) -> Sequence[Any]:
+        return _all_class_gradients(options[0], grads[0], *arrays)
+
+    def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
+        return [_all_log_probs(inputs[0], inputs[1], inputs[2], options[0])]
+
+
+class TreeTopK(_TreeOperator):
+    """The last inputs are the excluded labels and their offsets, or None."""
+
+    name = "hsoftmax_topk"
+    option_schema = ", Tensor tree, bool sparse, SymInt k"
+    reads_results = True
+
+    def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        tree, _, k = options
+        x, weight, bias, labels, offsets = map(as_array, inputs)
+        exclude = {} if labels is None else {"exclude": (labels, offsets)}
+        found = hsoftmax.topk(x, tree, weight, bias, k=k, **exclude)
+        return [torch.from_numpy(array) for array in found]
+
+    def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        x, shape = inputs[0], (inputs[0].shape[0], options[2])
+        return [x.new_empty(shape, dtype=torch.int64), x.new_empty(shape)]
+
+    def gradients(
+        self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
+    ) -> Sequence[Any]:
+        tree, sparse, _ = options
+        filled = np.nonzero(saved[0] >= 0)
+        return _loss_gradients(arrays, filled[0], saved[0][filled], -grads[1][filled], tree, sparse)
+
+    def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
+        x, weight, bias, labels, offsets = inputs
+        tree, _, k = options
+        scores = _all_log_probs(x, weight, bias, tree)
+        excluded = torch.zeros_like(scores, dtype=torch.bool)
+        if labels is not None:
+            samples = sequence_of_each_row(offsets.to(x.device), labels.shape[0])
+            classes = torch.arange(tree.num_classes, device=x.device).gather(0, labels.to(x.device))
+            excluded = excluded.index_put((samples, classes), excluded.new_ones(()))
+        best, found = scores.masked_fill(excluded, -torch.inf).topk(k)
+        return [found.masked_fill(excluded.gather(1, found), -1), best]
+
+
+TREE_LOSS, TREE_LOG_PROBS, TREE_TOPK = TreeLoss(), TreeLogProbs(), TreeTopK()
