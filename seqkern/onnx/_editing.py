@@ -81,20 +81,22 @@ def infer_types(model: onnx.ModelProto) -> list[dict[str, onnx.TypeProto]]:
     return tables
 
 
+def rank_of(kind: onnx.TypeProto | None) -> int | None:
+    if kind is None or not kind.tensor_type.HasField("shape"):
+        return None
+    return len(kind.tensor_type.shape.dim)
+
+
 def declare(body: Body, name: str, like: onnx.TypeProto | None, axes: Sequence[int] = ()) -> None:
     """Give a float32 value the shape of `like`, or those of its axes.
 
     ONNX Runtime infers no shape through a custom operator, and optimises less without one.
     """
-    if (
-        like is None
-        or not like.tensor_type.HasField("shape")
-        or isinstance(body, onnx.FunctionProto)
-    ):
+    if like is None or not (rank := rank_of(like)) or isinstance(body, onnx.FunctionProto):
+        return
+    if axes and len(axes) != rank:
         return
     dims = list(like.tensor_type.shape.dim)
-    if axes and len(axes) != len(dims):
-        return
     declared = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
     declared.tensor_type.shape.dim.extend([dims[axis] for axis in axes] or dims)
     known = [value for value in (*body.output, *body.value_info) if value.name == name]

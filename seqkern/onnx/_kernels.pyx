@@ -14,11 +14,13 @@ from seqkern._base.parallel cimport team_size
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY, Status
 from seqkern._bind.cells cimport BoundLayer
 from seqkern._bind.dense cimport BoundDense
-from seqkern._engine.linear.dense cimport DenseProduct, dense_product, run_dense
+from seqkern._engine.linear.dense cimport DenseProduct, dense_nanoseconds, dense_product, run_dense
 from seqkern._engine.ragged.batch cimport Batch, length_of, ragged_batch, uniform_batch
 from seqkern._engine.rnn.forward cimport Forward, run_forward
-from seqkern._engine.rnn.layer cimport Layer
+from seqkern._engine.rnn.layer cimport INPUT_ROWS, Layer, estimate_cost
 from seqkern._engine.rnn.walk cimport States, from_layer
+from seqkern._simd.cell_table cimport IDENTITY
+from seqkern._simd.table cimport FULL
 from seqkern.onnx._c_api cimport ORT_FAIL, ORT_INVALID_ARGUMENT
 
 cdef enum:
@@ -36,6 +38,11 @@ cdef enum:
 
 # The part of a node's serial time for which it may wait for a second thread, perhaps in vain.
 cdef double PATIENCE = 1.0 / 32
+
+# With fewer sequences than this for each thread, the steps cannot keep all threads at their peak.
+cdef Py_ssize_t SEQUENCES_PER_THREAD = 3
+# With fewer steps than this, W x is too small a product to take apart from them.
+cdef Py_ssize_t LEAST_STEPS_AHEAD = 8
 
 cdef struct Tensor:
     char* data
@@ -136,6 +143,10 @@ cdef class DenseKernel(Kernel):
             raise ValueError("the layer must be float32")
         self.bound, self.needs_matrix, self.threads = bound, needs_matrix, threads
 
+    @property
+    def uses_integers(self):
+        return self.bound.layer.matrix.formats.coarsest != FULL
+
     cdef int run(self, Call* call) noexcept nogil:
         cdef Py_ssize_t inputs = self.bound.layer.matrix.depth, rows = 1
         cdef char wanted[PHRASE_BYTES]
@@ -172,6 +183,28 @@ cdef struct Passes:
 cdef void run_direction(void* job, int index, int _count) noexcept nogil:
     cdef Passes* passes = <Passes*>job
     passes.status[index] = run_forward(&passes.forward[index])
+
+
+cdef Status multiply_ahead(
+    Forward* run, Py_ssize_t rows, Layer* layer, Arena* arena
+) noexcept nogil:
+    """Find W x + b for all rows of X, on all threads, and leave the pass only its steps.
+
+    `layer` and `arena` hold what the pass then reads. The result's bits do not change.
+    """
+    layer[0] = run.layers[0]
+    cdef Py_ssize_t stride = layer.input.columns * sizeof(float)
+    reserve(arena, rows * stride)
+    if not allocate(arena):
+        return OUT_OF_MEMORY
+    cdef DenseProduct product = DenseProduct(
+        matrix=&layer.input, dots=NULL, bias=layer.input_bias, activation=IDENTITY, x=run.x,
+        x_stride=run.x_stride, rows=rows, out=reserve(arena, 0), out_stride=stride,
+        out_width=layer.input.columns, interruptible=False,
+    )
+    layer.feed, run.layers, run.x, run.x_stride = INPUT_ROWS, layer, product.out, stride
+    estimate_cost(layer)
+    return run_dense(&product)
 
 
 @cython.final
@@ -268,8 +301,8 @@ cdef class RecurrentKernel(Kernel):
         run.batch.row_order = rows
         return 0
 
-    cdef int describe(self, Call* call, Forward* run, Arena* arena) noexcept nogil:
-        """The pass of the first direction."""
+    cdef int describe(self, Call* call, Forward* run) noexcept nogil:
+        """The pass of the first direction, over whole sequences."""
         cdef Py_ssize_t inputs = self.layers[0].inputs
         cdef char wanted[PHRASE_BYTES]
         cdef Tensor x
@@ -292,34 +325,54 @@ cdef class RecurrentKernel(Kernel):
         x.dims[2], x.dims[3] = self.directions, self.hidden
         if self.directions == 1 and not self.batch_first:
             x.dims[1], x.dims[2] = 1, run.batch.sequences
-        if self.outputs[Y_OUTPUT] and make_output(call, Y_OUTPUT, x.dims, 4, &run.y):
-            return -1
-        return self.read_lengths(call, run, arena) if self.inputs[LENGTHS_INPUT] else 0
+        return make_output(call, Y_OUTPUT, x.dims, 4, &run.y) if self.outputs[Y_OUTPUT] else 0
 
-    cdef Status run_directions(self, Call* call, const Forward* first) noexcept nogil:
-        cdef double nanoseconds = first.batch.rows * self.layers[0].row_nanoseconds
+    cdef Forward direction(self, const Forward* first, int index) noexcept nogil:
+        cdef Forward run = first[0]
+        cdef int state
+        run.layers = self.layers[index]
+        if run.y:
+            run.y += index * self.hidden * sizeof(float)
+        for state in range(run.layers.cell.state_count):
+            run.initial[state] = from_layer(run.initial[state], index)
+            run.final[state] = from_layer(run.final[state], index)
+        return run
+
+    cdef Status run_directions(
+        self, Call* call, const Forward* first, Py_ssize_t padded_rows
+    ) noexcept nogil:
+        cdef const Batch* batch = &first.batch
+        cdef double nanoseconds = batch.rows * self.layers[0].row_nanoseconds
         cdef HostPool pool = pool_of(call, self.threads, nanoseconds)
         cdef const HostPool* before = use_host_pool(&pool)
-        cdef int threads = team_size(self.directions * nanoseconds, self.threads), i, state
-        cdef Passes passes
-        for i in range(self.directions):
-            passes.forward[i] = first[0]
-            passes.forward[i].layers = self.layers[i]
-            if first.y:
-                passes.forward[i].y += i * self.hidden * sizeof(float)
-            for state in range(self.layers[0].cell.state_count):
-                passes.forward[i].initial[state] = from_layer(first.initial[state], i)
-                passes.forward[i].final[state] = from_layer(first.final[state], i)
-        passes.status[0] = passes.status[1] = DONE
+        cdef int threads = team_size(self.directions * nanoseconds, self.threads), i
         # A thread for each direction needs no barrier, and each reads only its own weights. More
         # threads than two do better on one direction at a time, given sequences to share out.
-        if self.directions == 2 and threads > 1 and min(threads, first.batch.sequences) <= 2:
+        cdef bint side_by_side = (
+            self.directions == 2 and threads > 1 and min(threads, batch.sequences) <= 2
+        )
+        cdef bint ahead = (
+            threads > 1 + side_by_side and batch.longest >= LEAST_STEPS_AHEAD
+            and batch.sequences < SEQUENCES_PER_THREAD * threads
+            and team_size(dense_nanoseconds(&self.layers[0].input, batch.rows), threads) > 1
+        )
+        cdef Status status = DONE
+        cdef Passes passes
+        cdef Layer layers[2]
+        cdef Arena arenas[2]
+        for i in range(self.directions):
+            passes.forward[i], arenas[i] = self.direction(first, i), Arena(NULL, 0)
+            if ahead and status == DONE:
+                status = multiply_ahead(&passes.forward[i], padded_rows, &layers[i], &arenas[i])
+            if not side_by_side and status == DONE:
+                status = run_forward(&passes.forward[i])
+        if side_by_side and status == DONE:
             run_on_host(run_direction, &passes, 2, False)
-        else:
-            for i in range(self.directions):
-                run_direction(&passes, i, self.directions)
+            status = passes.status[1] if passes.status[0] == DONE else passes.status[0]
+        for i in range(self.directions):
+            release(&arenas[i])
         use_host_pool(before)
-        return passes.status[1] if passes.status[0] == DONE else passes.status[0]
+        return status
 
     cdef void zero_empty(self, const Batch* batch, States final) noexcept nogil:
         """In ONNX Runtime an empty sequence ends in zeros, whatever state it began with."""
@@ -333,9 +386,13 @@ cdef class RecurrentKernel(Kernel):
     cdef int run(self, Call* call) noexcept nogil:
         cdef Arena arena = Arena(NULL, 0)
         cdef Forward first
-        cdef int failed = self.describe(call, &first, &arena), state
+        if self.describe(call, &first):
+            return -1
+        cdef Py_ssize_t padded_rows = first.batch.rows
+        cdef int failed = self.inputs[LENGTHS_INPUT] and self.read_lengths(call, &first, &arena)
+        cdef int state
         if not failed and first.batch.rows:
-            failed = finish(call, self.run_directions(call, &first))
+            failed = finish(call, self.run_directions(call, &first, padded_rows))
         for state in range(0 if failed else self.layers[0].cell.state_count):
             self.zero_empty(&first.batch, first.final[state])
         release(&arena)

@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 import onnxruntime
 
+from seqkern import _core
 from seqkern.convert._onnx_graph import initializers
 from seqkern.onnx import _library
 from seqkern.onnx._editing import FIRST_IR_WITH_DEFAULTS, bodies
@@ -39,6 +40,8 @@ def pool_threads(options: onnxruntime.SessionOptions | None) -> int:
 
 def refuse_other_uses(options: onnxruntime.SessionOptions | None, more: Mapping[str, Any]) -> None:
     """Raise the reason why this session needs the model as it is, if there is one."""
+    if not _core.HAS_VECTORS:
+        raise ValueError("this build of seqkern has no vector kernels, so it would be slower")
     asked = [each if isinstance(each, str) else each[0] for each in more.get("providers") or []]
     # Providers claim nodes in their order, and the CPU's claims all.
     for name in asked[: [*asked, "CPUExecutionProvider"].index("CPUExecutionProvider")]:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqkern._types import Activation, Array
+from seqkern._types import Activation, Array, Precision
 from seqkern.convert._onnx_graph import Node, Value, ancestry
 
 _ACTIVATIONS: dict[str, Activation] = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
-LEAST_WEIGHTS = 1
+# Below this many weights, integers save less than the 0.15 µs that a custom operator adds to a row.
+_LEAST_FOR_INTEGERS = 128 * 128
 
 
 class Product(NamedTuple):
@@ -23,12 +24,12 @@ class Product(NamedTuple):
 
 
 def find_product(node: Node, only_reader: Callable[[Node], Node | None]) -> Product | None:
-    """The layer that begins at a MatMul or Gemm node, if seqkern runs it exactly and faster."""
+    """The layer that begins at a MatMul or Gemm node, if seqkern can run it exactly."""
     try:
         product = _read_gemm(node) if node.operator == "Gemm" else _read_matmul(node)
     except ValueError:  # its weights are not stored
         return None
-    if product is None or not _pays(product):
+    if product is None or _is_quantised(product):
         return None
     if product.bias is None and (add := only_reader(node)) and add.operator == "Add":
         product = _with_bias(product, add)
@@ -39,12 +40,22 @@ def find_product(node: Node, only_reader: Callable[[Node], Node | None]) -> Prod
     return product
 
 
-def _pays(product: Product) -> bool:
-    # ONNX Runtime has integer kernels of its own for a quantised graph.
+def _is_quantised(product: Product) -> bool:
+    """ONNX Runtime has integer kernels of its own for such a graph."""
     makers = (value.source for value in ancestry(product.stored))
-    if any(isinstance(maker, Node) and maker.operator == "DequantizeLinear" for maker in makers):
-        return False
-    return product.weight.size >= LEAST_WEIGHTS
+    return any(isinstance(node, Node) and node.operator == "DequantizeLinear" for node in makers)
+
+
+def saves_passes(product: Product, rank: int | None) -> bool:
+    """In float32 both libraries multiply at the machine's peak, so only fusing can gain.
+
+    ONNX Runtime itself fuses the bias and the activation, but only where the input is a matrix.
+    """
+    return len(product.nodes) > 1 and rank is not None and rank > 2
+
+
+def may_gain_by_integers(product: Product, precision: Precision) -> bool:
+    return precision != "full" and product.weight.size >= _LEAST_FOR_INTEGERS
 
 
 def _read_matmul(node: Node) -> Product | None:

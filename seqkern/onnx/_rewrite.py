@@ -16,7 +16,7 @@ from seqkern.dense import Dense
 from seqkern.onnx import _editing
 from seqkern.onnx._kernels import DenseKernel, Kernel, RecurrentKernel
 from seqkern.onnx._library import DOMAIN, publish
-from seqkern.onnx._products import find_product
+from seqkern.onnx._products import find_product, may_gain_by_integers, saves_passes
 
 # How many inputs and outputs a node may have.
 _MOST_INPUTS, _MOST_OUTPUTS = {"GRU": 6, "LSTM": 8}, {"GRU": 2, "LSTM": 3}
@@ -123,6 +123,10 @@ class _Rewriter:
         product = find_product(node, self.only_reader)
         if product is None or self.why_changeable(product.stored):
             return None
+        types, (output,) = self.types[id(node.body)], product.nodes[-1].proto.output
+        fuses = saves_passes(product, _editing.rank_of(types.get(output)))
+        if not fuses and not may_gain_by_integers(product, self.precision):
+            return None
         key = (*_settings(node), *product.stored, product.activation)
         if key not in self.prepared:
             self.prepared[key] = Dense(
@@ -135,12 +139,13 @@ class _Rewriter:
         kernel = DenseKernel(
             dense._bound, needs_matrix=node.operator == "Gemm", threads=self.threads
         )
-        (output,) = last.proto.output
+        if not fuses and not kernel.uses_integers:  # some shapes do not repay them
+            return None
         # It takes the last node's place, after which nothing reads the others.
         self.edits.append(
             (last, [self.new_node("Dense", kernel, node, [node.proto.input[0]], [output])])
         )
-        _editing.declare(node.body, output, self.types[id(node.body)].get(output))
+        _editing.declare(node.body, output, types.get(output))
         operators = " + ".join(each.operator for each in product.nodes)
         return f"{operators}, {dense.input_size} to {dense.output_size}"
 

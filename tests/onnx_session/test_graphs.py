@@ -131,7 +131,8 @@ def test_initializers_that_are_inputs_too(rng):
 def test_inputs_outputs_and_metadata_are_described_as_before(rng):
     nodes = [
         gru("WRB", direction="bidirectional"),
-        node("MatMul", "hM", "z"),
+        node("MatMul", "hM", "m"),
+        node("Relu", "m", "z"),
         node("Neg", "y", "n"),
     ]
     proto = model(nodes, weights(rng, 2) | {"M": noise(rng, H, 999)}, [], "nhz")
@@ -145,7 +146,7 @@ def test_inputs_outputs_and_metadata_are_described_as_before(rng):
         return values, session.get_modelmeta().custom_metadata_map
 
     session = InferenceSession(proto)
-    assert session.replaced == ["y", "z"]
+    assert session.replaced == ["y", "m"]
     assert description(session) == description(runtime.InferenceSession(proto.SerializeToString()))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx_models import RUNTIME_ERRORS, gru, lstm, model, node, onnx, runtime, weights
+from onnx_models import RUNTIME_ERRORS, gru, helper, lstm, model, node, onnx, runtime, weights
 from seqkern._base import parallel
 from support import assert_all_same, optional, run_code, same_bits
 
@@ -189,16 +189,23 @@ def test_weights_live_exactly_as_long_as_the_runtime_needs_them(rng, proto):
 def wide_model(rng, directions, width=192):
     stored = {name: noise(rng, directions, 4 * width, width) / 16 for name in "WR"}
     direction = "bidirectional" if directions == 2 else "forward"
-    nodes = [lstm("WR", hidden_size=width, direction=direction), node("MatMul", "yM", "z")]
-    return model(nodes, stored | {"M": noise(rng, width, 300)}, "x", "zhc")
+    nodes = [
+        lstm("WR", hidden_size=width, direction=direction),
+        node("MatMul", "yM", "m"),
+        node("Tanh", "m", "z"),
+    ]
+    proto = model(nodes, stored | {"M": noise(rng, width, 300) / 16}, [], "zhc")
+    proto.graph.input.append(helper.make_tensor_value_info("x", 1, ["steps", "batch", width]))
+    return proto
 
 
 @same_bits
 @pytest.mark.parametrize("directions", [1, 2])
-@pytest.mark.parametrize("sequences", [1, 24])
+@pytest.mark.parametrize("sequences", [1, 4, 24])
 def test_same_bits_on_any_of_the_sessions_thread_counts(rng, directions, sequences):
     proto, feeds = wide_model(rng, directions), {"x": noise(rng, 40, sequences, 192)}
     alone = checked_session(proto, feeds)
+    assert alone.replaced == ["y", "m"]
     parallel.take_counts()
     expected = run(alone, feeds)
     assert parallel.take_counts()["teams"] == 0

@@ -13,6 +13,7 @@ from seqkern._base.parallel cimport (
 from seqkern._base.platform cimport FLUSH_SUBNORMALS, flush_subnormals, set_float_mode
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear.matrix cimport (
+    TILE,
     column_unit,
     fill_matrix,
     lay_out_matrix,
@@ -33,6 +34,7 @@ cdef Py_ssize_t BLOCK_COLUMNS = 768
 
 cdef struct Job:
     DenseProduct dense
+    Py_ssize_t block_rows
     Py_ssize_t block_columns
     Py_ssize_t blocks_across
     char* scratch
@@ -108,9 +110,9 @@ cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
     cdef Product p
     cdef Activating finish
     for block in range(first, stop):
-        row = block // job.blocks_across * BLOCK_ROWS
+        row = block // job.blocks_across * job.block_rows
         p = plain_product(d.matrix, d.x + row * d.x_stride, d.x_stride,
-                          min(BLOCK_ROWS, d.rows - row), d.bias, d.out + row * d.out_stride,
+                          min(job.block_rows, d.rows - row), d.bias, d.out + row * d.out_stride,
                           d.out_stride)
         p.first, p.workspace = block % job.blocks_across * job.block_columns, scratch
         p.stop, skipped = min(p.stop, p.first + job.block_columns), p.first * size
@@ -134,18 +136,27 @@ cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
 cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
     cdef const Matrix* matrix = dense.matrix
     cdef Py_ssize_t down = (dense.rows + BLOCK_ROWS - 1) // BLOCK_ROWS, unit = column_unit(matrix)
-    cdef Py_ssize_t rows = min(BLOCK_ROWS, dense.rows)
+    cdef Py_ssize_t rows = min(BLOCK_ROWS, dense.rows), tile_rows = matrix.kernels.tile_rows
+    cdef Py_ssize_t tiles_down = (dense.rows + tile_rows - 1) // tile_rows
     cdef double nanoseconds = dense_nanoseconds(matrix, dense.rows)
-    cdef int threads = team_size(nanoseconds, down * (1 + matrix.columns // unit))
+    cdef int threads = team_size(nanoseconds, tiles_down * (1 + matrix.columns // unit))
     cdef Arena arena = Arena(NULL, 0)
     cdef Status status = DONE
     cdef uint64_t mode
     cdef Job job
     if down == 0 or matrix.columns == 0:
         return DONE
-    job.dense, job.block_columns = dense[0], BLOCK_COLUMNS
+    job.dense, job.block_rows, job.block_columns = dense[0], BLOCK_ROWS, BLOCK_COLUMNS
     if threads > 1 and down < 4 * threads:  # too few blocks of rows to share out evenly
-        job.block_columns = min(BLOCK_COLUMNS, round_up(1 + (matrix.columns - 1) // threads, unit))
+        # Narrow weights do not divide evenly either. BLAS's bits would depend on the block's rows.
+        if matrix.backend == TILE and tiles_down > matrix.columns // unit:
+            job.block_rows = tile_rows * (1 + (tiles_down - 1) // round_up(down, threads))
+            down = (dense.rows + job.block_rows - 1) // job.block_rows
+            rows = min(job.block_rows, dense.rows)
+        else:
+            job.block_columns = min(
+                BLOCK_COLUMNS, round_up(1 + (matrix.columns - 1) // threads, unit)
+            )
     job.blocks_across = (matrix.columns + job.block_columns - 1) // job.block_columns
     job.workspace_bytes = job.scratch_bytes = workspace_bytes(matrix, rows)
     if dense.out_width < matrix.columns and not dense.dots:
