@@ -11,6 +11,8 @@ from typing import Any
 MODULES = [
     "seqkern",
     "seqkern.hsoftmax",
+    "seqkern.crf",
+    "seqkern.optim",
     "seqkern.bitcode",
     "seqkern.convert",
     "seqkern.torch",

@@ -14,13 +14,19 @@ except ModuleNotFoundError as error:
         )
     raise
 
-from seqkern import bitcode, convert, hsoftmax
+from seqkern import bitcode, convert, crf, hsoftmax, optim
 from seqkern.arrow import from_arrow
 from seqkern.code_tree import CodeTree, Paths
 from seqkern.dense import Dense
 from seqkern.files import load, save
 from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
 from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
+from seqkern.pooling import (
+    sequence_pool,
+    sequence_pool_grad,
+    sequence_softmax,
+    sequence_softmax_grad,
+)
 from seqkern.ragged import (
     concat,
     from_time_major,
@@ -50,6 +56,7 @@ __all__ = [
     "bitcode",
     "concat",
     "convert",
+    "crf",
     "dynamic_gru",
     "from_arrow",
     "from_time_major",
@@ -63,11 +70,16 @@ __all__ = [
     "info",
     "load",
     "offsets_from_lengths",
+    "optim",
     "pad",
     "save",
     "scatter_add",
     "search_grnn",
+    "sequence_pool",
+    "sequence_pool_grad",
     "sequence_reverse",
+    "sequence_softmax",
+    "sequence_softmax_grad",
     "set_num_threads",
     "split",
     "to_time_major",

@@ -1,7 +1,7 @@
 """A random valid call of every public kernel, beside a reference that takes the same arguments."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 import seqkern as sk
 from reference import gru as gru_reference
 from reference import layouts
+from reference import sequences as sequence_reference
 from reference import trees as tree_reference
+from reference.sequences import pieces
 from support import FORMS, random_gru, random_layer, random_stack, random_state
 
 # What an argument holds goes by its name. The others are real numbers.
-INDICES = {"index", "ids", "labels", "table"}
+INDICES = {"index", "ids", "labels", "table", "tags"}
 BOUNDS = {"offsets", "lengths"}
 COPIED = {"values"}
 WRITTEN = {"out", "target"}
@@ -24,11 +26,6 @@ class Call(NamedTuple):
     reference: Callable[..., Any]
     arguments: dict[str, Any]
     tolerance: float | None = None
-
-
-def pieces(values, offsets):
-    assert offsets[0] == 0 and offsets[-1] == len(values) and (np.diff(offsets) >= 0).all()
-    return [values[first:stop] for first, stop in pairwise(offsets)]
 
 
 def layout_calls(rng, real, size):
@@ -462,6 +459,98 @@ def tree_calls(rng, real, size):
     }
 
 
+def pooling_calls(rng, real, size):
+    offsets, row = np.cumsum([0, *rng.integers(0, 5, size())]), [size()] * rng.integers(3)
+    mode, rows = str(rng.choice(["sum", "mean", "max"])), offsets[-1]
+    batch, grad = {"x": real(rows, *row), "offsets": offsets}, real(len(offsets) - 1, *row)
+    bag = batch | {"x": real(6, *row), "index": rng.integers(0, 6, rows), "weights": real(rows)}
+
+    def both(function, reference, arguments, count=None, **options):
+        """Our `values` would be an array that is only copied."""
+        return Call(
+            lambda x, **given: function(values=x, **given, **options)[:count],
+            lambda x, **given: reference(values=x, **given, **options)[:count],
+            arguments,
+        )
+
+    pool = partial(both, sk.sequence_pool, sequence_reference.pool)
+    pool_grad = partial(both, sk.sequence_pool_grad, sequence_reference.pool_grad)
+    return {
+        "sequence_pool": pool(batch, mode=mode),
+        "bag": pool(bag),
+        "sequence_pool_grad": pool_grad(batch | {"grad": grad}, 1, mode=mode),
+        "bag's gradients": pool_grad(bag | {"grad": grad}),
+        "sequence_softmax": Call(
+            sk.sequence_softmax,
+            sequence_reference.softmax,
+            {"scores": batch["x"], "offsets": offsets},
+        ),
+        "sequence_softmax_grad": Call(
+            sk.sequence_softmax_grad,
+            sequence_reference.softmax_grad,
+            {"grad": real(rows, *row), "probs": batch["x"], "offsets": offsets},
+        ),
+    }
+
+
+def crf_calls(rng, real, size):
+    count, offsets = int(rng.integers(1, 4)), np.cumsum([0, *rng.integers(0, 4, size() % 6)])
+    model = {"emissions": real(offsets[-1], count), "offsets": offsets}
+    model |= {"transitions": real(count, count), "start": real(count), "end": real(count)}
+    labelled = model | {"tags": rng.integers(0, count, offsets[-1])}
+
+    def brute_force(*names):
+        def reference(**given):
+            defaults = {"tags": np.zeros(len(given["emissions"]), int), "grad": 1}
+            found = sequence_reference.crf_by_brute_force(**defaults | given)
+            return [found[name] for name in names] if names[1:] else found[names[0]]
+
+        return reference
+
+    return {
+        "decode": Call(sk.crf.decode, brute_force("tags", "scores"), model),
+        "marginals": Call(sk.crf.marginals, brute_force("marginals"), model),
+        "crf.loss": Call(sk.crf.loss, brute_force("loss"), labelled),
+        "crf.vjp": Call(
+            lambda grad, **given: sk.crf.vjp(**given).backward(grad),
+            brute_force("gradients"),
+            labelled | {"grad": real(len(offsets) - 1)},
+        ),
+    }
+
+
+def optimizer_calls(rng, real, size):
+    shape, count = (size(1), size()), size()
+
+    def first_adam_step(target, grad):
+        assert grad.shape == target.shape
+        return target - 0.1 * grad / (abs(grad) + 0.5)
+
+    def descent(target, ids, updates):
+        result = target.astype(float)
+        np.subtract.at(result, ids.ravel(), updates)
+        return result
+
+    return {
+        "Adam": Call(
+            lambda target, grad: sk.optim.Adam([target], 0.1, eps=0.5).step([grad]),
+            first_adam_step,
+            {"target": real(*shape), "grad": real(*shape)},
+        ),
+        "sparse SGD": Call(
+            lambda target, ids, updates: sk.optim.SGD([target], 1).step(
+                [sk.SparseRows(ids, updates)]
+            ),
+            descent,
+            {
+                "target": real(*shape),
+                "ids": rng.integers(0, shape[0], count),
+                "updates": real(count, shape[1]),
+            },
+        ),
+    }
+
+
 def convert_calls(rng, real, size):
     inputs, hidden, convert = size(1), size(1), sk.convert
     batch = real(4, inputs), [0, 3, 4]
@@ -511,5 +600,8 @@ FAMILIES = [
     gru_calls,
     lstm_and_dense_calls,
     tree_calls,
+    pooling_calls,
+    crf_calls,
+    optimizer_calls,
     convert_calls,
 ]

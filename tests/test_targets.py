@@ -13,6 +13,8 @@ ARITHMETIC = [
     "recurrent/test_gradients.py",
     "recurrent/test_precision.py",
     "ragged/test_indexing.py",
+    "sequences",
+    "test_optim.py",
     "trees/test_bitcode.py",
     "trees/test_hsoftmax.py",
 ]

@@ -55,5 +55,10 @@ cdef inline int append(Shape* shape, npy_intp size) except -1:
     return extend(shape, &size, 1)
 
 
+cdef inline Py_ssize_t row_width(ndarray array) noexcept:
+    """The count of items in one row."""
+    return cnp.PyArray_MultiplyList(array.shape + 1, array.ndim - 1)
+
+
 cdef inline cnp.dtype dtype_for(int kind):
     return FLOAT32 if kind == NPY_FLOAT32 else FLOAT64

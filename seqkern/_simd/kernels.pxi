@@ -2,7 +2,18 @@
 
 from cpython.pycapsule cimport PyCapsule_New
 
-from seqkern._simd cimport dense, dots, packing, quantize, row_kernels, tile, tree_kernels
+from seqkern._simd cimport (
+    crf,
+    dense,
+    dots,
+    optim,
+    packing,
+    pool,
+    quantize,
+    row_kernels,
+    tile,
+    tree_kernels,
+)
 from seqkern._simd.cells cimport gru, lstm
 from seqkern._simd.integers cimport ZERO_POINT
 from seqkern._simd.table cimport FULL, INT8, INT16, Kernels
@@ -25,6 +36,9 @@ kernels.activation_gradient = dense.activation_gradient
 gru.list_kernels(&kernels.gru)
 lstm.list_kernels(&kernels.lstm)
 row_kernels.list_kernels(&kernels.rows)
+pool.list_kernels(&kernels.pooling)
+crf.list_kernels(&kernels.crf)
+optim.list_kernels(&kernels.optim)
 tree_kernels.list_kernels(&kernels.trees)
 
 table = PyCapsule_New(&kernels, "seqkern.Kernels", NULL)

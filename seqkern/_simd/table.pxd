@@ -6,6 +6,9 @@ from libc.stdint cimport int32_t
 from seqkern._simd.cell_table cimport Activation
 from seqkern._simd.cells.gru_table cimport GruKernels
 from seqkern._simd.cells.lstm_table cimport LstmKernels
+from seqkern._simd.crf_table cimport CrfKernels
+from seqkern._simd.optim_table cimport OptimKernels
+from seqkern._simd.pool_table cimport PoolKernels
 from seqkern._simd.row_table cimport RowKernels
 from seqkern._simd.tree_table cimport TreeKernels
 
@@ -92,6 +95,9 @@ cdef struct Kernels:
     GruKernels gru
     LstmKernels lstm
     RowKernels rows
+    PoolKernels pooling
+    CrfKernels crf
+    OptimKernels optim
     TreeKernels trees
 
 

@@ -1,5 +1,6 @@
 /* The vector type and its primitives. setup.py defines VECTOR_BYTES and REAL_BITS. */
 #pragma once
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -22,11 +23,14 @@ typedef real_bits vec_bits __attribute__((vector_size(VECTOR_BYTES)));
 #define splat(x) ((real)(x) - (vec){0})
 #define if_less(a, b, yes, no) \
     ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
+#define if_equal(a, b, yes, no) \
+    ((vec)(((vec_bits)((a) == (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) == (b)) & (vec_bits)(no))))
 #else /* MSVC has no vector types, so a vector is one number. */
 typedef real vec, unaligned_vec;
 typedef real_bits vec_bits;
 #define splat(x) ((real)(x))
 #define if_less(a, b, yes, no) ((a) < (b) ? (yes) : (no))
+#define if_equal(a, b, yes, no) ((a) == (b) ? (yes) : (no))
 #endif
 #define VLEN ((int)(sizeof(vec) / sizeof(real)))
 
@@ -89,6 +93,51 @@ static CYTHON_INLINE vec positions(void) {
     return vec_load(numbers);
 }
 
+/* load_first and store_first touch only `count` numbers, from 1 to VLEN. Other lanes load as 0.
+   first_equal gives the first lane in which two vectors are equal, or VLEN. */
+#define LANE(v, i) ((real *)&(v))[i]
+#if defined(X86) && VECTOR_BYTES == 64
+#define load_first(p, count) X86(maskz_loadu)((1u << (count)) - 1, p)
+#define store_first(p, v, count) X86(mask_storeu)(p, (1u << (count)) - 1, v)
+#define first_equal(a, b) \
+    __builtin_ctz(BY_TYPE(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(a, b, _CMP_EQ_OQ) | 1u << VLEN)
+#elif defined(X86) && VECTOR_BYTES == 32
+#define FIRST_LANES(count) ((__m256i)(positions() < splat((int)(count))))
+#define load_first(p, count) X86(maskload)(p, FIRST_LANES(count))
+static CYTHON_INLINE void store_first(real *p, vec v, int count) {
+    if (count == VLEN) vec_store(p, v); /* a masked store is slow on AMD before Zen 4 */
+    else X86(maskstore)(p, FIRST_LANES(count), v);
+}
+#define first_equal(a, b) __builtin_ctz(X86(movemask)((vec)((a) == (b))) | 1u << VLEN)
+#else
+static CYTHON_INLINE vec load_first(const real *p, int count) {
+    vec v = splat(0);
+    if (count == VLEN) return vec_load(p);
+    for (int i = 0; i < VLEN - 1; i++) LANE(v, i) = i < count ? p[i] : 0;
+    return v;
+}
+static CYTHON_INLINE void store_first(real *p, vec v, int count) {
+    if (count == VLEN) vec_store(p, v);
+    else for (int i = 0; i < VLEN - 1; i++) if (i < count) p[i] = LANE(v, i);
+}
+static CYTHON_INLINE int first_equal(vec a, vec b) {
+    int first = VLEN;
+    for (int i = VLEN - 1; i >= 0; i--) first = LANE(a, i) == LANE(b, i) ? i : first;
+    return first;
+}
+#endif
+
+static CYTHON_INLINE vec square_root(vec v) {
+#if defined(X86)
+    return X86(sqrt)(v);
+#elif defined(NEON)
+    return NEON(sqrt)(v);
+#else
+    for (int i = 0; i < VLEN; i++) LANE(v, i) = BY_TYPE(sqrtf, sqrt)(LANE(v, i));
+    return v;
+#endif
+}
+
 /* result[i] = (a then b)[from]. A constant pattern compiles to shuffles. */
 #if defined(__clang__)
 #define SHUFFLE(result, a, b, from) \
@@ -109,9 +158,15 @@ static CYTHON_INLINE vec interleave(vec a, vec b, int half) {
     return result;
 }
 
+/* Exchanges the lanes that lie `distance` apart, a power of two. */
+static CYTHON_INLINE vec swap_lanes(vec v, int distance) {
+    vec result = v;
+    SHUFFLE(result, v, v, i ^ distance);
+    return result;
+}
+
 static CYTHON_INLINE vec fold(vec v, int distance, int add) {
-    vec other = v;
-    SHUFFLE(other, v, v, i ^ distance);
+    vec other = swap_lanes(v, distance);
     return !distance ? v : add ? v + other : (vec)at_least(v, other);
 }
 

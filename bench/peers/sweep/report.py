@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...timing import SETTLE_SECONDS, Call, Table, best_seconds, duration, geometric_mean
-from . import indexing, layout, recurrent, trees
+from . import indexing, layout, recurrent, sequences, trees
 
 DRAWS = int(os.environ.get("SWEEP_DRAWS", 24))  # per function
 SEED = int(os.environ.get("SWEEP_SEED", 0))
@@ -26,6 +26,10 @@ FAMILIES = (
     trees.building,
     trees.along_paths,
     trees.over_classes,
+    sequences.pools,
+    sequences.bags,
+    sequences.chains,
+    sequences.optimizers,
 )
 
 

@@ -1,0 +1,207 @@
+"""A linear-chain CRF's calls, which hand what a quick method lost to a more careful one."""
+
+import numpy as np
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint8_t
+from numpy cimport NPY_FLOAT32, NPY_FLOAT64, PyArray_BYTES, ndarray
+
+from seqkern._base.status cimport Status
+from seqkern._bind.arguments cimport (
+    arithmetic_type,
+    as_array,
+    as_column,
+    as_real,
+    as_type,
+    checked_copy,
+    data_of,
+    is_blank,
+    kernels_for,
+    own_copy,
+    read_integers,
+    release_gil_for,
+    shape_of,
+    take_gil,
+)
+from seqkern._bind.ragged cimport Offsets, read_offsets
+from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector, raise_for
+from seqkern._engine.crf cimport chains
+from seqkern._engine.crf.chains cimport BEST_PATH, LOG_SUMS, SCALED_SUMS, Method, Problem
+from seqkern._engine.crf.model cimport Model
+
+cnp.import_array()
+
+cdef cnp.dtype BOOL = np.dtype(bool)
+
+
+@cython.final
+@cython.internal
+cdef class Results:
+    """The arrays of a Problem that a call wants, and the weights that it gives."""
+
+    cdef ndarray weights, path, totals, marginals, moves
+
+
+cdef ndarray widened(ndarray array, chosen=Ellipsis):
+    return None if array is None else as_type(array[chosen], NPY_FLOAT64)
+
+
+cdef ndarray read_scores(ndarray given, str name, int kind, bint keep):
+    cdef ndarray scores = as_real(given, name, kind)
+    return own_copy(scores, given) if keep else scores
+
+
+cdef ndarray read_edge(value, str name, ndarray transitions, bint keep):
+    if value is None:
+        return None
+    cdef ndarray given = as_array(value, name)
+    if given.ndim != 1 or given.shape[0] != transitions.shape[0]:
+        raise ValueError(f"{name} must have shape ({transitions.shape[0]},), a score for each tag, "
+                         f"not {shape_of(given)}")
+    return read_scores(given, name, cnp.PyArray_TYPE(transitions), keep)
+
+
+@cython.final
+cdef class TagScores:
+    """Checked scores for a batch's tags. With `keep`, it has its own copy of them."""
+
+    cdef ndarray emissions, transitions, start, end, labels
+    cdef Offsets offsets
+
+    def __cinit__(self, emissions, offsets, transitions, start, end, bint keep=False):
+        cdef ndarray moves = as_array(transitions, "transitions")
+        cdef int kind = arithmetic_type(moves, "transitions")
+        if moves.ndim != 2 or moves.shape[0] != moves.shape[1] or moves.shape[0] == 0:
+            raise ValueError("transitions must have shape (tags, tags) with at least one tag, "
+                             f"not {shape_of(moves)}")
+        cdef ndarray rows = as_array(emissions, "emissions")
+        if is_blank(rows):
+            rows = rows.reshape(0, moves.shape[0])
+        if rows.ndim != 2 or rows.shape[1] != moves.shape[0]:
+            hint = "; unpad() makes a ragged batch of a padded one" if rows.ndim == 3 else ""
+            raise ValueError(f"emissions must have shape (rows, {moves.shape[0]}), a score for "
+                             f"each tag of transitions, not {shape_of(rows)}{hint}")
+        self.offsets = read_offsets(offsets, rows.shape[0], "emissions")
+        self.transitions = read_scores(moves, "transitions", kind, keep)
+        self.start = read_edge(start, "start", self.transitions, keep)
+        self.end = read_edge(end, "end", self.transitions, keep)
+        self.emissions = read_scores(rows, "emissions", kind, keep)
+
+    def with_labels(self, tags):
+        cdef ndarray labels = as_column(read_integers(tags, "tags", IndexError), "tags", "rows")
+        if labels.shape[0] != self.emissions.shape[0]:
+            raise ValueError(f"tags has {labels.shape[0]} entries, "
+                             f"but emissions has {self.emissions.shape[0]} rows")
+        self.labels = checked_copy(labels, "tags", self.transitions.shape[0], "tags")
+        return self
+
+    cdef Problem problem(self, Method method, Results results):
+        cdef Model model = Model(
+            kernels=kernels_for(cnp.PyArray_TYPE(self.transitions)),
+            tags=self.transitions.shape[0], transitions=PyArray_BYTES(self.transitions),
+            start=data_of(self.start), end=data_of(self.end),
+        )
+        return Problem(
+            method=method, model=model, batch=self.offsets.batch,
+            emissions=PyArray_BYTES(self.emissions),
+            labels=<int64_t*>data_of(self.labels),
+            weights=data_of(results.weights), path=<int64_t*>data_of(results.path),
+            totals=data_of(results.totals), marginals=data_of(results.marginals),
+            moves=<double*>data_of(results.moves), lost=NULL, lost_count=0,
+        )
+
+    cdef int solve(self, Method method, Results results) except -1:
+        cdef ndarray lost = new_vector(self.offsets.batch.sequences, BOOL)
+        cdef Problem problem = self.problem(method, results)
+        problem.lost = <uint8_t*>PyArray_BYTES(lost)
+        cdef void* python = release_gil_for(chains.estimate_nanoseconds(&problem))
+        cdef Status status = chains.solve(&problem)
+        take_gil(python)
+        raise_for(status)
+        if problem.lost_count == 0:
+            return 0
+        if cnp.PyArray_TYPE(self.transitions) == NPY_FLOAT32:
+            return self.solve_again(method, results, lost)
+        if method == SCALED_SUMS:
+            return self.solve_again(LOG_SUMS, results, lost)
+        if results.moves is not None:
+            results.moves.fill(np.nan)
+        return 0
+
+    cdef int solve_again(self, Method method, Results results, ndarray lost) except -1:
+        """Redo some sequences in float64."""
+        lengths = np.diff(self.offsets.array)
+        rows = np.repeat(lost, lengths)
+        cdef TagScores rest = TagScores(
+            self.emissions[rows], np.append(0, lengths[lost].cumsum()), widened(self.transitions),
+            self.start, self.end,
+        )
+        rest.labels = None if self.labels is None else self.labels[rows]
+        cdef Results again = Results.__new__(Results)
+        again.weights, again.moves = widened(results.weights, lost), results.moves
+        again.path = None if results.path is None else results.path[rows]
+        again.totals = widened(results.totals, lost)
+        again.marginals = None if results.marginals is None else rest.new_rows()
+        rest.solve(method, again)
+        with np.errstate(over="ignore", under="ignore"):
+            for target, where, found in ((results.path, rows, again.path),
+                                         (results.totals, lost, again.totals),
+                                         (results.marginals, rows, again.marginals)):
+                if target is not None:
+                    target[where] = found
+        return 0
+
+    cdef ndarray new_totals(self):
+        return new_vector(self.offsets.batch.sequences, self.emissions.descr)
+
+    cdef ndarray new_rows(self):
+        return new_matrix(self.emissions.shape[0], self.emissions.shape[1], self.emissions.descr)
+
+    def decode(self):
+        cdef Results results = Results.__new__(Results)
+        results.path, results.totals = new_vector(self.emissions.shape[0], INT64), self.new_totals()
+        self.solve(BEST_PATH, results)
+        return results.path, results.totals
+
+    def marginals(self):
+        cdef Results results = Results.__new__(Results)
+        results.marginals = self.new_rows()
+        self.solve(SCALED_SUMS, results)
+        return results.marginals
+
+    def loss(self):
+        cdef Results results = Results.__new__(Results)
+        results.totals = self.new_totals()
+        self.solve(SCALED_SUMS, results)
+        return results.totals
+
+    cdef ndarray read_grad(self, grad):
+        cdef ndarray given = as_real(as_array(grad, "grad"), "grad", self.emissions.descr.type_num)
+        cdef Py_ssize_t count = self.offsets.batch.sequences
+        if given.ndim == 0:
+            return np.full(count, given)
+        if as_column(given, "grad", str(count)).shape[0] != count:
+            raise ValueError(f"grad must be a scalar or have shape ({count},), "
+                             f"not {shape_of(given)}")
+        return given
+
+    def gradients(self, grad):
+        if self.labels is None:
+            raise ValueError("gradients need tags")
+        cdef Py_ssize_t tags = self.transitions.shape[0]
+        cdef Results results = Results.__new__(Results)
+        results.weights = None if grad is None else self.read_grad(grad)
+        # Rows for the transitions, then the start and the end.
+        cdef ndarray sums = np.zeros((tags + 2, tags), FLOAT64)
+        results.marginals, results.moves = self.new_rows(), sums[:tags]
+        self.solve(SCALED_SUMS, results)
+        cdef Problem problem = self.problem(SCALED_SUMS, results)
+        cdef double* start = problem.moves + tags * tags
+        cdef void* python = release_gil_for(2.0 * problem.batch.rows)
+        chains.finish_gradients(&problem, start, start + tags)
+        take_gil(python)
+        sums = as_type(sums, cnp.PyArray_TYPE(self.emissions))
+        return (results.marginals, sums[:tags].copy(),
+                None if self.start is None else sums[tags].copy(),
+                None if self.end is None else sums[tags + 1].copy())

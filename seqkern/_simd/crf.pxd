@@ -1,0 +1,347 @@
+# Passes along one sequence of a linear-chain CRF, with a vector of tags at a time.
+#
+# The sums over paths are products of probabilities, rescaled at each step:
+#
+#     arrived[t] = states[t - 1] @ leaving
+#     extras[t] = exp(emissions[t] - peaks[t]) * ceilings / sum(states[t - 1])
+#     states[t] = arrived[t] * extras[t]
+#
+# A state that underflows is off by no more than the smallest normal number. That cannot matter
+# while every later `arrived` is far larger; if one is not, the chain is lost.
+
+from libc.math cimport INFINITY, log
+
+from seqkern._simd.crf_table cimport TAG_UNIT, Chain, CrfKernels, Scores
+from seqkern._simd.reductions cimport exp_nonpositive, lanes_for, load_padded
+from seqkern._simd.vector cimport (
+    VLEN,
+    at_least,
+    at_most,
+    by_type,
+    first_equal,
+    fma,
+    if_less,
+    largest,
+    load,
+    real,
+    splat,
+    store,
+    store_first,
+    total,
+    vec,
+)
+
+cdef enum:
+    # Vectors of tags in hand at once. With two sums each, they hide the latency of an addition.
+    STRIP = 4
+
+
+cdef inline real least_sum() noexcept nogil:
+    """Beside this, the underflows of 10,000 tags are a rounding error; 1 / it is far from inf."""
+    return by_type(1e-27, 1e-200)
+
+
+cdef inline real least_score() noexcept nogil:
+    """Further behind the leader than this, float32 cannot tell scores apart that differ by 1e-4."""
+    return by_type(-1024, -INFINITY)
+
+
+cdef inline vec absorb(bint best, vec so_far, real state, vec move) noexcept nogil:
+    return at_least(splat(state) + move, so_far) if best else fma(splat(state), move, so_far)
+
+
+cdef inline void advance_strip(
+    bint best, const real* state, const real* matrix, Py_ssize_t tags, Py_ssize_t pitch,
+    int vectors, real* out,
+) noexcept nogil:
+    cdef vec even[STRIP]
+    cdef vec odd[STRIP]
+    cdef Py_ssize_t i = 0
+    cdef int j
+    for j in range(vectors):
+        even[j] = odd[j] = splat(-INFINITY if best else 0)
+    while True:  # an odd count of tags is followed by a row of padding
+        for j in range(vectors):
+            even[j] = absorb(best, even[j], state[i], load(matrix + j * VLEN))
+            odd[j] = absorb(best, odd[j], state[i + 1], load(matrix + pitch + j * VLEN))
+        matrix += 2 * pitch
+        i += 2
+        if i >= tags:
+            break
+    for j in range(vectors):
+        store(out + j * VLEN, at_least(even[j], odd[j]) if best else even[j] + odd[j])
+
+
+cdef inline void advance(
+    bint best, const real* state, const char* moves, Py_ssize_t tags, Py_ssize_t pitch, real* out
+) noexcept nogil:
+    """out = state @ moves; or if `best`, the same with max for sum and sum for product."""
+    cdef const real* matrix = <const real*>moves
+    cdef Py_ssize_t at = 0
+    while pitch - at >= STRIP * VLEN:
+        advance_strip(best, state, matrix + at, tags, pitch, STRIP, out + at)
+        at += STRIP * VLEN
+    if pitch - at == 3 * VLEN:
+        advance_strip(best, state, matrix + at, tags, pitch, 3, out + at)
+    elif pitch - at == 2 * VLEN:
+        advance_strip(best, state, matrix + at, tags, pitch, 2, out + at)
+    elif pitch > at:
+        advance_strip(best, state, matrix + at, tags, pitch, 1, out + at)
+
+
+cdef inline vec vector_of(const void* row, Py_ssize_t j) noexcept nogil:
+    return load(<const real*>row + j * VLEN)
+
+
+cdef inline real copy_padded(
+    real* out, const real* row, Py_ssize_t tags, Py_ssize_t pitch
+) noexcept nogil:
+    """Copy a row of emissions, and return the largest."""
+    cdef vec peak = splat(-INFINITY), v
+    cdef Py_ssize_t j
+    for j in range(pitch // VLEN):
+        v = splat(-INFINITY)
+        if j * VLEN < tags:
+            v = load_padded(row + j * VLEN, lanes_for(tags - j * VLEN), -INFINITY)
+        store(out + j * VLEN, v)
+        peak = at_least(peak, v)
+    return largest(peak)
+
+
+cdef inline void exponentiate(const Scores* scores) noexcept nogil:
+    cdef Scores s = scores[0]
+    cdef real* column
+    cdef vec ceiling
+    cdef Py_ssize_t i, j
+    for j in range(s.pitch // VLEN):
+        column = <real*>s.leaving + j * VLEN
+        ceiling = splat(by_type(-3e38, -1e308))  # finite, even for a tag that nothing leads to
+        for i in range(s.tags):
+            ceiling = at_least(ceiling, load(column + i * s.pitch))
+        for i in range(s.pitch):
+            store(column + i * s.pitch, exp_nonpositive(load(column + i * s.pitch) - ceiling))
+        store(<real*>s.ceilings + j * VLEN, exp_nonpositive(ceiling))
+        store(<real*>s.start + j * VLEN, exp_nonpositive(vector_of(s.start, j)))
+        store(<real*>s.end + j * VLEN, exp_nonpositive(vector_of(s.end, j)))
+
+
+cdef inline void sum_forward_with(
+    Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
+) noexcept nogil:
+    cdef Scores s = chain.scores[0]
+    cdef Py_ssize_t vectors = pitch // VLEN, base = first * pitch if chain.keeps_steps else 0, t, j
+    cdef real* state = <real*>chain.states + base
+    cdef real* extra = <real*>chain.extras + base
+    cdef real* peaks = <real*>chain.peaks - first
+    cdef real* row
+    cdef vec least = splat(1), sums = splat(0), arrived, v
+    cdef real scale
+    cdef double scales = 1, last_sum = 1
+    # These loops do not wait for the step before, so they are kept out of the one that does.
+    for t in range(first, stop):
+        peaks[t] = copy_padded(extra + (t - first) * pitch,
+                               <const real*>chain.emissions + t * s.tags, s.tags, pitch)
+    for t in range(first, stop):
+        row = extra + (t - first) * pitch
+        for j in range(vectors):
+            v = exp_nonpositive(vector_of(row, j) - splat(peaks[t]))
+            store(row + j * VLEN, v * vector_of(s.ceilings if t else s.start, j))
+    for j in range(vectors):
+        v = vector_of(state - pitch if first else extra, j)
+        sums = sums + v
+        if first == 0:
+            store(state + j * VLEN, v)
+    if first == 0:
+        state, extra, first = state + pitch, extra + pitch, 1
+    for t in range(first, stop):
+        scale, sums = 1 / total(sums), splat(0)
+        advance(False, state - pitch, s.leaving, s.tags, pitch, state)
+        for j in range(vectors):
+            arrived, v = vector_of(state, j), vector_of(extra, j)
+            least = at_most(least, if_less(splat(0), v, arrived, splat(1)))
+            v = v * splat(scale)
+            store(extra + j * VLEN, v)
+            store(state + j * VLEN, arrived * v)
+            sums = sums + arrived * v
+        scales *= scale
+        if not 1e-100 < scales < 1e100:
+            chain.log_total -= log(scales)
+            scales = 1
+        state, extra = state + pitch, extra + pitch
+    state -= pitch
+    chain.lost |= not -largest(-least) >= least_sum()
+    if stop == chain.length:
+        sums = splat(0)
+        for j in range(vectors):
+            sums = fma(vector_of(state, j), vector_of(s.end, j), sums)
+        chain.lost |= not total(sums) >= least_sum()
+        last_sum = total(sums)
+    elif not chain.keeps_steps:
+        for j in range(vectors):
+            store(<real*>chain.states - pitch + j * VLEN, vector_of(state, j))
+    chain.log_total += log(last_sum / scales)
+
+
+cdef inline void add_moves(
+    const Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch, Py_ssize_t column,
+    int vectors,
+) noexcept nogil:
+    """moves += weight * states[t - 1].T @ extras[t], in some columns."""
+    cdef vec sums[TAG_UNIT][2]
+    cdef real part[2 * VLEN]
+    cdef const real* state
+    cdef const real* extra
+    cdef double* target
+    cdef double weight = chain.weight
+    cdef Py_ssize_t tag = 0, t
+    cdef int i, j
+    while tag < chain.scores.tags:
+        for i in range(TAG_UNIT):
+            for j in range(vectors):
+                sums[i][j] = splat(0)
+        t = first
+        while True:
+            state = <const real*>chain.states + (t - 1) * pitch + tag
+            extra = <const real*>chain.extras + t * pitch + column
+            for i in range(TAG_UNIT):
+                for j in range(vectors):
+                    sums[i][j] = fma(splat(state[i]), vector_of(extra, j), sums[i][j])
+            t += 1
+            if t == stop:
+                break
+        for i in range(TAG_UNIT):
+            target = chain.moves + (tag + i) * pitch + column
+            for j in range(vectors):
+                store(part + j * VLEN, sums[i][j])
+            for j in range(vectors * VLEN):
+                target[j] += weight * part[j]
+        tag += TAG_UNIT
+
+
+cdef inline void sum_backward_with(
+    Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
+) noexcept nogil:
+    """Differentiates sum_forward. `carried` is the gradient of a state, and each of the extras
+    becomes that of `arrived`."""
+    cdef Scores s = chain.scores[0]
+    cdef Py_ssize_t vectors = pitch // VLEN, t, j
+    cdef real* carried = <real*>chain.carried
+    cdef const real* state = <const real*>chain.states + (stop - 1) * pitch
+    cdef real* extra = <real*>chain.extras + (stop - 1) * pitch
+    cdef real* marginals = <real*>chain.marginals + (stop - 1) * s.tags
+    cdef const void* given = s.end if stop == chain.length else chain.carried
+    cdef vec sums = splat(0), weight = splat(chain.weight), v
+    # Marginals add up to 1. Making them do so at each call keeps rounding errors from piling up.
+    for j in range(vectors):
+        sums = fma(vector_of(state, j), vector_of(given, j), sums)
+    for j in range(vectors):
+        store(carried + j * VLEN, vector_of(given, j) / splat(total(sums)))
+    for t in range(stop - 1, first - 1, -1):
+        for j in range(vectors):
+            v = vector_of(carried, j)
+            store(extra + j * VLEN, v * vector_of(extra, j))
+            if j * VLEN < s.tags:
+                store_first(marginals + j * VLEN, v * vector_of(state, j) * weight,
+                            lanes_for(s.tags - j * VLEN))
+        if t:
+            advance(False, extra, s.arriving, s.tags, pitch, carried)
+        state, extra, marginals = state - pitch, extra - pitch, marginals - s.tags
+    if chain.moves and stop > 1:
+        for j in range(vectors // 2):
+            add_moves(chain, max(first, 1), stop, pitch, 2 * j * VLEN, 2)
+        if vectors % 2:
+            add_moves(chain, max(first, 1), stop, pitch, pitch - VLEN, 1)
+
+
+cdef inline void best_forward_with(
+    Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
+) noexcept nogil:
+    """Viterbi's pass. `extras` are the best scores on arrival, and `states` have the emissions
+    added and the last step's lead taken off, so that they stay small in any length."""
+    cdef Scores s = chain.scores[0]
+    cdef Py_ssize_t vectors = pitch // VLEN, t, j
+    cdef real* state = <real*>chain.states + first * pitch
+    cdef real* arrived = <real*>chain.extras + first * pitch
+    cdef vec leaders = splat(-INFINITY if first else 0), poison = splat(0), peak, lead, v
+    for j in range(vectors if first else 0):
+        leaders = at_least(leaders, vector_of(state - pitch, j))
+    for t in range(first, stop):
+        peak = splat(copy_padded(state, <const real*>chain.emissions + t * s.tags, s.tags, pitch))
+        lead, leaders = splat(largest(leaders)), splat(-INFINITY)
+        if t:
+            advance(True, state - pitch, s.leaving, s.tags, pitch, arrived)
+        for j in range(vectors):
+            v = (vector_of(state, j) - peak) - lead
+            poison = poison + at_most(v, splat(0))
+            v = v + vector_of(<char*>arrived if t else s.start, j)
+            store(state + j * VLEN, v)
+            leaders = at_least(leaders, v)
+        chain.lost |= not largest(lead) > least_score()
+        state, arrived = state + pitch, arrived + pitch
+    chain.lost |= not total(poison) <= 0
+
+
+cdef inline Py_ssize_t first_reaching(
+    real score, const real* state, const void* moves, Py_ssize_t vectors
+) noexcept nogil:
+    """The lowest tag at which state + moves equals `score`."""
+    cdef Py_ssize_t tag = 0, j, lane
+    for j in range(vectors - 1, -1, -1):
+        lane = first_equal(vector_of(state, j) + vector_of(moves, j), splat(score))
+        tag = j * VLEN + lane if lane < VLEN else tag
+    return tag
+
+
+cdef inline void best_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    """Finding only the winner's predecessors is cheaper than noting every tag's on the way."""
+    cdef Scores s = chain.scores[0]
+    cdef Py_ssize_t vectors = s.pitch // VLEN, t, j, tag = 0
+    cdef const real* state = <const real*>chain.states + (stop - 1) * s.pitch
+    cdef const char* moves = s.end
+    cdef vec leaders = splat(-INFINITY)
+    cdef real score = 0, lowest = 0
+    if stop == chain.length:
+        for j in range(vectors):
+            leaders = at_least(leaders, vector_of(state, j) + vector_of(moves, j))
+        score = largest(leaders)
+    else:
+        tag = chain.path[stop]
+    for t in range(stop - 1, first - 1, -1):
+        if t + 1 < chain.length:
+            score = (<const real*>chain.extras)[(t + 1) * s.pitch + tag]
+            moves = s.arriving + tag * s.pitch * sizeof(real)
+        chain.path[t] = tag = first_reaching(score, state, moves, vectors)
+        lowest = min(lowest, score)
+        state -= s.pitch
+    chain.lost |= not lowest > least_score()
+
+
+# With the tags in one vector, a constant pitch leaves no loops but the one over the steps.
+
+cdef inline void sum_forward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    if chain.scores.pitch == VLEN:
+        sum_forward_with(chain, first, stop, VLEN)
+    else:
+        sum_forward_with(chain, first, stop, chain.scores.pitch)
+
+
+cdef inline void sum_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    if chain.scores.pitch == VLEN:
+        sum_backward_with(chain, first, stop, VLEN)
+    else:
+        sum_backward_with(chain, first, stop, chain.scores.pitch)
+
+
+cdef inline void best_forward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    if chain.scores.pitch == VLEN:
+        best_forward_with(chain, first, stop, VLEN)
+    else:
+        best_forward_with(chain, first, stop, chain.scores.pitch)
+
+
+cdef inline void list_kernels(CrfKernels* kernels) noexcept nogil:
+    kernels.exponentiate = exponentiate
+    kernels.sum_forward = sum_forward
+    kernels.sum_backward = sum_backward
+    kernels.best_forward = best_forward
+    kernels.best_backward = best_backward

@@ -1,0 +1,46 @@
+# What a target offers the engine for linear-chain CRFs. Conventions are as in table.pxd.
+
+from libc.stdint cimport int64_t
+
+cdef enum:
+    # Rows of tags are padded to a multiple of this and of a vector, for the outer products.
+    TAG_UNIT = 4
+
+# A CRF's scores, in rows of `pitch` numbers. The transitions, the start and the end have each had
+# their largest subtracted, and padding is -inf. For the scaled sums, they are then exponentiated.
+cdef struct Scores:
+    Py_ssize_t tags
+    Py_ssize_t pitch
+    char* leaving  # [from, to]
+    char* arriving  # [to, from]
+    char* start
+    char* end
+    char* ceilings  # for the scaled sums: each column's largest, by which it has been divided
+
+# One sequence, with what the pass from its first step leaves for the pass back from its last.
+cdef struct Chain:
+    const Scores* scores
+    const char* emissions
+    Py_ssize_t length
+    bint lost  # out: there is no path, or a NaN, or this method is not accurate enough
+    # Rows of `pitch` numbers, for each step or else for the steps of one call.
+    bint keeps_steps
+    char* states  # it has a row before the first
+    char* extras
+    char* carried  # one row, between the steps of the pass back
+    char* peaks  # out: the largest emission at each step of this call
+    double log_total  # out: over all paths, with the peaks subtracted too
+    int64_t* path  # out, for decoding
+    char* marginals  # out: times `weight`
+    double weight
+    double* moves  # or NULL. += weight * each move's expected count / leaving, shaped like it
+
+# Takes steps [first, stop). The pass back takes the last range first.
+ctypedef void (*ChainPass)(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil
+
+cdef struct CrfKernels:
+    void (*exponentiate)(const Scores*) noexcept nogil  # all but `arriving`
+    ChainPass sum_forward
+    ChainPass sum_backward
+    ChainPass best_forward
+    ChainPass best_backward
