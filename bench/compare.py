@@ -43,6 +43,8 @@ SECTIONS = {
     "language_model": "language_model.training",
     "g2p": "examples.g2p",
     "tagger": "tagger.tagger",
+    "onnx": "onnx_session.whole_models",
+    "nsnet2": "onnx_session.nsnet2_frame",
     "startup": "startup.startup",
     "sweep": "sweep.report.worst",
     "schedule": "schedule.occupancy",
@@ -62,6 +64,8 @@ THREADED = (
     "language_model",
     "g2p",
     "tagger",
+    "onnx",
+    "nsnet2",
     "sweep",
 )
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
