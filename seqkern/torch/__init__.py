@@ -11,5 +11,6 @@ Examples
 from seqkern.torch._gru import GRU
 from seqkern.torch._hsoftmax import HierarchicalSoftmax
 from seqkern.torch._lstm import LSTM
+from seqkern.torch._models import accelerate, freeze
 
-__all__ = ["GRU", "LSTM", "HierarchicalSoftmax"]
+__all__ = ["GRU", "LSTM", "HierarchicalSoftmax", "accelerate", "freeze"]

@@ -5,22 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _to_dlpack as to_dlpack
 from torch.autograd import forward_ad
 
 from seqkern import _core
+from seqkern.torch import _eager
 
 KERNEL_DTYPES = (torch.float32, torch.float64)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def as_array(tensor: Tensor | None) -> Any:
-    """A view for the time of one call. Tensor.numpy() would forbid resizing the tensor for good."""
-    if tensor is None:
-        return None
-    if tensor.is_neg() or tensor._is_zerotensor():  # their memory does not hold their values
-        tensor = tensor.clone()
-    return _core.view_dlpack(to_dlpack(tensor))
 
 
 def as_indices(value: Any, name: str, too_large: type[Exception] = ValueError) -> Tensor:
@@ -88,11 +79,7 @@ def is_recording() -> bool:
     """Whether something other than torch.compile must see each operator: a tracer or a mode."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    return bool(
-        torch._C._get_tracing_state()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
+    return _eager.is_recording()
 
 
 def is_transformed() -> bool:
@@ -114,4 +101,10 @@ def kernels_can_serve(tensors: Iterable[Tensor | None]) -> bool:
     return True
 
 
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+def as_pytorch_module(module: torch.nn.Module, kind: type[torch.nn.Module]) -> torch.nn.Module:
+    """For torch.jit.script: PyTorch's own class, on the same parameters and flags."""
+    if not type(module).forward.__module__.startswith("seqkern."):
+        return module
+    twin = object.__new__(kind)
+    twin.__dict__ = module.__dict__
+    return twin

@@ -183,8 +183,8 @@ class HierarchicalSoftmax(torch.nn.Module):
         """
         inputs: list[Any] = [*self._inputs(x), None, None]
         if exclude is not None:
-            if not isinstance(exclude, tuple | list) or len(exclude) != 2:
-                raise TypeError("exclude must be a pair (labels, offsets)")
+            if not isinstance(exclude, tuple) or len(exclude) != 2:
+                raise TypeError("exclude must be the tuple (labels, offsets), as concat() makes it")
             inputs[3] = as_indices(exclude[0], "exclude's labels", IndexError)
             inputs[4] = as_indices(exclude[1], "exclude's offsets")
         labels, scores = self._call(TREE_TOPK, inputs, k)
@@ -223,11 +223,11 @@ class HierarchicalSoftmax(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {"ignore_index": -100, **state}
         state["_tree"] = Handle(state.pop("tree"))
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     # The links are no buffer: to_empty() would lose them, and weight averaging would round them.
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "tree_links"] = torch.from_numpy(self.tree.links.copy())
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
@@ -239,7 +239,7 @@ class HierarchicalSoftmax(torch.nn.Module):
             except (TypeError, ValueError, IndexError) as error:
                 errors.append(f"{key} is not a tree for this module: {error}")
                 return
-        super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _tree_from(self, links: Tensor) -> CodeTree:
         if links.shape != (self.tree.num_nodes, 2):

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from seqkern import _core
-from seqkern.torch._bridge import as_array, is_tracing, is_transformed
+from seqkern.torch._bridge import is_tracing, is_transformed
+from seqkern.torch._eager import as_arrays
 from seqkern.torch._operator import Inputs, Operator
 from seqkern.torch._pytorch_layers import WEIGHT_KINDS, run_by_packing, run_by_padding, run_layers
 
@@ -46,13 +47,11 @@ class Layers(Operator):
     saves = 1
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        x, offsets, batch_sizes, states, weights = split_inputs(
-            [as_array(tensor) for tensor in inputs], options[0]
-        )
+        x, offsets, batch_sizes, states, weights = split_inputs(as_arrays(inputs), options[0])
         layout = row_layout(offsets, batch_sizes)
         # In PyTorch's memory, so that the caller can resize them like any other tensors.
         results = self.empty_outputs(inputs, False, *options)
-        out = [as_array(tensor) for tensor in results]
+        out = as_arrays(results)
         saved = _core.run_borrowed(options[0], options[1], weights, x, layout, states, out, save)
         return results if saved is None else [*results, torch.from_numpy(saved)]
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from seqkern.torch._bridge import (
-    as_array,
     is_recording,
     is_transformed,
     kernels_can_serve,
     wants_gradients,
 )
+from seqkern.torch._eager import as_arrays
 
 Inputs = Sequence[Any]  # tensors, and None for those left out
 Value = TypeVar("Value")
@@ -141,8 +141,8 @@ class Operator:
     def _gradient_tensors(
         self, inputs: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], options: Inputs
     ) -> list[Tensor]:
-        arrays = ([as_array(tensor) for tensor in each] for each in (inputs, saved, grads))
-        found = self.gradients(next(arrays), next(arrays), next(arrays), needed, *options)
+        arrays = as_arrays(inputs), as_arrays(saved), as_arrays(grads)
+        found = self.gradients(*arrays, needed, *options)
         return [
             gradient if isinstance(gradient, Tensor) else torch.from_numpy(gradient)
             for gradient in itertools.compress(found, needed)

@@ -11,6 +11,7 @@ from seqkern.torch._bridge import (
     KERNEL_DTYPES,
     arithmetic_dtype,
     as_indices,
+    as_pytorch_module,
     cast,
     is_tracing,
     kernels_can_serve,
@@ -144,7 +145,7 @@ class Recurrent(torch.nn.RNNBase):
         if x.dtype in KERNEL_DTYPES and not torch._C._is_any_autocast_enabled():
             return self._run_layers(x, offsets, batch_sizes, states, weights)
         dtypes, dtype = self._result_dtypes(x, offsets, batch_sizes, states), arithmetic_dtype(x)
-        states, weights = ([cast(tensor, dtype) for tensor in each] for each in (states, weights))
+        states = [cast(state, dtype) for state in states]
         results = self._run_layers(cast(x, dtype), offsets, batch_sizes, states, weights)
         return [cast(result, each) for result, each in zip(results, dtypes, strict=False)]
 
@@ -155,6 +156,8 @@ class Recurrent(torch.nn.RNNBase):
             # PyTorch mostly saves copies, so programs change these in place: `x += gru(x)[0]`.
             x = x.clone(memory_format=torch.contiguous_format)
             states = [state if state is None else state.clone() for state in states]
+        if x.dtype != weights[0].dtype or torch._C._is_any_autocast_enabled():
+            weights = [cast(weight, x.dtype) for weight in weights]
         if self._drops_out():
             return self._run_with_dropout(x, offsets, batch_sizes, states, weights)
         # Only a ragged batch gets here without having asked whether the kernels can serve.
@@ -196,9 +199,4 @@ class Recurrent(torch.nn.RNNBase):
         return [carried] * 3
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
-        """For torch.jit.script: PyTorch's own layer, on the same parameters and flags."""
-        if not type(self).forward.__module__.startswith("seqkern."):
-            return self
-        layer: torch.nn.Module = object.__new__(self._pytorch_class)
-        layer.__dict__ = self.__dict__
-        return layer
+        return as_pytorch_module(self, self._pytorch_class)

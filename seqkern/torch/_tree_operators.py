@@ -12,7 +12,8 @@ from seqkern import hsoftmax
 from seqkern._types import Array
 from seqkern.code_tree import CodeTree, _tables_of
 from seqkern.indexing import SparseRows, gather_grad
-from seqkern.torch._bridge import as_array, is_recording, is_transformed
+from seqkern.torch._bridge import is_recording, is_transformed
+from seqkern.torch._eager import as_arrays
 from seqkern.torch._operator import Inputs, Operator
 from seqkern.torch._ragged import sequence_of_each_row
 
@@ -72,27 +73,6 @@ def _counted_rows(labels: Array, ignore_index: int) -> Any:
     return slice(None) if counted.all() else np.flatnonzero(counted)
 
 
-def _all_class_gradients(
-    tree: CodeTree, grad: Array, x: Array, weight: Array, bias: Array | None
-) -> Sequence[Any]:
-    """A logit's gradient is what flows to its bit-1 classes, less its share of all below it."""
-    rows, weights = torch.tensor(x), torch.tensor(weight)
-    dtype = torch.promote_types(weights.dtype, torch.float32)
-    rows, weights, below = rows.to(dtype), weights.to(dtype), torch.tensor(grad).to(dtype).T
-    nodes, bits, offsets = map(torch.from_numpy, tree.paths(range(len(below)))._lists.flat())
-    labels = torch.repeat_interleave(offsets.diff())
-    branches = torch.sparse_coo_tensor(
-        torch.stack([2 * nodes + bits, labels]),
-        torch.ones(len(labels), dtype=dtype),
-        (2 * len(weights), len(below)),
-        check_invariants=False,
-    )
-    zeros, ones = (branches @ below.contiguous()).view(len(weights), 2, len(rows)).unbind(1)
-    logits = weights @ rows.T + (0 if bias is None else torch.tensor(bias).to(dtype)[:, None])
-    slopes = ones * torch.sigmoid(-logits) - zeros * torch.sigmoid(logits)
-    return slopes.T @ weights, slopes @ rows, None if bias is None else slopes.sum(1)
-
-
 class _TreeOperator(Operator):
     def can_be_recorded(self, inputs: Inputs) -> bool:
         return not torch.compiler.is_dynamo_compiling()  # it cannot look into a tree
@@ -106,7 +86,7 @@ class TreeLoss(_TreeOperator):
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
         tree, _, ignore_index = options
-        x, weight, bias, labels = map(as_array, inputs)
+        x, weight, bias, labels = as_arrays(inputs)
         rows = _counted_rows(labels, ignore_index)
         if isinstance(rows, slice):
             return [torch.from_numpy(hsoftmax.loss(x, tree.paths(labels), weight, bias))]
@@ -158,7 +138,7 @@ class TreeLogProbs(_TreeOperator):
     option_schema = ", Tensor tree"
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        x, weight, bias = map(as_array, inputs)
+        x, weight, bias = as_arrays(inputs)
         return [torch.from_numpy(hsoftmax.log_probs(x, options[0], weight, bias))]
 
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
@@ -167,7 +147,7 @@ class TreeLogProbs(_TreeOperator):
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
-        return _all_class_gradients(options[0], grads[0], *arrays)
+        return hsoftmax.log_probs_grad(grads[0], arrays[0], options[0], *arrays[1:])
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
         return [_all_log_probs(inputs[0], inputs[1], inputs[2], options[0])]
@@ -182,9 +162,9 @@ class TreeTopK(_TreeOperator):
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
         tree, _, k = options
-        x, weight, bias, labels, offsets = map(as_array, inputs)
-        exclude = {} if labels is None else {"exclude": (labels, offsets)}
-        found = hsoftmax.topk(x, tree, weight, bias, k=k, **exclude)
+        x, weight, bias, labels, offsets = as_arrays(inputs)
+        exclude = None if labels is None else (labels, offsets)
+        found = hsoftmax.topk(x, tree, weight, bias, k=k, exclude=exclude)
         return [torch.from_numpy(array) for array in found]
 
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:

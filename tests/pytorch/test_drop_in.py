@@ -41,9 +41,10 @@ def flat(result):
 
 def first_state(layer, x, sequences):
     """Computed from x, so that a use reaches its gradient too."""
-    layers, widths = layer.num_layers * (1 + layer.bidirectional), [layer.proj_size or 3, 3]
+    layers = layer.num_layers * (1 + layer.bidirectional)
+    widths = layer.proj_size or layer.hidden_size, layer.hidden_size
     ramp = torch.arange(layers * sequences, device=x.device).view(layers, sequences, 1).cos()
-    h, c = (ramp * x.flatten()[:width] for width in widths)
+    h, c = (ramp.to(x.dtype) * x.flatten().repeat(width)[:width] for width in widths)
     return h if layer.mode == "GRU" else (h, c)
 
 
@@ -278,8 +279,7 @@ def test_compile_keeps_the_kernels_where_it_admits_recurrent_layers(kind):
     program = torch.compile(model, backend=record, fullgraph=True, dynamic=True)
     for offsets in ([0, 2, 2, 2, 7], [0, 1, 1, 4, 4, 9]):
         arguments = torch.randn(offsets[-1], 3).double(), torch.tensor(offsets)
-        with torch._dynamo.config.patch(allow_rnn=True):
+        with torch._dynamo.config.patch(allow_rnn=True, error_on_recompile=True):
             results = program(*arguments), model(*arguments)
         assert_same(torch.autograd.grad(y.sin().sum(), model.parameters()) for y in results)
-    (code,) = graphs
-    assert "seqkern.layers" in code
+    assert "seqkern.layers" in graphs[-1]

@@ -181,9 +181,16 @@ def input_resized_after_a_call(model):
     x = model.input()
     with torch.no_grad():
         model(x)
-    for tensor in (x, *model.parameters()):
-        tensor.untyped_storage().resize_(2 * tensor.untyped_storage().size())
+    x.untyped_storage().resize_(2 * x.untyped_storage().size())
     return model(x)
+
+
+@use
+def weights_resized_after_a_call(model):
+    model(model.input())
+    for weight in model.parameters():
+        weight.untyped_storage().resize_(2 * weight.untyped_storage().size())
+    return model(model.input())
 
 
 @use
