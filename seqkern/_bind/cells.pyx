@@ -47,7 +47,6 @@ from seqkern._engine.rnn.layer cimport (
     largest_matrix,
     point_at_arrays,
     prepare_layer,
-    uses_blas,
 )
 from seqkern._engine.rnn.lstm cimport describe_lstm
 from seqkern._engine.rnn.stack cimport saved_numbers
@@ -200,8 +199,6 @@ cdef BoundLayer finish(BoundLayer bound, list arrays, gate_activation, activatio
         for name, array in zip(WEIGHT_NAMES, arrays)
     ])
     bound.prepare(False)
-    if bound.layer.precision != FULL and not uses_blas(&bound.layer):
-        bound.kept = None  # any float32 copies have served
     return bound
 
 

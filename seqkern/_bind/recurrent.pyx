@@ -424,8 +424,13 @@ cdef class Network:
         cdef Tape tape = Tape.__new__(Tape)
         cdef Call call = self.read_sequences(x, offsets, self.parts_of(state, "state"))
         cdef State initial
-        # The caller may refill its arrays before the backward pass.
-        call.x, call.given_x = own_copy(call.x, call.given_x), None
+        cdef Py_ssize_t saved_size = self.saved_size(call)
+        # The caller may refill its arrays before the backward pass, so they are copied. x goes
+        # behind the saved rows: glibc returns freed memory to the system, to be faulted in again
+        # at the next step, once it is twice the largest block.
+        tape.saved = new_vector(saved_size + cnp.PyArray_SIZE(call.x), self.dtype)
+        tape.saved[saved_size:] = call.x.ravel()
+        call.x, call.given_x = tape.saved[saved_size:], None
         for initial in call.initial:
             if initial is not None and initial.states.data:
                 initial.array, initial.given = own_copy(initial.array, initial.given), None
@@ -433,7 +438,6 @@ cdef class Network:
         cdef ndarray y = self.new_y(call, None)
         cdef tuple final = self.new_states(call)
         tape.network, tape.call = self, call
-        tape.saved = new_vector(self.saved_size(call), self.dtype)
         self.execute(call, y, final, tape.saved)
         return y, self.as_state(final), tape
 

@@ -48,7 +48,6 @@ cdef struct BackStep:
     Py_ssize_t count
     const char* saved  # the saved rows of the whole batch
     const int64_t* rows  # each lane's row among those
-    Py_ssize_t rows_known  # at least `count`; later ones are fetched ahead
     const char* grad_y  # a span per lane
     const char* previous  # per lane, a span for each state as it was before the step
     # Per lane, a span for each state's gradient, then one for that of the second stage's source.

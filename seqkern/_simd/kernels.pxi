@@ -12,6 +12,7 @@ from seqkern._simd cimport (
     quantize,
     row_kernels,
     tile,
+    transposing,
     tree_kernels,
 )
 from seqkern._simd.cells cimport gru, lstm
@@ -26,6 +27,8 @@ kernels.tile_rows = TILE_ROWS
 kernels.panel_columns = tile.PANEL_COLUMNS
 kernels.zero_point = ZERO_POINT
 kernels.pack = packing.pack
+kernels.rows_to_columns = transposing.rows_to_columns
+kernels.columns_to_rows = transposing.columns_to_rows
 kernels.quantize = quantize.quantize
 kernels.multiply[<int>FULL] = tile.multiply
 kernels.multiply[<int>INT16] = tile.multiply_int16

@@ -2,7 +2,7 @@
 
 from seqkern._simd.table cimport Panels, Strided
 from seqkern._simd.tile cimport PANEL_COLUMNS
-from seqkern._simd.vector cimport VLEN, interleave, load, real, splat, store, vec
+from seqkern._simd.vector cimport VLEN, interleave, load, load_first, real, splat, store, vec
 
 cdef enum:
     # Rows of a row-major source to read side by side: few enough for the hardware to follow.
@@ -28,9 +28,9 @@ cdef inline vec pack_strip(
     cdef Py_ssize_t step = source.depth_stride, gap = source.column_stride, k = 0, j
     cdef vec square[VLEN]
     cdef vec poison = splat(0)
-    if columns == VLEN and gap == sizeof(real):
+    if gap == sizeof(real):
         while k < depth:
-            square[0] = load(<const real*>(source.data + k * step))
+            square[0] = load_first(<const real*>(source.data + k * step), columns)
             store(target + k * width, square[0])
             poison = poison + (square[0] - square[0])
             k += 1
@@ -59,11 +59,13 @@ cdef inline bint pack(
 ) noexcept nogil:
     """Fill `columns` columns from `first` on, then zeros to a whole vector. True if all finite."""
     cdef Py_ssize_t depth = panels.depth, top = 0, done, column, panel, width
-    cdef Py_ssize_t band = ROW_BAND if source.column_stride == sizeof(real) else depth
+    cdef Py_ssize_t band = depth
     cdef Strided strip = source[0]
     cdef real checks[VLEN]
     cdef vec poison = splat(0)
     cdef int j
+    if source.column_stride == sizeof(real) and columns > VLEN:
+        band = ROW_BAND
     while top < depth:
         done = 0
         while done < columns:

@@ -4,11 +4,10 @@
 # the same way on every target, so all get the same integers.
 
 from libc.math cimport INFINITY, sqrt
-from libc.string cimport memcpy, memset
 
 from seqkern._simd.integers cimport ints, low_field, store_ints
 from seqkern._simd.table cimport INT8, INT16, Precision, Quantizing, words_for
-from seqkern._simd.vector cimport VLEN, at_least, largest, load, real, splat, total, vec
+from seqkern._simd.vector cimport VLEN, at_least, largest, load, load_first, real, splat, total, vec
 
 cdef enum:
     WIDEST = 16  # numbers in a vector; narrower targets sum in the same order by using several
@@ -18,18 +17,27 @@ cdef struct Extent:
     real squares
 
 
-cdef inline Extent measure(const real* row, const real* factors, Py_ssize_t count) noexcept nogil:
+cdef inline vec scaled(
+    const Quantizing* q, const real* row, Py_ssize_t at, bint whole
+) noexcept nogil:
+    """Zeros past the row's end, which a `whole` number of vectors never reaches."""
+    cdef const real* factors = <const real*>q.factors + at
+    if whole or at + VLEN <= q.depth:
+        return load(row + at) * load(factors)
+    return load_first(row + at, q.depth - at) * load(factors) if at < q.depth else splat(0)
+
+
+cdef inline Extent measure(const Quantizing* q, const real* row, bint whole) noexcept nogil:
     cdef vec squares[WIDEST]
     cdef vec tops[WIDEST]
     cdef vec x
-    cdef Py_ssize_t block, at
+    cdef Py_ssize_t block
     cdef int parts = WIDEST // VLEN, j
     for j in range(parts):
         squares[j] = tops[j] = splat(0)
-    for block in range((count + WIDEST - 1) // WIDEST):
+    for block in range((q.depth + WIDEST - 1) // WIDEST):
         for j in range(parts):
-            at = block * WIDEST + j * VLEN
-            x = load(row + at) * load(factors + at)
+            x = scaled(q, row, block * WIDEST + j * VLEN, whole)
             squares[j], tops[j] = squares[j] + x * x, at_least(tops[j], at_least(x, -x))
     while parts > 1:
         parts //= 2
@@ -40,12 +48,12 @@ cdef inline Extent measure(const real* row, const real* factors, Py_ssize_t coun
 
 
 cdef inline void quantize_row(
-    Precision precision, Quantizing q, Py_ssize_t i, const real* row, real per_norm
+    Precision precision, Quantizing q, Py_ssize_t i, real per_norm, bint whole
 ) noexcept nogil:
     cdef int fields = 4 if precision == INT8 else 2, bits = 32 // fields, field
-    cdef Py_ssize_t count = words_for(precision, q.depth), block, at
-    cdef const real* factors = <const real*>q.factors
-    cdef Extent extent = measure(row, factors, q.depth)
+    cdef Py_ssize_t count = words_for(precision, q.depth), block
+    cdef const real* row = <const real*>(q.source + i * q.source_stride)
+    cdef Extent extent = measure(&q, row, whole)
     cdef real scale = max(extent.largest, <real>q.least_extent) * <real>(
         1 / 127.0 if precision == INT8 else 1 / 32766.0
     )
@@ -58,8 +66,7 @@ cdef inline void quantize_row(
     for block in range((count + VLEN - 1) // VLEN):
         word = low_field(splat(0), 0, bits)
         for field in range(fields):
-            at = field * count + block * VLEN
-            x = load(row + at) * load(factors + at)
+            x = scaled(&q, row, field * count + block * VLEN, whole)
             word |= low_field(x * gain + rounder, field * bits, bits)
         store_ints(<real*>(q.words + i * q.word_stride) + block * VLEN, word)
     # The squares of a smaller row vanish, and with them the guard against overflow.
@@ -70,17 +77,13 @@ cdef inline void quantize_as(Precision precision, Quantizing q) noexcept nogil:
     # Rounding adds at most sqrt(n) / 2 to a norm, so two rows' dot product stays under 2^31. The
     # thousandth covers the error of the norm itself.
     cdef real per_norm = 1.001 / (46340 - sqrt(q.depth) / 2)
-    cdef Py_ssize_t size = q.depth * sizeof(real), i
-    cdef bint whole = q.depth % WIDEST == 0 and words_for(precision, q.depth) % VLEN == 0
-    cdef const real* row = <const real*>q.spare
-    if not whole:
-        memset(q.spare + size, 0, 2 * WIDEST * sizeof(real))
-    for i in range(q.rows):
-        if whole:
-            row = <const real*>(q.source + i * q.source_stride)
-        else:
-            memcpy(q.spare, q.source + i * q.source_stride, size)
-        quantize_row(precision, q, i, row, per_norm)
+    cdef Py_ssize_t i
+    if q.depth % WIDEST == 0 and words_for(precision, q.depth) % VLEN == 0:
+        for i in range(q.rows):
+            quantize_row(precision, q, i, per_norm, True)
+    else:
+        for i in range(q.rows):
+            quantize_row(precision, q, i, per_norm, False)
 
 
 cdef inline void quantize(Precision precision, const Quantizing* job) noexcept nogil:

@@ -1,7 +1,7 @@
 # What a target offers the engine. There is one table per float type, so pointers are untyped.
 # Strides count bytes; all other sizes count numbers.
 
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, int64_t
 
 from seqkern._simd.cell_table cimport Activation
 from seqkern._simd.cells.gru_table cimport GruKernels
@@ -46,7 +46,11 @@ cdef struct Quantizing:
     Py_ssize_t word_stride
     float* scales  # out, per row: what one integer is worth
     float* squares  # out, per row: its squared norm, or not finite if the row cannot be scaled
-    char* spare  # room for depth + 32 numbers
+
+# Work for a product to do between its tiles, while any is left.
+cdef struct Fetching:
+    Py_ssize_t left
+    void (*fetch_some)(Fetching* fetching) noexcept nogil
 
 # out = start + left @ panels, in columns [first, stop). `first` begins a panel.
 cdef struct Product:
@@ -56,6 +60,7 @@ cdef struct Product:
     Py_ssize_t rows
     const char* start
     Py_ssize_t start_stride  # 0 for a bias
+    bint start_is_column  # one number for each row; only with a single float panel
     char* out
     Py_ssize_t out_stride
     Py_ssize_t first
@@ -64,6 +69,7 @@ cdef struct Product:
     bint add_to_out  # add the finished sums to `out`; `start` must then be zeros
     char* workspace  # for integer panels
     const float* left_scales  # likewise; `left` is then packed words
+    Fetching* fetching  # or NULL
 
 # target = activation(source), which may be the same rows.
 cdef struct Activating:
@@ -75,6 +81,16 @@ cdef struct Activating:
     Py_ssize_t rows
     Py_ssize_t width
 
+# Column i of `matrix` is row rows[i] of `data`.
+cdef struct Transposing:
+    char* matrix  # `width` rows of `columns` numbers
+    Py_ssize_t columns  # whole vectors
+    char* data
+    Py_ssize_t stride
+    const int64_t* rows
+    Py_ssize_t count
+    Py_ssize_t width
+
 ctypedef void (*ProductKernel)(const Panels* matrix, const Product* product) noexcept nogil
 
 cdef struct Kernels:
@@ -84,6 +100,8 @@ cdef struct Kernels:
     Py_ssize_t panel_columns
     int zero_point  # what an int8 product wants added to its left side
     bint (*pack)(const Panels*, Py_ssize_t, Py_ssize_t, const Strided*) noexcept nogil
+    void (*rows_to_columns)(const Transposing*) noexcept nogil
+    void (*columns_to_rows)(const Transposing*) noexcept nogil
     void (*quantize)(Precision, const Quantizing*) noexcept nogil
     ProductKernel multiply[3]  # by precision
     ProductKernel multiply_by_dots

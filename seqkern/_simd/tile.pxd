@@ -71,13 +71,18 @@ cdef inline void tile(
     cdef Py_ssize_t k = 0, end = at.depth * p.left_depth_stride
     cdef Py_ssize_t panel_size = at.depth * PANEL_COLUMNS
     cdef const real* weights = at.weights
-    for i in range(rows):
-        start = <const real*>(at.start + i * p.start_stride)
-        for j in range(width):
-            if precision == FULL:
-                sums[i * width + j] = load(start + j * VLEN)
-            else:
-                counts[i * width + j] = load_ints(at.offsets + j * VLEN)
+    if precision == FULL and p.start_is_column:
+        for i in range(rows):
+            for j in range(width):
+                sums[i * width + j] = splat((<const real*>(at.start + i * p.start_stride))[0])
+    else:
+        for i in range(rows):
+            start = <const real*>(at.start + i * p.start_stride)
+            for j in range(width):
+                if precision == FULL:
+                    sums[i * width + j] = load(start + j * VLEN)
+                else:
+                    counts[i * width + j] = load_ints(at.offsets + j * VLEN)
     if precision == FULL and p.add_to_out:
         for i in range(rows):
             prefetch_row(at.out + i * p.out_stride, width * VLEN * sizeof(real))
@@ -121,6 +126,8 @@ cdef inline void tiles(
 ) noexcept nogil:
     if rows <= tallest(precision) and vectors <= PANEL_VECTORS:
         for _ in range(count):
+            if p.fetching and p.fetching.left:
+                p.fetching.fetch_some(p.fetching)
             tile(precision, p, at, rows, 1, vectors)
 
 
@@ -177,12 +184,13 @@ cdef inline void multiply_band(
     cdef Py_ssize_t whole = (p.stop - p.first) // PANEL_COLUMNS
     cdef Py_ssize_t panel_bytes = stored * PANEL_COLUMNS * sizeof(real)
     # Rows are shared out evenly, since a short last tile would wait on latency.
-    cdef Py_ssize_t count = (p.rows + most - 1) // most
-    cdef Py_ssize_t height = (p.rows + count - 1) // count
+    cdef Py_ssize_t count = (p.rows + most - 1) // most, height = most
+    while count * (height - 1) >= p.rows:
+        height -= 1
     cdef Py_ssize_t tall = p.rows - count * (height - 1)
     cdef Py_ssize_t low = p.first, high = p.stop, column, panels, columns, part
     at.depth = depth
-    at.upcoming_step = min(64, PANEL_COLUMNS * <Py_ssize_t>sizeof(real) // count + 1)
+    at.upcoming_step = min(64, <int>(PANEL_COLUMNS * sizeof(real)) // <int>count + 1)
     while low < high:
         panels = min(group, whole)
         columns = panels * PANEL_COLUMNS
@@ -222,7 +230,7 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
     while bands:
         depth = (matrix.depth - top) // bands
         multiply_band(FULL, matrix, p, top, depth)
-        p.start, p.start_stride = p.out, p.out_stride
+        p.start, p.start_stride, p.start_is_column = p.out, p.out_stride, False
         top, bands = top + depth, bands - 1
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import seqkern as sk
 from reference import gru as reference
+from seqkern._engine.rnn import transposed
 from support import (
     arrays_in,
     assert_all_close,
@@ -90,10 +91,29 @@ def test_a_large_batch_of_a_narrow_layer_has_the_bits_of_single_sequences(rng, f
     x, offsets = random_batch(rng, rng.integers(0, 12, 300), stack.input_size)
     for state in None, random_state(rng, stack, 300):
         y, final = stack(x, offsets, state)
+        assert_all_same(stack.vjp(x, offsets, state).result, (y, final))
         for i in range(0, 300, 7):
             rows = slice(*offsets[i : i + 2])
             alone = stack(x[rows], None, None if state is None else of_sequence(i, state))
             assert_all_same(alone, (y[rows], of_sequence(i, final)))
+
+
+@same_bits
+@given(seeds, forms, st.sampled_from([1, 2, 5]), floats, cell_options, st.integers(0, 2))
+def test_transposed_lanes_take_every_kind_of_call(rng, form, hidden, dtype, options, kind):
+    stack = random_stack(rng, ["forward"] * 2, 3, hidden, dtype, form)
+    layer = random_layer(rng, form, 3, hidden, dtype, kind > 0, **options, batch_first=False)
+    table, ids = rng.standard_normal((50, 3)), rng.integers(0, 50, (30, 100))
+    model, x = [(layer, table[ids]), (layer.with_embedding(table), ids), (stack, table[ids.T])][
+        kind
+    ]
+    before = transposed.count_passes()
+    y = model(x).y
+    # Narrow vectors waste so little that the ordinary lanes may be quicker.
+    assert transposed.count_passes() > before or hidden > 2 or sk.info()["target"] == "baseline"
+    for i in 0, 50, 99:
+        chosen = np.s_[i] if model is stack else np.s_[:, i]
+        assert_same(model(x[chosen]).y, y[chosen])
 
 
 @same_bits

@@ -17,8 +17,9 @@ cdef struct BlasProduct:
     Py_ssize_t out_stride
 
 cdef enum:
-    # Columns in one gemm call. Threads split a product only here, so they change no bit.
-    BLAS_COLUMNS = 64
+    # The most columns in a BlasProduct. Threads split a product only at multiples of this, so they
+    # make the same calls, and change no bit.
+    BLAS_COLUMNS = 128
     # gemv reads the weights once for each row; beyond this many, packing them once is quicker.
     GEMV_ROWS = 4
     # The same for a gemm that does not pack. OpenBLAS has one up to 1,200 results.

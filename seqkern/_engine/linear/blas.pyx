@@ -24,6 +24,9 @@ cdef Py_ssize_t SERIAL_GEMV = 9216
 # call it at once. This leaves some for the rest of the program.
 cdef int64_t MOST_CALLERS = 32
 
+# With GEMM_ROWS rows, a piece of this width has few enough results for the small gemm.
+cdef Py_ssize_t GEMM_COLUMNS = 64
+
 cdef int64_t callers = 0
 cdef Blas blas
 
@@ -78,15 +81,15 @@ cdef void gemm(BlasProduct p) noexcept nogil:
 cdef void add_by_piece(const BlasProduct* p) noexcept nogil:
     cdef Py_ssize_t height = min(p.rows, <Py_ssize_t>(GEMM_ROWS if blas.has_small_gemm else 64))
     cdef Py_ssize_t limit = SMALL_GEMM if blas.has_small_gemm else SERIAL_GEMM
-    cdef Py_ssize_t band = limit // (height * BLAS_COLUMNS), across, along, down
+    cdef Py_ssize_t band = limit // (height * GEMM_COLUMNS), across, along, down
     cdef Py_ssize_t row, column, top
     cdef BlasProduct piece = p[0]
-    for across in range((p.columns + BLAS_COLUMNS - 1) // BLAS_COLUMNS):
+    for across in range((p.columns + GEMM_COLUMNS - 1) // GEMM_COLUMNS):
         for along in range((p.depth + band - 1) // band):
             for down in range((p.rows + height - 1) // height):
-                row, column, top = down * height, across * BLAS_COLUMNS, along * band
+                row, column, top = down * height, across * GEMM_COLUMNS, along * band
                 piece.rows, piece.depth = min(height, p.rows - row), min(band, p.depth - top)
-                piece.columns = min(<Py_ssize_t>BLAS_COLUMNS, p.columns - column)
+                piece.columns = min(<Py_ssize_t>GEMM_COLUMNS, p.columns - column)
                 piece.left = p.left + row * p.left_stride + top * p.left_depth_stride
                 piece.right.data = (
                     p.right.data + top * p.right.depth_stride + column * p.right.column_stride

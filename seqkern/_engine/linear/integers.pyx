@@ -40,7 +40,6 @@ cdef Quantizing lay_out_rows(
     q.words = reserve(arena, rows * q.word_stride)
     q.scales = <float*>reserve(arena, rows * sizeof(float))
     q.squares = <float*>reserve(arena, rows * sizeof(float))
-    q.spare = reserve(arena, (depth + 32) * sizeof(float))
     return q
 
 

@@ -28,8 +28,9 @@ cdef inline Product plain_product(
     """out = bias + left @ matrix, in all columns, for a row-major `left`."""
     return Product(
         left=left, left_stride=left_stride, left_depth_stride=matrix.kernels.itemsize, rows=rows,
-        start=bias, start_stride=0, out=out, out_stride=out_stride, first=0, stop=matrix.columns,
-        last_panel_first=False, add_to_out=False, workspace=NULL, left_scales=NULL,
+        start=bias, start_stride=0, start_is_column=False, out=out, out_stride=out_stride, first=0,
+        stop=matrix.columns, last_panel_first=False, add_to_out=False, workspace=NULL,
+        left_scales=NULL, fetching=NULL,
     )
 
 

@@ -152,10 +152,7 @@ cdef void add_by_blas(const Matrix* matrix, const Product* p) noexcept nogil:
         start = i * padded
         low, high = max(p.first, start), min(p.stop, start + matrix.width)
         while low < high:
-            # A block's first piece ends where a split could, so all later pieces do too.
-            part.columns = high - low
-            if low % BLAS_COLUMNS:
-                part.columns = min(part.columns, round_up(low, BLAS_COLUMNS) - low)
+            part.columns = min(high, round_up(low + 1, BLAS_COLUMNS)) - low
             part.right, part.out = matrix.blocks[i], p.out + low * size
             part.right.data += (low - start) * part.right.column_stride
             blas.add_product(&part)

@@ -12,6 +12,7 @@ from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, 
 from seqkern._base.parallel cimport run_chunks, team_size
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear cimport sums
+from seqkern._engine.linear.fetching cimport also_fetch, begin_fetching
 from seqkern._engine.linear.matrix cimport (
     BLAS,
     Matrix,
@@ -33,7 +34,7 @@ from seqkern._engine.rnn.cell cimport (
     stage_outputs,
     state_width,
 )
-from seqkern._engine.rnn.layer cimport largest_matrix, output_bytes
+from seqkern._engine.rnn.layer cimport largest_matrix, output_bytes, tiles_for
 from seqkern._engine.rnn.schedule cimport (
     Plan,
     Step,
@@ -92,6 +93,8 @@ cdef struct Worker:
     char* rows  # x, a stage's source or the gradient of x, as each product needs
     Py_ssize_t row_stride
     char* panels
+    int64_t* block_rows  # the plan's, kept while the next block is planned
+    Py_ssize_t visits
     Py_ssize_t blocks  # finished so far
     char* block_unit_sums
     Sum sums[MOST_SUMS]
@@ -132,6 +135,7 @@ cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job, bint first) no
     w.carried = reserve(arena, job.sharing.lanes * (cell.state_count + 1) * w.span)
     w.grad_y = reserve(arena, capacity * w.span)
     w.earlier_rows = <int64_t*>reserve(arena, capacity * sizeof(int64_t))
+    w.block_rows, w.visits = <int64_t*>reserve(arena, capacity * sizeof(int64_t)), 0
     w.previous = reserve(arena, capacity * cell.state_count * w.span)
     w.gradients = reserve(arena, capacity * w.gradient_stride)
     w.rows = reserve(arena, capacity * w.row_stride)
@@ -143,8 +147,19 @@ cdef inline void take_saved(
 ) noexcept nogil:
     cdef const CellLayout* layout = &w.cell.layout
     take_rows(target, stride, w.run.saved + layout.saved_at[slot] * w.size,
-              layout.saved_width * w.size, rows, w.share.plan.visits, w.cell.widths[slot] * w.size,
+              layout.saved_width * w.size, rows, w.visits, w.cell.widths[slot] * w.size,
               True)
+
+
+cdef void plan_next_block(Worker* w) noexcept nogil:
+    """Early, so that its rows arrive during the products that finish the present block."""
+    cdef const Backward* run = w.run
+    cdef Plan* plan = &w.share.plan
+    cdef Py_ssize_t saved_bytes = w.cell.layout.saved_width * w.size
+    plan_block(plan)
+    begin_fetching(&w.share.fetcher, plan.rows, plan.visits, 2 * tiles_for(run.layer, w.visits))
+    also_fetch(&w.share.fetcher, run.saved, saved_bytes, saved_bytes)
+    also_fetch(&w.share.fetcher, run.grad_y, run.grad_y_stride, output_bytes(run.layer))
 
 
 cdef void begin_block(Worker* w) noexcept nogil:
@@ -158,10 +173,16 @@ cdef void begin_block(Worker* w) noexcept nogil:
         memset(w.grad_y, 0, plan.capacity * w.span)
         memset(w.previous, 0, plan.capacity * stride)
     memset(w.block_unit_sums, 0, w.cell.unit_sums * w.cell.layout.padded * w.size)
+    w.visits = plan.visits
+    memcpy(w.block_rows, plan.rows, w.visits * sizeof(int64_t))
+    begin_fetching(&w.share.fetcher, plan.rows, plan.visits, tiles_for(w.run.layer, w.visits))
+    also_fetch(&w.share.fetcher, w.run.x, w.run.x_stride, w.run.layer.inputs * w.size)
+    also_fetch(&w.share.fetcher, w.run.grad_x, w.run.layer.inputs * w.size,
+               w.run.layer.inputs * w.size)
     find_rows(plan, 1 if w.run.layer.reverse else -1, w.earlier_rows)
     if w.run.grad_y:
         take_rows(w.grad_y, w.span, w.run.grad_y, w.run.grad_y_stride, plan.rows, plan.visits,
-                  output_bytes(w.run.layer), True)
+                  output_bytes(w.run.layer), False)
     for state in range(w.cell.state_count):
         previous, ended, first = w.previous + state * w.span, plan.ended_lanes, 0
         take_saved(w, previous, stride, w.cell.states[state], w.earlier_rows)
@@ -178,7 +199,7 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
     cdef Py_ssize_t visit = share.visit, stride = (cell.state_count + 1) * w.span
     cdef BackStep back = BackStep(
         count=step.live, saved=w.run.saved, rows=share.plan.rows + visit,
-        rows_known=share.plan.visits - visit, grad_y=w.grad_y + visit * w.span,
+        grad_y=w.grad_y + visit * w.span,
         previous=w.previous + visit * cell.state_count * w.span, carried=w.carried,
         gradients=w.gradients + visit * w.gradient_stride, gradient_stride=w.gradient_stride,
         unit_sums=w.block_unit_sums,
@@ -201,19 +222,20 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
 
 cdef void write_grad_x(Worker* w) noexcept nogil:
     cdef const Backward* run = w.run
-    cdef Py_ssize_t low = part_start(&w.share, w.share.plan.visits, 0), i
-    cdef Py_ssize_t count = part_start(&w.share, w.share.plan.visits, 1) - low
+    cdef Py_ssize_t low = part_start(&w.share, w.visits, 0), i
+    cdef Py_ssize_t count = part_start(&w.share, w.visits, 1) - low
     cdef Py_ssize_t size = run.layer.inputs * w.size
     if w.job.input.backend == BLAS:  # which rounds a row by its neighbours, so one thread takes all
-        low, count = 0, w.share.plan.visits if w.share.writes else 0
-    cdef const int64_t* rows = w.share.plan.rows + low
+        low, count = 0, w.visits if w.share.writes else 0
+    cdef const int64_t* rows = w.block_rows + low
     cdef Product product = plain_product(
         &w.job.input, w.gradients + low * w.gradient_stride, w.gradient_stride, count, w.job.zeros,
         w.rows, w.row_stride,
     )
+    product.fetching = w.share.fetching
     multiply(&w.job.input, &product)
     if not run.add_to_grad_x:
-        put_rows(run.grad_x, size, rows, w.rows, w.row_stride, count, size, True)
+        put_rows(run.grad_x, size, rows, w.rows, w.row_stride, count, size, False)
         return
     for i in range(count):
         run.layer.kernels.rows.add_to_row(
@@ -226,10 +248,10 @@ cdef inline void add_outer_products(
 ) noexcept nogil:
     cdef const Sum* total = &w.sums[index]
     cdef OuterProducts products = OuterProducts(
-        count=w.share.plan.visits, left=w.gradients + gradient_at * w.size,
+        count=w.visits, left=w.gradients + gradient_at * w.size,
         left_stride=w.gradient_stride, right=rows, right_stride=stride,
         first=part_start(&w.share, total.rows, 0), stop=part_start(&w.share, total.rows, 1),
-        panels=w.panels, zeros=w.job.zeros,
+        panels=w.panels, zeros=w.job.zeros, fetching=w.share.fetching,
     )
     sums.add_outer_products(total, w.blocks, &products)
 
@@ -237,12 +259,12 @@ cdef inline void add_outer_products(
 cdef void finish_block(Worker* w) noexcept nogil:
     cdef const Backward* run = w.run
     cdef const Cell* cell = w.cell
-    cdef const int64_t* rows = w.share.plan.rows
+    cdef const int64_t* rows = w.block_rows
     cdef int index
     if run.grad_x:
         write_grad_x(w)
-    take_rows(w.rows, w.row_stride, run.x, run.x_stride, rows, w.share.plan.visits,
-              run.layer.inputs * w.size, True)
+    take_rows(w.rows, w.row_stride, run.x, run.x_stride, rows, w.visits,
+              run.layer.inputs * w.size, False)
     add_outer_products(w, 0, 0, w.rows, w.row_stride)
     add_outer_products(w, 1, cell.layout.gradient_at[0], w.previous, cell.state_count * w.span)
     for index in range(1, cell.stage_count):
@@ -262,11 +284,14 @@ cdef bint work(Share* share) noexcept nogil:
             share, w.run.layer, i, w.carried + i * w.span, (w.cell.state_count + 1) * w.span,
             w.run.grad_final[i], w.run.grad_initial[i],
         )
-    while share.step or plan_block(&share.plan):
+    if w.visits == 0:
+        plan_next_block(w)
+    while share.plan.visits:
         if share.step == 0:
             begin_block(w)
-        if not walk_block(share, w.run.layer, states, take_step):
+        if not walk_block(share, w.run.layer, states, take_step, False):
             return False
+        plan_next_block(w)
         finish_block(w)
     return True
 
@@ -359,8 +384,9 @@ cdef Status run_backward(const Backward* run) noexcept nogil:
     cdef Arena arena = Arena(NULL, 0)
     cdef int i
     job.run, job.wants_initial = run, run.grad_initial[0].data != NULL
-    choose_sharing(&job.sharing, layer, &run.batch, 2 * layer.row_nanoseconds, BLOCK_ROWS,
-                   LEAST_ROWS)
+    choose_sharing(&job.sharing, layer, &run.batch, 2 * layer.row_nanoseconds,
+                   2 * run.x_stride + layer.cell.layout.saved_width * layer.kernels.itemsize,
+                   BLOCK_ROWS, LEAST_ROWS)
     lay_out_job(&job, &arena)
     if not allocate(&arena):
         return OUT_OF_MEMORY

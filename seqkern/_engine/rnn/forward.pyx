@@ -11,6 +11,7 @@ from seqkern._base.status cimport OUT_OF_MEMORY
 from seqkern._engine.linear.blas cimport GEMM_ROWS
 from seqkern._engine.linear.matrix cimport Matrix, plain_product
 from seqkern._engine.ragged.rows cimport copy_rows, put_rows, take_rows
+from seqkern._engine.rnn cimport transposed
 from seqkern._engine.rnn.cell cimport Cell, Stage, state_width
 from seqkern._engine.rnn.layer cimport FEATURES, TOKENS, layer_workspace, output_bytes, uses_blas
 from seqkern._engine.rnn.schedule cimport Step, fill_queue, lay_out_plan, plan_block
@@ -48,10 +49,12 @@ cdef struct Worker:
     bint skips_zeros
 
 
-cdef Py_ssize_t lay_out_worker(
-    Worker* w, Arena* arena, const Forward* run, const Sharing* sharing
+cdef void lay_out_worker(
+    Share* share, Arena* arena, const Forward* run, const Sharing* sharing
 ) noexcept nogil:
-    """Returns the most bytes in a row of any product."""
+    """A `share` of NULL only reserves the memory."""
+    cdef Worker sizing
+    cdef Worker* w = <Worker*>share if share else &sizing
     cdef Py_ssize_t workspace = 0, features = 8, lane = 0, depth
     cdef Py_ssize_t size = run.layers.kernels.itemsize
     cdef const Layer* layer
@@ -68,7 +71,6 @@ cdef Py_ssize_t lay_out_worker(
     # A lane is wider than an input row, so this leaves room to read a vector past the last.
     w.input_rows = reserve(arena, sharing.capacity * lane)
     w.all_lanes = reserve(arena, run.layer_count * w.layer_bytes)
-    return lane
 
 
 cdef inline void affine(
@@ -112,11 +114,11 @@ cdef inline void save_rows(Worker* w, const int64_t* rows, Py_ssize_t live) noex
     cdef Py_ssize_t size = w.layer.kernels.itemsize, stride = cell.layout.saved_width * size
     cdef int slot
     if stride == w.lane_stride:
-        put_rows(w.run.saved, stride, rows, w.lanes, stride, live, stride, True)
+        put_rows(w.run.saved, stride, rows, w.lanes, stride, live, stride, False)
         return
     for slot in range(cell.slots):
         put_rows(w.run.saved + cell.layout.saved_at[slot] * size, stride, rows, slot_of(w, slot),
-                 w.lane_stride, live, cell.widths[slot] * size, True)
+                 w.lane_stride, live, cell.widths[slot] * size, False)
 
 
 cdef void take_step(Share* share, Step step) noexcept nogil:
@@ -147,7 +149,7 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
     elif share.writes:
         if w.run.y:
             put_rows(w.run.y, w.run.y_stride, rows, output, stride, step.live, output_bytes(layer),
-                     True)
+                     False)
         if w.run.saved:
             save_rows(w, rows, step.live)
 
@@ -169,12 +171,14 @@ cdef bint run_layer(Worker* w) noexcept nogil:
         )
     if w.share.step == 0:
         find_input_rows(w)
-    return walk_block(&w.share, layer, states, take_step)
+    return walk_block(&w.share, layer, states, take_step, False)
 
 
 cdef bint work(Share* share) noexcept nogil:
     cdef Worker* w = <Worker*>share
     while share.step or plan_block(&share.plan):
+        if share.step == 0:
+            fetch_for_block(share, w.run)
         while w.depth < w.run.layer_count:
             if not run_layer(w):
                 return False
@@ -185,30 +189,36 @@ cdef bint work(Share* share) noexcept nogil:
 
 cdef Status run_forward(const Forward* run) noexcept nogil:
     cdef Sharing sharing
-    cdef Worker sizing
-    cdef Worker* w
+    cdef Share* share
     cdef Arena arena = Arena(NULL, 0), one_share = Arena(NULL, 0)
     cdef const Layer* layer
     cdef double row_nanoseconds = 0
-    cdef Py_ssize_t depth, least_rows = 1
+    cdef Py_ssize_t depth, least_rows = 1, widest = 0
     cdef int i
     for depth in range(run.layer_count):
         layer = &run.layers[depth]
         row_nanoseconds += layer.row_nanoseconds
+        widest = max(widest, layer.cell.layout.lane_width * layer.kernels.itemsize)
         if uses_blas(layer):
             # BLAS may round a row by its neighbours, which must not depend on the thread count.
             least_rows = GEMM_ROWS + 1
-    choose_sharing(&sharing, run.layers, &run.batch, row_nanoseconds, BLOCK_ROWS, least_rows)
-    cdef Py_ssize_t widest = lay_out_worker(&sizing, &one_share, run, &sharing)
+    cdef Py_ssize_t row_bytes = run.x_stride + run.y_stride + (widest if run.saved else 0)
+    choose_sharing(
+        &sharing, run.layers, &run.batch, row_nanoseconds, row_bytes, BLOCK_ROWS, least_rows
+    )
+    cdef bint narrow = transposed.choose(&sharing, run)
+    lay_out = transposed.lay_out_worker if narrow else lay_out_worker
+    lay_out(NULL, &one_share, run, &sharing)
     lay_out_sharing(&sharing, &arena, &run.batch, one_share.position, widest)
     if not allocate(&arena):
         return OUT_OF_MEMORY
     lay_out_sharing(&sharing, &arena, &run.batch, one_share.position, widest)
     fill_queue(&sharing.queue, run.layers.reverse, True)
     for i in range(sharing.shares):
-        w, one_share.position = <Worker*>scratch_of(&sharing, i), <size_t>scratch_of(&sharing, i)
-        lay_out_worker(w, &one_share, run, &sharing)
-        begin_share(&w.share, &sharing, i)
+        share = <Share*>scratch_of(&sharing, i)
+        one_share.position = <size_t>share
+        lay_out(share, &one_share, run, &sharing)
+        begin_share(share, &sharing, i)
     for depth in range(run.layer_count if sharing.queue.count < run.batch.sequences else 0):
         layer = &run.layers[depth]
         for i in range(layer.cell.state_count):
@@ -216,6 +226,8 @@ cdef Status run_forward(const Forward* run) noexcept nogil:
                 &run.batch, from_layer(run.initial[i], depth), from_layer(run.final[i], depth),
                 state_width(&layer.cell, i) * layer.kernels.itemsize,
             )
-    cdef Status status = run_shares(&sharing, work, run.interruptible)
+    cdef Status status = run_shares(
+        &sharing, transposed.work if narrow else work, run.interruptible
+    )
     release(&arena)
     return status

@@ -3,7 +3,7 @@ from seqkern._base.status cimport Status
 from seqkern._engine.linear.matrix cimport BLAS, Matrix
 from seqkern._engine.rnn.cell cimport Cell, state_width
 from seqkern._simd.cell_table cimport MOST_GATES, MOST_STAGES
-from seqkern._simd.table cimport Kernels, Precision, Strided
+from seqkern._simd.table cimport FULL, Kernels, Precision, Strided
 
 # What the rows given to a layer are.
 cdef enum Feed:
@@ -17,6 +17,7 @@ cdef struct Weights:
     const char* input_bias  # likewise
     Strided blocks[MOST_STAGES][MOST_GATES]
     const char* biases[MOST_STAGES][MOST_GATES]
+    bint in_order  # whether each stage's blocks follow each other, as one matrix and one bias
     const char* unit_weights
 
 # One cell in one direction. The backward pass needs only the fields before `input`.
@@ -59,3 +60,18 @@ cdef inline bint uses_blas(const Layer* layer) noexcept nogil:
     cdef int last = layer.cell.stage_count - 1
     return (layer.input.backend == BLAS or layer.matrices[0].backend == BLAS
             or layer.matrices[last].backend == BLAS)
+
+
+cdef inline bint multiplies_in_float(const Layer* layer) noexcept nogil:
+    """Whether all its products go to the float tile."""
+    cdef int last = layer.cell.stage_count - 1
+    return not uses_blas(layer) and FULL == max(
+        layer.input.formats.coarsest, layer.matrices[0].formats.coarsest,
+        layer.matrices[last].formats.coarsest,
+    )
+
+
+cdef inline Py_ssize_t tiles_for(const Layer* layer, Py_ssize_t rows) noexcept nogil:
+    """About how many tiles one product of all the gates takes."""
+    cdef const Kernels* kernels = layer.kernels
+    return rows * layer.cell.layout.input_width // (kernels.tile_rows * kernels.panel_columns)

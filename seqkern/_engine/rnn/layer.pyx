@@ -20,6 +20,9 @@ cdef void point_at_arrays(Layer* layer, const char** arrays) noexcept nogil:
     memset(weights, 0, sizeof(Weights))
     weights.input = Strided(arrays[<int>WEIGHT_IH], size, layer.inputs * size)
     weights.input_bias, weights.unit_weights = arrays[<int>BIAS_IH], arrays[<int>UNIT_WEIGHTS]
+    weights.in_order = True
+    for index in range(cell.gates):
+        weights.in_order &= cell.layout.gate_at[index] == index * cell.layout.hidden
     for index in range(cell.stage_count):
         stage = &cell.stages[index]
         row_bytes = cell.widths[stage.source] * size

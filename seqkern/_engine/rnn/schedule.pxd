@@ -31,6 +31,7 @@ cdef struct Plan:
     Py_ssize_t allowance  # rows left of an even share
     Py_ssize_t lanes
     Py_ssize_t capacity  # visits in a block
+    Py_ssize_t most_steps
     # per lane
     Py_ssize_t live
     int64_t* next_row  # counted as if sequences lay end to end

@@ -44,7 +44,7 @@ cdef Py_ssize_t lanes_per_share(
 cdef void lay_out_plan(
     Plan* plan, Arena* arena, Py_ssize_t lanes, Py_ssize_t capacity
 ) noexcept nogil:
-    plan.lanes, plan.capacity = lanes, capacity
+    plan.lanes, plan.capacity, plan.most_steps = lanes, capacity, capacity
     plan.next_row = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
     plan.end_row = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
     plan.owner = <int64_t*>reserve(arena, lanes * sizeof(int64_t))
@@ -110,7 +110,9 @@ cdef bint plan_block(Plan* plan) noexcept nogil:
     if plan.live == 0 and plan.allowance <= 0:
         # This thread is ahead of the others, so it takes on a little of their work.
         plan.allowance = 1 + plan.queue.batch.rows // (16 * plan.shares)
-    while visits + (plan.live if plan.dealt < 0 else plan.lanes) <= plan.capacity:
+    while plan.step_count < plan.most_steps and (
+        visits + (plan.live if plan.dealt < 0 else plan.lanes) <= plan.capacity
+    ):
         carried = plan.live
         refill_lanes(plan)
         live, endings = plan.live, 0

@@ -3,15 +3,17 @@ from libc.stdint cimport int64_t
 from seqkern._base.arena cimport Arena
 from seqkern._base.parallel cimport Thread
 from seqkern._base.status cimport Status
+from seqkern._engine.linear.fetching cimport Fetcher
 from seqkern._engine.linear.matrix cimport Matrix
 from seqkern._engine.ragged.batch cimport Batch
 from seqkern._engine.rnn.layer cimport Layer
 from seqkern._engine.rnn.schedule cimport Plan, Queue
-from seqkern._simd.table cimport Product
+from seqkern._simd.table cimport Fetching, Product
 
 # How threads divide one pass over a batch.
 cdef struct Sharing:
     int shares  # each has scratch memory, and usually a thread
+    bint fetches_ahead
     bint split_products  # if not, each share has whole sequences of its own
     Py_ssize_t lanes  # per share
     Py_ssize_t capacity  # visits in a block
@@ -29,6 +31,8 @@ cdef struct Share:
     bint finished
     bint writes  # with split products, only one share writes what all have computed
     bint odd_step
+    Fetcher fetcher
+    Fetching* fetching  # the fetcher's, or NULL if the rows will be in the cache anyway
     # the next step of the block
     Py_ssize_t step
     Py_ssize_t visit
@@ -39,7 +43,7 @@ ctypedef bint (*ShareTask)(Share* share) noexcept nogil
 
 cdef void choose_sharing(
     Sharing* sharing, const Layer* layer, const Batch* batch, double row_nanoseconds,
-    Py_ssize_t block_rows, Py_ssize_t least_rows,
+    Py_ssize_t row_bytes, Py_ssize_t block_rows, Py_ssize_t least_rows,
 ) noexcept nogil
 cdef void lay_out_sharing(
     Sharing* sharing, Arena* arena, const Batch* batch, Py_ssize_t scratch_bytes,

@@ -19,6 +19,8 @@ cdef Py_ssize_t LEAST_SPLIT_BYTES = 96 * 1024
 cdef Py_ssize_t MOST_SPLITS = 8
 # With this many lanes each, threads run near the peak on sequences of their own.
 cdef Py_ssize_t LANES_FOR_THE_PEAK = 3
+# Most of a smaller batch is probably in the second cache already.
+cdef Py_ssize_t CACHED_BYTES = 2 << 20
 
 cdef struct Job:
     Sharing* sharing
@@ -27,9 +29,9 @@ cdef struct Job:
 
 cdef void choose_sharing(
     Sharing* sharing, const Layer* layer, const Batch* batch, double row_nanoseconds,
-    Py_ssize_t block_rows, Py_ssize_t least_rows,
+    Py_ssize_t row_bytes, Py_ssize_t block_rows, Py_ssize_t least_rows,
 ) noexcept nogil:
-    """A share of whole sequences must get `least_rows`."""
+    """A row reads and writes `row_bytes`. A share of whole sequences must get `least_rows`."""
     cdef int threads = team_size(batch.rows * row_nanoseconds, batch.rows + MOST_SPLITS)
     cdef Py_ssize_t full_lanes = batch.rows // max(1, batch.longest)
     cdef int by_sequence = max(
@@ -45,6 +47,7 @@ cdef void choose_sharing(
         batch, 1 if sharing.split_products else by_sequence, layer.kernels.tile_rows
     )
     sharing.capacity = max(sharing.lanes, min(block_rows, batch.rows))
+    sharing.fetches_ahead = not sharing.split_products and batch.rows * row_bytes > CACHED_BYTES
 
 
 cdef void lay_out_sharing(
@@ -64,6 +67,8 @@ cdef void begin_share(Share* share, Sharing* sharing, int index) noexcept nogil:
     """For a share whose plan is laid out."""
     share.sharing, share.index, share.finished, share.odd_step = sharing, index, False, False
     share.writes, share.step = index == 0 or not sharing.split_products, 0
+    share.fetcher.fetching.left = 0
+    share.fetching = &share.fetcher.fetching if sharing.fetches_ahead else <Fetching*>NULL
     if sharing.split_products:
         begin_plan(&share.plan, &sharing.queue, 0, 1)
     else:
@@ -99,7 +104,7 @@ cdef void multiply_shared(Share* share, const Matrix* matrix, Product* p) noexce
     if thread.dismissed:
         return
     # Turning round at each step begins with the weights that are still in the cache.
-    p.last_panel_first = share.odd_step
+    p.last_panel_first, p.fetching = share.odd_step, share.fetching
     if not share.sharing.split_products or thread.count == 1:
         multiply(matrix, p)
         return

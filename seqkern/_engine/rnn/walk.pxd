@@ -2,7 +2,7 @@
 # backwards it moves their gradients the same way.
 
 from libc.stdint cimport int64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from seqkern._base.arena cimport round_up
 from seqkern._base.parallel cimport must_return
@@ -27,6 +27,7 @@ cdef struct LaneState:
     Py_ssize_t stride
     Py_ssize_t size  # in bytes
     Py_ssize_t padded_size
+    Py_ssize_t unit_stride  # in transposed lanes, where `stride` is the size of a number
     States entering
     States leaving
 
@@ -76,6 +77,47 @@ cdef inline void end_lanes(
             copy_row(lane, state.data + last * state.stride, state.padded_size)
 
 
+cdef inline void copy_units(
+    LaneState state, char* target, Py_ssize_t target_stride, const char* source,
+    Py_ssize_t source_stride,
+) noexcept nogil:
+    cdef Py_ssize_t i
+    if state.stride == 4:
+        for i in range(state.size // 4):
+            memcpy(target + i * target_stride, source + i * source_stride, 4)
+    else:
+        for i in range(state.size // 8):
+            memcpy(target + i * target_stride, source + i * source_stride, 8)
+
+
+cdef inline void begin_transposed_lanes(
+    LaneState state, Step step, const int64_t* sequences
+) noexcept nogil:
+    cdef Py_ssize_t lane
+    cdef double zero = 0
+    for lane in range(step.carried, step.live):
+        if state.entering.data:
+            copy_units(state, state.data + lane * state.stride, state.unit_stride,
+                       state_of(&state.entering, sequences[lane]), state.stride)
+        else:
+            copy_units(state, state.data + lane * state.stride, state.unit_stride, <char*>&zero, 0)
+
+
+cdef inline void end_transposed_lanes(
+    LaneState state, Step step, const int64_t* sequences, const int64_t* ended
+) noexcept nogil:
+    cdef Py_ssize_t i, last
+    cdef char* lane
+    for i in range(step.endings):
+        lane, last = state.data + ended[i] * state.stride, step.live - 1 - i
+        if state.leaving.data:
+            copy_units(state, state_of(&state.leaving, sequences[ended[i]]), state.stride, lane,
+                       state.unit_stride)
+        if ended[i] != last:
+            copy_units(state, lane, state.unit_stride, state.data + last * state.stride,
+                       state.unit_stride)
+
+
 cdef inline LaneState lane_state(
     const Share* share, const Layer* layer, int state, char* data, Py_ssize_t stride,
     States entering, States leaving,
@@ -85,26 +127,34 @@ cdef inline LaneState lane_state(
         leaving.data = NULL
     return LaneState(
         data=data, stride=stride, size=width * size,
-        padded_size=round_up(width, layer.kernels.vlen) * size, entering=entering, leaving=leaving,
+        padded_size=round_up(width, layer.kernels.vlen) * size, unit_stride=0,
+        entering=entering, leaving=leaving,
     )
 
 
 cdef inline bint walk_block(
-    Share* share, const Layer* layer, const LaneState* states, StepTask take_step
+    Share* share, const Layer* layer, const LaneState* states, StepTask take_step, bint transposed
 ) noexcept nogil:
     """Take the block's remaining steps. If it returns False, share.step is not 0: call it again."""
     cdef const Plan* plan = &share.plan
+    cdef const int64_t* sequences
     cdef Step step
     cdef int i
     if share.step == 0:
         share.visit, share.ended_lanes = 0, plan.ended_lanes
     while share.step < plan.step_count:
-        step = plan.steps[share.step]
+        step, sequences = plan.steps[share.step], plan.sequences + share.visit
         for i in range(layer.cell.state_count if step.carried < step.live else 0):
-            begin_lanes(states[i], step, plan.sequences + share.visit)
+            if transposed:
+                begin_transposed_lanes(states[i], step, sequences)
+            else:
+                begin_lanes(states[i], step, sequences)
         take_step(share, step)
         for i in range(layer.cell.state_count if step.endings else 0):
-            end_lanes(states[i], step, plan.sequences + share.visit, share.ended_lanes)
+            if transposed:
+                end_transposed_lanes(states[i], step, sequences, share.ended_lanes)
+            else:
+                end_lanes(states[i], step, sequences, share.ended_lanes)
         share.step += 1
         share.visit += step.live
         share.ended_lanes += step.endings

@@ -5,7 +5,6 @@
 
 from libc.math cimport INFINITY
 
-from seqkern._base.platform cimport prefetch
 from seqkern._simd.activations cimport Bounds, Curve, activate, argument_limit, curve_of, through
 from seqkern._simd.cell_table cimport SIGMOID, TANH, Activation, BackStep, CellLayout, StageKernels
 from seqkern._simd.cells.gru_table cimport (
@@ -110,9 +109,8 @@ cdef inline void whole_step(
 cdef inline void step_back_with(
     Curve f, Curve g, CellLayout cell, BackStep s, bint reset_after, bint candidate_only
 ) noexcept nogil:
-    cdef Py_ssize_t hidden = cell.hidden, width = cell.padded, lane, block, at, slot, later
+    cdef Py_ssize_t hidden = cell.hidden, width = cell.padded, lane, block, at
     cdef const real* saved
-    cdef const real* upcoming
     cdef real* carried
     cdef real* of_inputs
     cdef real* of_product
@@ -120,15 +118,11 @@ cdef inline void step_back_with(
     cdef vec r, z, n, h, dh, dr, dz, dn, dm
     for lane in range(s.count):
         saved = <const real*>s.saved + s.rows[lane] * cell.saved_width
-        later = s.rows[min(lane + 2, s.rows_known - 1)]
-        upcoming = <const real*>s.saved + later * cell.saved_width
         carried = <real*>s.carried + lane * 2 * width
         of_inputs = <real*>(s.gradients + lane * s.gradient_stride)
         of_product = of_inputs + cell.gradient_at[0]
         for block in range(width // VLEN - 1, -1, -1):
             at = block * VLEN
-            for slot in range(CANDIDATE + 1):
-                prefetch(upcoming + cell.saved_at[slot] + at)
             z = load(saved + cell.saved_at[<int>UPDATE] + at)
             n = load(saved + cell.saved_at[<int>CANDIDATE] + at)
             h = load(<const real*>s.previous + lane * width + at)

@@ -5,7 +5,6 @@
 
 from libc.math cimport INFINITY
 
-from seqkern._base.platform cimport prefetch
 from seqkern._simd.activations cimport Bounds, Curve, activate, argument_limit, curve_of, through
 from seqkern._simd.cell_table cimport SIGMOID, TANH, Activation, BackStep, CellLayout, StageKernels
 from seqkern._simd.cells.lstm_table cimport (
@@ -114,23 +113,18 @@ cdef inline void step_back_with(
     cdef Curve unclipped_g = curve_of(activation, INFINITY)
     cdef Bounds no_clip = argument_limit(activation, INFINITY)
     cdef Py_ssize_t hidden = cell.hidden, width = cell.padded, span = cell.span
-    cdef Py_ssize_t lane, block, at, slot, later
+    cdef Py_ssize_t lane, block, at
     cdef const real* saved
-    cdef const real* upcoming
     cdef real* carried
     cdef real* gradients
     cdef real* sums = <real*>s.unit_sums
     cdef vec i, k, n, o, c, before, squashed, dm, dc, di, dk, dn, do
     for lane in range(s.count):
         saved = <const real*>s.saved + s.rows[lane] * cell.saved_width
-        later = s.rows[min(lane + 2, s.rows_known - 1)]
-        upcoming = <const real*>s.saved + later * cell.saved_width
         carried = <real*>s.carried + lane * 3 * span
         gradients = <real*>(s.gradients + lane * s.gradient_stride)
         for block in range(width // VLEN - 1, -1, -1):
             at = block * VLEN
-            for slot in range(CELL_STATE + 1):
-                prefetch(upcoming + cell.saved_at[slot] + at)
             if cell.flags & PROJECTS:
                 dm = load(carried + 2 * span + at)
             else:

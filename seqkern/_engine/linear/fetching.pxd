@@ -1,0 +1,58 @@
+# Fetches listed rows into the cache between the tiles of products, so that waiting for memory
+# overlaps the arithmetic. The hardware cannot follow dozens of sequences at once.
+
+from libc.stdint cimport int64_t
+
+from seqkern._base.arena cimport CACHE_LINE
+from seqkern._base.platform cimport prefetch_far
+from seqkern._simd.table cimport Fetching
+
+cdef enum:
+    MOST_FETCHED = 3
+
+cdef struct RowArray:
+    const char* data
+    Py_ssize_t stride
+    Py_ssize_t size  # bytes wanted of each row
+
+cdef struct Fetcher:
+    Fetching fetching
+    const int64_t* rows
+    Py_ssize_t rows_per_tile
+    int count
+    RowArray arrays[MOST_FETCHED]
+
+
+cdef inline void fetch_some(Fetching* fetching) noexcept nogil:
+    cdef Fetcher* f = <Fetcher*>fetching
+    cdef Py_ssize_t count = min(f.rows_per_tile, fetching.left), row
+    cdef size_t start, line
+    cdef RowArray array
+    cdef int i
+    for i in range(f.count):
+        array = f.arrays[i]
+        for row in range(count):
+            start = <size_t>array.data + f.rows[row] * array.stride
+            line = start - start % CACHE_LINE
+            while line < start + array.size:
+                prefetch_far(<const char*>line)
+                line += CACHE_LINE
+    f.rows += count
+    fetching.left -= count
+
+
+cdef inline void begin_fetching(
+    Fetcher* f, const int64_t* rows, Py_ssize_t count, Py_ssize_t tiles
+) noexcept nogil:
+    """Spread these rows over about that many tiles. Then add the arrays."""
+    f.fetching = Fetching(left=count, fetch_some=fetch_some)
+    f.rows, f.rows_per_tile, f.count = rows, 1 + count // max(1, tiles), 0
+
+
+cdef inline void also_fetch(
+    Fetcher* f, const char* data, Py_ssize_t stride, Py_ssize_t size
+) noexcept nogil:
+    """`data` may be NULL, or lie outside its array: nothing is read."""
+    if data:
+        f.arrays[f.count] = RowArray(data=data, stride=stride, size=size)
+        f.count += 1
