@@ -49,8 +49,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _list_nodes(session: InferenceSession) -> None:
-    kinds = session._outcome.replaced
+def _list_nodes(session: InferenceSession, in_integers: InferenceSession) -> None:
+    always = session._outcome.replaced
+    kinds = {
+        name: kind + ", in integers only" * (name not in always)
+        for name, kind in in_integers._outcome.replaced.items()
+    }
     print(f"Nodes that seqkern runs: {len(kinds) or 'none'}")
     examples = {kind: name for name, kind in reversed(kinds.items())}
     for kind, count in Counter(kinds.values()).items():
@@ -100,9 +104,12 @@ def _report(args: argparse.Namespace) -> None:
         pass
     # With a fallback, ONNX Runtime would print an error and try again.
     settings: dict[str, Any] = {"providers": ["CPUExecutionProvider"], "enable_fallback": 0}
-    full = InferenceSession(args.model, options, **settings)
-    _list_nodes(full)
-    if not full.replaced:
+    ours = {
+        precision: InferenceSession(args.model, options, precision=precision, **settings)
+        for precision in get_args(Precision)
+    }
+    _list_nodes(ours["full"], ours["int8"])
+    if not ours["int8"].replaced:
         return
     plain = onnxruntime.InferenceSession(args.model, options, **settings)
     if args.inputs:
@@ -111,22 +118,18 @@ def _report(args: argparse.Namespace) -> None:
         feeds = random_inputs(plain.get_inputs(), dict(args.shape))
     shapes = ", ".join(f"{name} {array.shape}" for name, array in feeds.items())
     try:
-        full.run(None, feeds)  # first, since an older ONNX Runtime aborts on some wrong shapes
+        ours["full"].run(None, feeds)  # first: an older ONNX Runtime aborts on some wrong shapes
         expected = plain.run(None, feeds)
     except Exception as error:
         advice = "" if args.inputs else "; give --shape, or real ones with --inputs"
         raise ValueError(f"it does not run on the inputs {shapes}{advice}: {error}") from None
-    sessions = {_PLAIN: plain, "full": full} | {
-        precision: InferenceSession(args.model, options, precision=precision, **settings)
-        for precision in get_args(Precision)[1:]
-    }
     threads = {0: "all cores", 1: "one thread"}.get(args.threads, f"{args.threads} threads")
     print(f"\nOn {threads}, with {args.inputs or 'random inputs'}: {shapes}", flush=True)
-    seconds = _best_seconds(sessions, feeds)
+    seconds = _best_seconds({_PLAIN: plain} | ours, feeds)
     print(f"{'':12} {'ms a run':>10} {'speed-up':>9}  largest error / largest output")
     print(f"{_PLAIN:12} {seconds[_PLAIN] * 1e3:10.3f}")
-    for name in get_args(Precision):
-        difference = _difference(sessions[name].run(None, feeds), expected)
+    for name, session in ours.items():
+        difference = _difference(session.run(None, feeds), expected)
         speedup = seconds[_PLAIN] / seconds[name]
         print(f"{name:12} {seconds[name] * 1e3:10.3f} {speedup:8.2f}x  {difference}")
 

@@ -1,8 +1,10 @@
 """Changes to an ONNX model that keep its meaning."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 
 import onnx
 
@@ -10,6 +12,8 @@ from seqkern.convert._onnx_graph import Body, in_running_order, names_read, subg
 
 # From this version of the format on, an initializer that is also an input may be fed in a run.
 FIRST_IR_WITH_DEFAULTS = 4
+# A stored tensor with more entries than this is no shape, so the inference need not read it.
+_MOST_SHAPE_ENTRIES = 128
 
 
 def nested(body: Body) -> Iterator[Body]:
@@ -65,12 +69,35 @@ def separate_calls(model: onnx.ModelProto) -> None:
     model.functions.extend(reversed(copies))
 
 
-def infer_types(model: onnx.ModelProto) -> list[dict[str, onnx.TypeProto]]:
+def _outline(model: onnx.ModelProto, changeable: Container[str]) -> onnx.ModelProto:
+    """The model with inputs for its large or changeable weights, and no shapes noted inside."""
+    graph = model.graph
+    outline = onnx.ModelProto(
+        ir_version=model.ir_version,
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output),
+    )
+    inputs = {fed.name for fed in graph.input}
+    for tensor in graph.initializer:
+        if math.prod(tensor.dims) <= _MOST_SHAPE_ENTRIES and tensor.name not in changeable:
+            outline.graph.initializer.append(tensor)
+        elif tensor.name not in inputs:
+            fed = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+            outline.graph.input.append(fed)
+    for body in bodies(outline):
+        del body.value_info[:]
+    return outline
+
+
+def infer_types(
+    model: onnx.ModelProto, changeable: Container[str]
+) -> list[dict[str, onnx.TypeProto]]:
     """The types and shapes that ONNX's rules give, for each of the model's bodies in turn."""
-    try:
-        inferred = onnx.shape_inference.infer_shapes(model, data_prop=True)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        inferred = model  # ONNX Runtime will judge it
+    inferred = _outline(model, changeable)
+    # ONNX Runtime will judge a model that breaks those rules.
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        inferred = onnx.shape_inference.infer_shapes(inferred, data_prop=True)
     tables = []
     for body in bodies(inferred):
         known = [*body.value_info, *(body.output if isinstance(body, onnx.GraphProto) else [])]
@@ -92,6 +119,9 @@ def declare(body: Body, name: str, like: onnx.TypeProto | None, axes: Sequence[i
 
     ONNX Runtime infers no shape through a custom operator, and optimises less without one.
     """
+    for i in reversed(range(len(body.value_info))):
+        if body.value_info[i].name == name:  # it may be stale, and nothing would now correct it
+            del body.value_info[i]
     if like is None or not (rank := rank_of(like)) or isinstance(body, onnx.FunctionProto):
         return
     if axes and len(axes) != rank:
@@ -99,7 +129,7 @@ def declare(body: Body, name: str, like: onnx.TypeProto | None, axes: Sequence[i
     dims = list(like.tensor_type.shape.dim)
     declared = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
     declared.tensor_type.shape.dim.extend([dims[axis] for axis in axes] or dims)
-    known = [value for value in (*body.output, *body.value_info) if value.name == name]
+    known = [value for value in body.output if value.name == name]
     for value in known or [body.value_info.add(name=name)]:
         value.type.CopyFrom(declared)
 

@@ -23,11 +23,11 @@ def _dtype_of(wanted: Any) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(kind[1].upper()))
 
 
-def _size_of(dim: int | str | None, axis: int) -> int:
+def _size_of(dim: int | str | None, holds_steps: bool) -> int:
     if isinstance(dim, int) and dim > 0:
         return dim
     if not isinstance(dim, str):
-        return _STEPS if axis else 1
+        return _STEPS if holds_steps else 1
     return next((n for word, n in _SIZES.items() if re.search(word, dim.lower())), _STEPS)
 
 
@@ -39,7 +39,9 @@ def random_inputs(inputs: Sequence[Any], shapes: Mapping[str, tuple[int, ...]]) 
         )
     rng, feeds = np.random.default_rng(0), {}
     for wanted in inputs:
-        guessed = tuple(_size_of(dim, axis) for axis, dim in enumerate(wanted.shape))
+        # An unnamed axis of an input that is unlike the first, such as a state, is the batch's.
+        like_first = wanted.shape == inputs[0].shape
+        guessed = tuple(_size_of(dim, like_first and i > 0) for i, dim in enumerate(wanted.shape))
         shape, dtype = shapes.get(wanted.name, guessed), _dtype_of(wanted)
         if dtype.kind == "f":
             feeds[wanted.name] = np.asarray(rng.standard_normal(shape), dtype)

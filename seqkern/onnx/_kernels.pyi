@@ -8,11 +8,20 @@ from seqkern._core import BoundDense, BoundLayer
 @disjoint_base
 class Kernel: ...
 
-@final
-class DenseKernel(Kernel):
-    def __new__(cls, bound: BoundDense, *, needs_matrix: bool, threads: int) -> Self: ...
+@disjoint_base
+class ProductKernel(Kernel):
     @property
     def uses_integers(self) -> bool: ...
+
+@final
+class DenseKernel(ProductKernel):
+    def __new__(cls, bound: BoundDense, threads: int, *, needs_matrix: bool) -> Self: ...
+
+@final
+class ConvolutionKernel(ProductKernel):
+    def __new__(
+        cls, bound: BoundDense, threads: int, *, steps: int, hop: int, padding: tuple[int, int]
+    ) -> Self: ...
 
 @final
 class RecurrentKernel(Kernel):

@@ -15,6 +15,7 @@ from seqkern._base.status cimport DONE, OUT_OF_MEMORY, Status
 from seqkern._bind.cells cimport BoundLayer
 from seqkern._bind.dense cimport BoundDense
 from seqkern._engine.linear.dense cimport DenseProduct, dense_nanoseconds, dense_product, run_dense
+from seqkern._engine.linear.windows cimport Convolution, Windows, run_convolution, window_count
 from seqkern._engine.ragged.batch cimport Batch, length_of, ragged_batch, uniform_batch
 from seqkern._engine.rnn.forward cimport Forward, run_forward
 from seqkern._engine.rnn.layer cimport INPUT_ROWS, Layer, estimate_cost
@@ -131,21 +132,29 @@ cdef class Kernel:
         return refuse(call, "this kernel has no weights")
 
 
-@cython.final
-cdef class DenseKernel(Kernel):
-    """A float32 layer on the last axis of its input, which a Gemm node needs to be a matrix."""
+cdef class ProductKernel(Kernel):
+    """A float32 dense layer."""
 
     cdef BoundDense bound
-    cdef bint needs_matrix
 
-    def __cinit__(self, BoundDense bound not None, *, bint needs_matrix, int threads):
+    def __cinit__(self, BoundDense bound not None, int threads, **_options):
         if bound.layer.matrix.kernels.itemsize != sizeof(float):
             raise ValueError("the layer must be float32")
-        self.bound, self.needs_matrix, self.threads = bound, needs_matrix, threads
+        self.bound, self.threads = bound, threads
 
     @property
     def uses_integers(self):
         return self.bound.layer.matrix.formats.coarsest != FULL
+
+
+@cython.final
+cdef class DenseKernel(ProductKernel):
+    """The layer on the last axis of its input, which a Gemm node needs to be a matrix."""
+
+    cdef bint needs_matrix
+
+    def __cinit__(self, bound, threads, *, bint needs_matrix):
+        self.needs_matrix = needs_matrix
 
     cdef int run(self, Call* call) noexcept nogil:
         cdef Py_ssize_t inputs = self.bound.layer.matrix.depth, rows = 1
@@ -170,6 +179,46 @@ cdef class DenseKernel(Kernel):
         cdef HostPool pool = pool_of(call, self.threads, 0)
         cdef const HostPool* before = use_host_pool(&pool)
         cdef Status status = run_dense(&product)
+        use_host_pool(before)
+        return finish(call, status)
+
+
+@cython.final
+cdef class ConvolutionKernel(ProductKernel):
+    """The layer on windows along the last axis of a (signals, channels, length) input."""
+
+    cdef Windows windows
+
+    def __cinit__(self, bound, threads, *, Py_ssize_t steps, Py_ssize_t hop, padding):
+        cdef Py_ssize_t before = padding[0], after = padding[1]
+        if not (0 < hop <= steps and 0 <= before < steps and 0 <= after < steps):
+            raise ValueError("the windows must overlap or meet, and each must touch the signal")
+        if self.bound.layer.matrix.depth % steps:
+            raise ValueError("the layer's inputs must be whole steps")
+        self.windows = Windows(steps=steps, hop=hop, padding_before=before, padding_after=after)
+
+    cdef int run(self, Call* call) noexcept nogil:
+        cdef const Windows* windows = &self.windows
+        cdef Py_ssize_t channels = self.bound.layer.matrix.depth // windows.steps
+        cdef Py_ssize_t padding = windows.padding_before + windows.padding_after
+        cdef Py_ssize_t least = max(1, windows.steps - padding)
+        cdef char wanted[PHRASE_BYTES]
+        cdef Tensor x
+        if read_input(call, 0, &x):
+            return -1
+        if x.rank != 3 or x.dims[1] != channels or x.dims[2] < least:
+            snprintf(wanted, sizeof(wanted), "(signals, %zd, %zd or more)", channels, least)
+            return refuse_shape(call, "the input", wanted, &x)
+        cdef Convolution convolution
+        convolution.layer, convolution.x = &self.bound.layer, <const float*>x.data
+        convolution.signals, convolution.length = x.dims[0], x.dims[2]
+        convolution.windows = self.windows
+        x.dims[1], x.dims[2] = self.bound.layer.matrix.width, window_count(windows, x.dims[2])
+        if make_output(call, 0, x.dims, 3, <char**>&convolution.y):
+            return -1
+        cdef HostPool pool = pool_of(call, self.threads, 0)
+        cdef const HostPool* before = use_host_pool(&pool)
+        cdef Status status = run_convolution(&convolution)
         use_host_pool(before)
         return finish(call, status)
 

@@ -45,7 +45,7 @@ cdef struct Operator:
     size_t inputs
     size_t outputs
 
-cdef Operator DENSE, RECURRENT
+cdef Operator PRODUCT, RECURRENT
 cdef void* domain = NULL  # never released: the options that hold it may outlive any session
 cdef object kernels = weakref.WeakValueDictionary()
 
@@ -145,7 +145,7 @@ cdef OrtStatus register(void* options, const void* base) noexcept with gil:
     if domain == NULL:
         status = api.CreateCustomOpDomain("seqkern", &domain)
         if status == NULL:
-            status = api.CustomOpDomain_Add(domain, &DENSE.op)
+            status = api.CustomOpDomain_Add(domain, &PRODUCT.op)
         if status == NULL:
             status = api.CustomOpDomain_Add(domain, &RECURRENT.op)
         if status:
@@ -153,6 +153,6 @@ cdef OrtStatus register(void* options, const void* base) noexcept with gil:
     return api.AddCustomOpDomain(options, domain)
 
 
-describe(&DENSE, "Dense", inputs=1, outputs=1)
+describe(&PRODUCT, "Product", inputs=1, outputs=1)
 describe(&RECURRENT, "Recurrent", inputs=4, outputs=3)
 registration = register

@@ -14,9 +14,15 @@ from seqkern.convert._onnx_graph import Node, Value, ancestry, read_nodes
 from seqkern.convert._onnx_spelled_out import spelled_out_cells
 from seqkern.dense import Dense
 from seqkern.onnx import _editing
-from seqkern.onnx._kernels import DenseKernel, Kernel, RecurrentKernel
+from seqkern.onnx._kernels import (
+    ConvolutionKernel,
+    DenseKernel,
+    Kernel,
+    ProductKernel,
+    RecurrentKernel,
+)
 from seqkern.onnx._library import DOMAIN, publish
-from seqkern.onnx._products import find_product, may_gain_by_integers, saves_passes
+from seqkern.onnx._products import READERS, find_product, gains_in_float32, precision_for
 
 # How many inputs and outputs a node may have.
 _MOST_INPUTS, _MOST_OUTPUTS = {"GRU": 6, "LSTM": 8}, {"GRU": 2, "LSTM": 3}
@@ -61,7 +67,7 @@ def rewrite(
         nodes = read_nodes(model)
     rewriter = _Rewriter(model, nodes, precision, threads, changeable)
     spelled_out, outcome = spelled_out_cells(nodes), rewriter.outcome
-    products = [node for node in nodes if node.operator in ("MatMul", "Gemm")]
+    products = [node for node in nodes if node.operator in READERS]
     # Recurrent nodes come first, so that they get the names that from_onnx gives them.
     names = {node: n for n, node in by_name([*_recurrent(nodes), *spelled_out, *products]).items()}
     for node in filter(names.__contains__, nodes):
@@ -93,7 +99,8 @@ class _Rewriter:
         self.names = _editing.unused_names(model)
         # A message cannot be a key, but it keeps its identity while something holds it.
         self.bodies = _editing.bodies(model)
-        self.types = dict(zip(map(id, self.bodies), _editing.infer_types(model), strict=True))
+        types = _editing.infer_types(model, changeable)
+        self.types = dict(zip(map(id, self.bodies), types, strict=True))
         self.readers = {id(body): _editing.readers_in(body) for body in self.bodies}
         self.nodes = {id(node.written): node for node in nodes}
         # An unrolled model reads the same weights many times.
@@ -124,8 +131,8 @@ class _Rewriter:
         if product is None or self.why_changeable(product.stored):
             return None
         types, (output,) = self.types[id(node.body)], product.nodes[-1].proto.output
-        fuses = saves_passes(product, _editing.rank_of(types.get(output)))
-        if not fuses and not may_gain_by_integers(product, self.precision):
+        gains = gains_in_float32(product, _editing.rank_of(types.get(output)))
+        if (precision := precision_for(product, self.precision)) == "full" and not gains:
             return None
         key = (*_settings(node), *product.stored, product.activation)
         if key not in self.prepared:
@@ -133,17 +140,19 @@ class _Rewriter:
                 product.weight,
                 product.bias,
                 activation=product.activation,
-                precision=self.precision,
+                precision=precision,
             )
         dense, last = self.prepared[key], product.nodes[-1]
-        kernel = DenseKernel(
-            dense._bound, needs_matrix=node.operator == "Gemm", threads=self.threads
-        )
-        if not fuses and not kernel.uses_integers:  # some shapes do not repay them
+        kernel: ProductKernel
+        if product.windows:
+            kernel = ConvolutionKernel(dense._bound, self.threads, **product.windows._asdict())
+        else:
+            kernel = DenseKernel(dense._bound, self.threads, needs_matrix=node.operator == "Gemm")
+        if not gains and not kernel.uses_integers:  # some shapes do not repay them
             return None
         # It takes the last node's place, after which nothing reads the others.
         self.edits.append(
-            (last, [self.new_node("Dense", kernel, node, [node.proto.input[0]], [output])])
+            (last, [self.new_node("Product", kernel, node, [node.proto.input[0]], [output])])
         )
         _editing.declare(node.body, output, types.get(output))
         operators = " + ".join(each.operator for each in product.nodes)

@@ -25,8 +25,9 @@ _MOST_BYTES = 2_000_000_000
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     """An ``onnxruntime.InferenceSession`` whose GRU and LSTM nodes run on seqkern.
 
-    So do its constant matrix products, where that is faster. Every other node, and every method,
-    is ONNX Runtime's. seqkern's nodes run on the session's own threads, and never take the GIL.
+    So do its constant matrix products and 1-D convolutions, where that is faster. Every other node,
+    and every method, is ONNX Runtime's. seqkern's nodes run on the session's own threads, and never
+    take the GIL.
 
     Parameters
     ----------
@@ -71,7 +72,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             raise TypeError(f"model must be a path, bytes or an onnx.ModelProto, not {kind}")
         try:
             source, self._outcome = _adapt(source, sess_options, precision, options)
-        except (OSError, DecodeError, ValueError) as error:
+        except (OSError, DecodeError, RecursionError, ValueError) as error:
             # ONNX Runtime has its own errors for a bad file, and a format of its own.
             self._outcome = Outcome(skipped={"model": f"seqkern cannot read it: {error}"})
         if self._outcome.replaced:

@@ -62,6 +62,13 @@ def test_the_advice_on_shapes_works(rng, capsys):
     assert capsys.readouterr().out.count("x (3, 2, 5)") == 2
 
 
+def test_a_product_that_gains_only_in_integers(rng, capsys):
+    onnx.save(model([node("MatMul", "xW", "y")], {"W": noise(rng, 200, 200)}, "x", "y"), "p.onnx")
+    command.main(["p.onnx", "--shape", "x=2,200"])
+    report = capsys.readouterr().out
+    assert "MatMul, 200 to 200, in integers only: y" in report and "\nint8 " in report
+
+
 def test_a_model_with_nothing_to_replace(capsys):
     onnx.save(model([node("Neg", "x", "y")], {}, "x", "y"), "none.onnx")
     command.main(["none.onnx"])

@@ -254,3 +254,12 @@ def test_a_pytorch_model_on_packed_input(rng, tmp_path, cell):
     feeds = {"x": noise(rng, 3, 6, E), "lengths": np.int64([6, 4, 1])}
     session = checked_session(onnx.load(tmp_path / "m.onnx"), feeds)
     assert len(session.replaced) == 3 and not session.skipped
+
+
+def test_a_shape_left_over_from_before_an_edit_is_not_believed(rng):
+    nodes = [gru("WRB"), node("Shape", "y", "s"), node("Cast", "s", "z", to=onnx.TensorProto.FLOAT)]
+    proto = model(nodes, weights(rng), [], "z")
+    proto.graph.input.append(helper.make_tensor_value_info("x", 1, [6, 3, E]))
+    proto.graph.value_info.append(helper.make_tensor_value_info("y", 1, [6, 1, 1, H]))
+    session = InferenceSession(proto)
+    assert session.replaced and run(session, usual_feeds(rng))[0].tolist() == [6, 1, 3, H]

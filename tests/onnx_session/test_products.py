@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from onnx_models import helper, model, node
+from onnx_models import helper, model, node, tensor
+from support import assert_all_same, same_bits, seeds
 
 from .sessions import InferenceSession, InvalidArgument, checked_session, noise, options, run
 
@@ -120,3 +123,79 @@ def test_a_product_is_replaced_only_where_that_gains(rng, precision, shape, outp
     tolerance = None if precision == "full" else 0.03
     session = checked_session(proto, {"x": noise(rng, *shape)}, tolerance, precision=precision)
     assert session.replaced == ["a"] * gains
+
+
+def convolution(rng, outputs, channels, steps, biased=True, after=(), **attributes):
+    stored = {"W": noise(rng, outputs, channels, steps) / np.float32(np.sqrt(channels * steps))}
+    stored |= {"B": noise(rng, outputs)} if biased else {}
+    nodes = [node("Conv", ["x", *stored], "a" if after else "y", "conv", **attributes), *after]
+    return model(nodes, stored, "x", "y")
+
+
+@given(seeds, st.data())
+def test_any_convolution(rng, data):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    channels, steps = pick((1, 97), (3, 33), (18, 5), (49, 2))
+    hop, before, after = pick(1, 2, steps), *map(int, rng.integers(0, steps, 2) * pick(0, 1))
+    rest = pick([], [node("Relu", "a", "y")], [node("Softplus", "a", "y")])
+    proto = convolution(
+        rng,
+        pick(8, 13, 42),
+        channels,
+        steps,
+        pick(False, True),
+        rest,
+        strides=[hop],
+        pads=[before, after],
+    )
+    length = max(1, steps - before - after) + pick(0, 1, 3, 40, 211) * pick(1, hop)
+    feeds = {"x": noise(rng, pick(1, 2, 31), channels, length)}
+    assert checked_session(proto, feeds, threads=pick(1, 3)).replaced == ["conv"]
+
+
+@same_bits
+def test_a_convolution_gives_the_same_bits_on_any_threads_and_in_any_batch(rng):
+    proto, x = convolution(rng, 64, 64, 5, pads=[2, 2]), noise(rng, 9, 64, 50)
+    alone, team = (InferenceSession(proto, options(n), precision="int8") for n in (1, 3))
+    one_by_one = np.concatenate([run(alone, {"x": each[None]})[0] for each in x])
+    assert_all_same(run(team, {"x": x}), one_by_one)
+    assert run(team, {"x": x[:0]})[0].shape == (0, 64, 50)
+
+
+def test_a_filter_bank_stays_in_float32(rng):
+    proto, feeds = convolution(rng, 80, 1, 251, strides=[10]), {"x": noise(rng, 1, 1, 999)}
+    assert checked_session(proto, feeds, precision="int8").replaced == ["conv"]
+
+
+def test_what_is_added_along_a_convolutions_steps_is_no_bias(rng):
+    proto = convolution(rng, 16, 32, 3, False, [node("Add", "aC", "y")])
+    proto.graph.initializer.append(tensor(noise(rng, 16), "C"))
+    assert described(checked_session(proto, {"x": noise(rng, 2, 32, 18)})) == ["Conv"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "steps", "attributes"),
+    [
+        (16, 3, {"dilations": [2]}),
+        (16, 3, {"group": 2}),
+        (16, 3, {"auto_pad": "SAME_UPPER"}),
+        (16, 3, {"strides": [4]}),
+        (16, 3, {"pads": [3, 0]}),
+        (16, 1, {}),
+        (1, 3, {}),
+        (256, 3, {}),
+    ],
+)
+def test_other_convolutions_stay(rng, outputs, steps, attributes):
+    proto = convolution(rng, outputs, 64, steps, **attributes)
+    x = noise(rng, 2, 64 * attributes.get("group", 1), 9)
+    assert checked_session(proto, {"x": x}).replaced == []
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 2), (2, 31, 9), (32, 9), (2, 32, 9, 1)])
+def test_a_bad_signal_is_an_exception(rng, shape):
+    session = InferenceSession(convolution(rng, 16, 32, 3), options(log_severity_level=4))
+    with pytest.raises(InvalidArgument, match=r"must have shape \(signals, 32, 3 or more\)"):
+        run(session, {"x": np.ones(shape, "f")})
