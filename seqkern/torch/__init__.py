@@ -8,9 +8,20 @@ Examples
 <All keys matched successfully>
 """
 
+from seqkern.torch._crf import CRF
 from seqkern.torch._gru import GRU
 from seqkern.torch._hsoftmax import HierarchicalSoftmax
 from seqkern.torch._lstm import LSTM
 from seqkern.torch._models import accelerate, freeze
+from seqkern.torch._pooling import sequence_pool, sequence_softmax
 
-__all__ = ["GRU", "LSTM", "HierarchicalSoftmax", "accelerate", "freeze"]
+__all__ = [
+    "CRF",
+    "GRU",
+    "LSTM",
+    "HierarchicalSoftmax",
+    "accelerate",
+    "freeze",
+    "sequence_pool",
+    "sequence_softmax",
+]

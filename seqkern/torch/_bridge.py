@@ -36,6 +36,12 @@ def check_real(value: object, name: str) -> None:
         raise TypeError(f"{name} must hold real numbers, not {value.dtype}")
 
 
+def check_float(value: Tensor, name: str) -> None:
+    check_real(value, name)
+    if not value.is_floating_point():
+        raise TypeError(f"{name} must hold floats, not {value.dtype}")
+
+
 def arithmetic_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 

@@ -1,13 +1,11 @@
 """The hierarchical softmax as a module."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from seqkern.code_tree import CodeTree, _tables_of
 from seqkern.torch._bridge import (
@@ -17,9 +15,8 @@ from seqkern.torch._bridge import (
     check_real,
     is_tracing,
     loss_dtype,
-    wants_gradients,
 )
-from seqkern.torch._operator import Handle, Inputs, Operator
+from seqkern.torch._operator import Handle
 from seqkern.torch._tree_operators import TREE_LOG_PROBS, TREE_LOSS, TREE_TOPK
 
 # A tree's pickle holds only numbers and bytes, which are checked as it loads.
@@ -131,7 +128,9 @@ class HierarchicalSoftmax(torch.nn.Module):
                 f"labels must have shape {tuple(shape)}, one for each row of x, "
                 f"not {tuple(labels.shape)}"
             )
-        (losses,) = self._call(TREE_LOSS, [*inputs, labels.flatten()], self.ignore_index)
+        (losses,) = TREE_LOSS.call_sparse(
+            [*inputs, labels.flatten()], self.sparse, self._tree, self.ignore_index
+        )
         return _shaped_like_rows(cast(losses, loss_dtype(self.weight)), x)
 
     def log_probs(self, x: Tensor) -> Tensor:
@@ -187,7 +186,7 @@ class HierarchicalSoftmax(torch.nn.Module):
                 raise TypeError("exclude must be the tuple (labels, offsets), as concat() makes it")
             inputs[3] = as_indices(exclude[0], "exclude's labels", IndexError)
             inputs[4] = as_indices(exclude[1], "exclude's offsets")
-        labels, scores = self._call(TREE_TOPK, inputs, k)
+        labels, scores = TREE_TOPK.call_sparse(inputs, self.sparse, self._tree, k)
         scores = cast(scores, loss_dtype(self.weight))
         return TopK(_shaped_like_rows(labels, x), _shaped_like_rows(scores, x))
 
@@ -198,15 +197,6 @@ class HierarchicalSoftmax(torch.nn.Module):
             raise ValueError(f"x must have shape (..., {weight.shape[1]}), not {tuple(x.shape)}")
         rows, dtype = x[None] if x.dim() == 1 else x.flatten(0, -2), arithmetic_dtype(weight)
         return [cast(tensor, dtype) for tensor in (rows, weight, self.bias)]
-
-    def _call(self, kernel: Operator, inputs: Inputs, option: int) -> Sequence[Tensor]:
-        sparse = self.sparse and wants_gradients(inputs[1:3])
-        if sparse and torch.compiler.is_compiling():
-            if not torch.compiler.is_exporting():
-                # A compiled graph cannot return sparse gradients, so the call stays outside it.
-                return _outside_graphs(kernel, inputs, self._tree, sparse, option)  # type: ignore[no-any-return]
-            sparse = False
-        return kernel(inputs, self._tree, sparse, option)
 
     def extra_repr(self) -> str:
         ignored = "" if self.ignore_index == -100 else f", ignore_index={self.ignore_index}"
@@ -247,11 +237,6 @@ class HierarchicalSoftmax(torch.nn.Module):
         # The mean of several checkpoints has them as floats.
         links = links.round().long() if links.is_floating_point() else links
         return CodeTree.from_links(links.cpu().clone().numpy())
-
-
-@_disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
-def _outside_graphs(kernel: Operator, *arguments: Any) -> Any:
-    return kernel(*arguments)
 
 
 def _shaped_like_rows(result: Tensor, x: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
+from seqkern.indexing import SparseRows
 from seqkern.torch._bridge import (
     is_recording,
     is_transformed,
@@ -57,7 +59,7 @@ class Operator:
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
-        """From arrays, an array or a tensor for each input that needs one."""
+        """From arrays, an array or SparseRows for each input that needs one."""
         raise NotImplementedError
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
@@ -72,7 +74,7 @@ class Operator:
         name, options = f"seqkern::{self.name}", self.option_schema
         # Autograd overlooks a list of optional tensors, so `given` says which inputs are there.
         torch.library.define(
-            name, f"(Tensor[] tensors, bool[] given, bool save{options}) -> Tensor[]"
+            name, f"(Tensor[] tensors, int[] given, bool save{options}) -> Tensor[]"
         )
         torch.library.define(
             f"{name}_backward",
@@ -98,6 +100,14 @@ class Operator:
             return self._through_dispatcher(inputs, True, options)
         return self._without_kernels(inputs, _values(options))
 
+    def call_sparse(self, inputs: Inputs, sparse: bool, *options: Any) -> Sequence[Tensor]:
+        """For an operator whose first option asks for sparse gradients."""
+        sparse = bool(sparse) and wants_gradients(inputs) and not is_recording()
+        if sparse and torch.compiler.is_dynamo_compiling():
+            # A compiled graph cannot return them, so the call stays outside it.
+            return _outside_graphs(self, inputs, sparse, *options)  # type: ignore[no-any-return]
+        return self(inputs, sparse, *options)
+
     def on_kernels(self, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
         """For a caller that has asked kernels_can_serve()."""
         save = wants_gradients(inputs)
@@ -116,7 +126,7 @@ class Operator:
 
     def _through_dispatcher(self, inputs: Inputs, save: bool, options: Inputs) -> list[Tensor]:
         tokens = [each.token if isinstance(each, Handle) else each for each in options]
-        given = [tensor is not None for tensor in inputs]
+        given = [int(tensor is not None) for tensor in inputs]  # the tracer takes no bools
         tensors = [tensor for tensor in inputs if tensor is not None]
         outputs: list[Tensor] = self.registered(tensors, given, save, *tokens)
         return outputs[: len(outputs) - self.saves * save]
@@ -143,10 +153,9 @@ class Operator:
     ) -> list[Tensor]:
         arrays = as_arrays(inputs), as_arrays(saved), as_arrays(grads)
         found = self.gradients(*arrays, needed, *options)
-        return [
-            gradient if isinstance(gradient, Tensor) else torch.from_numpy(gradient)
-            for gradient in itertools.compress(found, needed)
-        ]
+        # Inputs that never have a gradient may be left off the end.
+        wanted = itertools.compress(zip(found, inputs, strict=False), needed)
+        return [_as_gradient(gradient, tensor) for gradient, tensor in wanted]
 
     def _differentiate(
         self, inputs: Inputs, grads: Inputs, needed: Sequence[bool], options: Inputs
@@ -204,6 +213,25 @@ class _Direct(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         return None, None, *ctx.operator._backward(ctx, grads, ctx.needs_input_grad[2:], True)
+
+
+@_disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
+def _outside_graphs(operator: Operator, *arguments: Any) -> Any:
+    return operator(*arguments)
+
+
+def can_be_sparse(asked: bool) -> bool:
+    """For `in_pytorch`: torch.func has only dense gradients."""
+    return asked and not is_transformed()
+
+
+def _as_gradient(gradient: Any, tensor: Tensor) -> Tensor:
+    if not isinstance(gradient, SparseRows):
+        return torch.from_numpy(gradient)
+    rows, values = map(torch.from_numpy, gradient)
+    return torch.sparse_coo_tensor(
+        rows[None], values, tensor.shape, device="cpu", is_coalesced=True, check_invariants=False
+    )
 
 
 def _spread(values: Inputs, present: Sequence[bool]) -> list[Any]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from seqkern.torch._operator import Inputs
-from seqkern.torch._ragged import lengths_of, sequence_of_each_row
+from seqkern.torch._ragged import lengths_of, packing_of, sequence_of_each_row
 
 # Of each layer and direction, in this order, with None for those that it lacks.
 WEIGHT_KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
@@ -32,12 +32,8 @@ def run_by_packing(
 ) -> list[Tensor]:
     # PyTorch refuses a batch with no rows, so a sequence of one row goes at the end.
     x, *states = [pad(tensor, (0, 0, 0, 1)) for tensor in (x, *states)]
-    offsets = torch.cat([offsets, offsets[-1:] + 1]).cpu()
-    sequences = sequence_of_each_row(offsets, len(x))
-    steps = torch.arange(len(x), device="cpu") - offsets[sequences]
-    order = lengths_of(offsets).argsort(descending=True, stable=True)
-    ranks, batch_sizes = order.argsort(), steps.bincount()
-    places = (batch_sizes.cumsum(0) - batch_sizes)[steps] + ranks[sequences]
+    places, batch_sizes, ranks = packing_of(torch.cat([offsets, offsets[-1:] + 1]), len(x))
+    order = ranks.argsort()
     with_rows, empty = order[: batch_sizes[0]], order[batch_sizes[0] :]
     first = [state[:, with_rows] for state in states]
     y, *last = run_layers(cell, directions, [x[places.argsort()], batch_sizes], first, weights)

@@ -1,9 +1,19 @@
 """Ragged batches in PyTorch's own operators, for where the kernels cannot serve."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from seqkern.torch._bridge import is_mapped, is_tracing
+
+
+class Packing(NamedTuple):
+    """A ragged batch as a PackedSequence arranges it: by step, longest sequence first."""
+
+    places: Tensor  # of each row among the packed rows
+    batch_sizes: Tensor
+    ranks: Tensor  # of each sequence, with the empty ones last
 
 
 def check_offsets(offsets: Tensor) -> None:
@@ -22,3 +32,12 @@ def sequence_of_each_row(offsets: Tensor, rows: int) -> Tensor:
         torch._assert_async(valid, "offsets must start at 0, never fall and end at the row count")
     ends = offsets[1:]
     return offsets.new_zeros(rows + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
+
+def packing_of(offsets: Tensor, rows: int) -> Packing:
+    offsets = offsets.cpu()
+    sequences = sequence_of_each_row(offsets, rows)
+    steps = torch.arange(rows, device="cpu") - offsets[sequences]
+    ranks = lengths_of(offsets).argsort(descending=True, stable=True).argsort()
+    sizes = steps.bincount()
+    return Packing((sizes.cumsum(0) - sizes)[steps] + ranks[sequences], sizes, ranks)

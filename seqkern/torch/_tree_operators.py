@@ -11,10 +11,9 @@ from torch.nn.functional import embedding, logsigmoid, pad
 from seqkern import hsoftmax
 from seqkern._types import Array
 from seqkern.code_tree import CodeTree, _tables_of
-from seqkern.indexing import SparseRows, gather_grad
-from seqkern.torch._bridge import is_recording, is_transformed
+from seqkern.indexing import gather_grad
 from seqkern.torch._eager import as_arrays
-from seqkern.torch._operator import Inputs, Operator
+from seqkern.torch._operator import Inputs, Operator, can_be_sparse
 from seqkern.torch._ragged import sequence_of_each_row
 
 
@@ -56,16 +55,7 @@ def _loss_gradients(
     grad_x, *tables = backward(grad, sparse=sparse)
     if not isinstance(rows, slice):
         grad_x = gather_grad(grad_x, rows, x.shape)
-    return [grad_x, *map(_as_gradient, tables, (weight, bias))]
-
-
-def _as_gradient(gradient: Any, table: Any) -> Any:
-    if not isinstance(gradient, SparseRows):
-        return gradient
-    rows, values = map(torch.from_numpy, gradient)
-    return torch.sparse_coo_tensor(
-        rows[None], values, table.shape, is_coalesced=True, check_invariants=False
-    )
+    return [grad_x, *tables]
 
 
 def _counted_rows(labels: Array, ignore_index: int) -> Any:
@@ -82,10 +72,10 @@ class TreeLoss(_TreeOperator):
     """The last input is the labels."""
 
     name = "hsoftmax_loss"
-    option_schema = ", Tensor tree, bool sparse, int ignore_index"
+    option_schema = ", bool sparse, Tensor tree, int ignore_index"
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        tree, _, ignore_index = options
+        _, tree, ignore_index = options
         x, weight, bias, labels = as_arrays(inputs)
         rows = _counted_rows(labels, ignore_index)
         if isinstance(rows, slice):
@@ -105,13 +95,13 @@ class TreeLoss(_TreeOperator):
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
-        tree, sparse, ignore_index = options
+        sparse, tree, ignore_index = options
         rows = _counted_rows(arrays[3], ignore_index)
         return _loss_gradients(arrays, rows, arrays[3][rows], grads[0][rows], tree, sparse)
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
         x, weight, bias, labels = inputs
-        tree, sparse, ignore_index = options
+        sparse, tree, ignore_index = options
         to_class, above, top, depth = _branches_of(tree, x.device)
         if depth == 0:
             return [x[:, :0].sum(1)]
@@ -124,7 +114,7 @@ class TreeLoss(_TreeOperator):
         # Past its end a path repeats the root, which a sparse gradient has anyway.
         root = (above[:-1] == top).long().argmax() // 2
         nodes = torch.where(branches == top, root, branches // 2)
-        sparse = sparse and not is_recording() and not is_transformed()
+        sparse = can_be_sparse(sparse)
         x = x.masked_fill(ignored[:, None], 0)
         logits = (embedding(nodes, weight, sparse=sparse) * x[:, None]).sum(2)
         if bias is not None:
@@ -157,11 +147,11 @@ class TreeTopK(_TreeOperator):
     """The last inputs are the excluded labels and their offsets, or None."""
 
     name = "hsoftmax_topk"
-    option_schema = ", Tensor tree, bool sparse, SymInt k"
+    option_schema = ", bool sparse, Tensor tree, SymInt k"
     reads_results = True
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        tree, _, k = options
+        _, tree, k = options
         x, weight, bias, labels, offsets = as_arrays(inputs)
         exclude = None if labels is None else (labels, offsets)
         found = hsoftmax.topk(x, tree, weight, bias, k=k, exclude=exclude)
@@ -174,13 +164,13 @@ class TreeTopK(_TreeOperator):
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
-        tree, sparse, _ = options
+        sparse, tree, _ = options
         filled = np.nonzero(saved[0] >= 0)
         return _loss_gradients(arrays, filled[0], saved[0][filled], -grads[1][filled], tree, sparse)
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
         x, weight, bias, labels, offsets = inputs
-        tree, _, k = options
+        _, tree, k = options
         scores = _all_log_probs(x, weight, bias, tree)
         excluded = torch.zeros_like(scores, dtype=torch.bool)
         if labels is not None:
