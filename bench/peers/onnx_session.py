@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import onnx
@@ -27,8 +28,14 @@ def options(threads: int) -> onnxruntime.SessionOptions:
 
 
 def many_turns(calls: dict[str, partial], threads: int) -> dict[str, float]:
-    """Short turns, to tell 2% apart. Only a pool of several threads needs time to stop spinning."""
-    return race(calls, rounds=12, budget=0.02, settle=0.04 * (threads > 1))
+    """ONNX Runtime's median time, and each other's by its median ratio to that within a round.
+
+    To tell 2% apart, the rounds are shorter than the swings of a shared machine.
+    """
+    settle = 0.04 * (threads > 1)  # for the pool before to stop spinning
+    rounds = [race(calls, rounds=1, budget=0.02, settle=settle) for _ in range(15)]
+    usual = median(each[PLAIN] for each in rounds)
+    return {name: usual * median(each[name] / each[PLAIN] for each in rounds) for name in calls}
 
 
 def recurrent_share(case: models.Case, threads: int) -> str:

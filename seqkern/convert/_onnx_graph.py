@@ -34,6 +34,7 @@ _COPIED_INPUTS = dict.fromkeys([*_REARRANGING, "Expand", "Tile", "CastLike"], sl
 
 
 Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
+FilePath: TypeAlias = str | os.PathLike[str]
 Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
@@ -188,7 +189,10 @@ def load_model(model: Any) -> onnx.ModelProto:
     try:
         if isinstance(model, bytes):
             model = onnx.load_from_string(model)
-        elif isinstance(model, str | os.PathLike) or hasattr(model, "read"):
+        elif isinstance(model, str | os.PathLike):
+            load_external_data(loaded := onnx.load(model, load_external_data=False), model)
+            model = loaded
+        elif hasattr(model, "read"):
             model = onnx.load(model)
     except (DecodeError, onnx.checker.ValidationError) as error:
         source = "model" if isinstance(model, bytes) else model
@@ -198,6 +202,31 @@ def load_model(model: Any) -> onnx.ModelProto:
             f"model must be an onnx.ModelProto, its bytes or a file, not {type(model).__name__}"
         )
     return model
+
+
+def external_files(model: onnx.ModelProto, path: FilePath) -> list[tuple[onnx.TensorProto, str]]:
+    """Each tensor that is stored outside the model's own file, and where."""
+    helper, folder = onnx.external_data_helper, os.path.dirname(path)
+    tensors = filter(helper.uses_external_data, helper._get_all_tensors(model))
+    return [(t, os.path.join(folder, helper.ExternalDataInfo(t).location)) for t in tensors]
+
+
+def load_external_data(model: onnx.ModelProto, path: FilePath) -> None:
+    """As ``onnx.load`` does, but as in ONNX Runtime a link may lead beside the model's real file.
+
+    Hugging Face's cache holds every file as such a link.
+    """
+    real_folder = os.path.dirname(os.path.realpath(path))
+    for tensor, file in external_files(model, path):
+        folder, name = os.path.split(os.path.realpath(file))
+        if folder == real_folder:
+            for entry in tensor.external_data:
+                entry.value = name if entry.key == "location" else entry.value
+        else:
+            folder = os.path.dirname(os.path.abspath(path))
+        onnx.external_data_helper.load_external_data_for_tensor(tensor, folder)
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
 
 
 def read_nodes(model: onnx.ModelProto) -> list[Node]:

@@ -38,7 +38,7 @@ cdef enum:
     STATE_OUTPUT = 1
 
 # The part of a node's serial time for which it may wait for a second thread, perhaps in vain.
-cdef double PATIENCE = 1.0 / 32
+cdef double PATIENCE = 1.0 / 16
 
 # With fewer sequences than this for each thread, the steps cannot keep all threads at their peak.
 cdef Py_ssize_t SEQUENCES_PER_THREAD = 3
@@ -392,7 +392,10 @@ cdef class RecurrentKernel(Kernel):
     ) noexcept nogil:
         cdef const Batch* batch = &first.batch
         cdef double nanoseconds = batch.rows * self.layers[0].row_nanoseconds
-        cdef HostPool pool = pool_of(call, self.threads, nanoseconds)
+        # The first row waits for the weights, so it takes about four times as long.
+        cdef HostPool pool = pool_of(
+            call, self.threads, nanoseconds + 3 * self.layers[0].row_nanoseconds
+        )
         cdef const HostPool* before = use_host_pool(&pool)
         cdef int threads = team_size(self.directions * nanoseconds, self.threads), i
         # A thread for each direction needs no barrier, and each reads only its own weights. More

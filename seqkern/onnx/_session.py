@@ -8,6 +8,7 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from seqkern._types import Precision
+from seqkern.convert._onnx_graph import FilePath, external_files, load_external_data
 from seqkern.dense import Dense
 from seqkern.onnx._options import (
     changeable_initializers,
@@ -17,7 +18,7 @@ from seqkern.onnx._options import (
 )
 from seqkern.onnx._rewrite import Outcome, leave_alone, rewrite
 
-Source = str | os.PathLike[str] | bytes
+Source = FilePath | bytes
 # The rewritten model goes to ONNX Runtime as one message, which cannot pass 2 GiB.
 _MOST_BYTES = 2_000_000_000
 
@@ -105,18 +106,12 @@ def _adapt(
     try:
         refuse_other_uses(sess_options, options)
         if not isinstance(source, bytes):
-            _load_external_data(model, os.fspath(source))
+            files = {source, *(file for _, file in external_files(model, source))}
+            if sum(map(os.path.getsize, files)) > _MOST_BYTES:
+                raise ValueError("the model and its external data are over 2 GB")
+            load_external_data(model, source)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         return source, leave_alone(model, str(error))
     changeable = changeable_initializers(model, sess_options)
     outcome = rewrite(model, precision, pool_threads(sess_options), changeable)
     return model.SerializeToString() if outcome.replaced else source, outcome
-
-
-def _load_external_data(model: onnx.ModelProto, path: str) -> None:
-    helper, folder = onnx.external_data_helper, os.path.dirname(path)
-    tensors = filter(helper.uses_external_data, helper._get_all_tensors(model))
-    files = {os.path.join(folder, helper.ExternalDataInfo(each).location) for each in tensors}
-    if sum(map(os.path.getsize, [path, *files])) > _MOST_BYTES:
-        raise ValueError("the model and its external data are over 2 GB")
-    helper.load_external_data_for_model(model, folder)

@@ -1,5 +1,6 @@
 import copy
 import importlib
+import sys
 
 import numpy as np
 import pytest
@@ -182,6 +183,23 @@ def test_external_data(rng, tmp_path):
     (tmp_path / "m.data").unlink()
     with pytest.raises(ValueError, match=r"m\.data"):
         from_onnx(path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_external_data_behind_links_as_in_hugging_faces_cache(rng, tmp_path):
+    blobs, snapshot, stored = tmp_path / "blobs", tmp_path / "snapshot", weights(rng)
+    blobs.mkdir(), snapshot.mkdir()
+    external = {"save_as_external_data": True, "location": "m.data", "size_threshold": 0}
+    onnx.save(model([gru()], stored), blobs / "1", **external)
+    (snapshot / "m.onnx").symlink_to(blobs / "1")
+    (snapshot / "m.data").symlink_to((blobs / "m.data").rename(blobs / "2"))
+    assert_matches(from_onnx(snapshot / "m.onnx")["y"], model([gru()], stored), rng)
+    assert optional("seqkern.onnx").InferenceSession(snapshot / "m.onnx").replaced == ["y"]
+    # A link to any other folder is refused.
+    (snapshot / "m.data").unlink()
+    (snapshot / "m.data").symlink_to((blobs / "2").rename(tmp_path / "elsewhere"))
+    with pytest.raises(ValueError, match="not a readable ONNX model"):
+        from_onnx(snapshot / "m.onnx")
 
 
 def test_subgraphs_read_their_own_and_outer_weights(rng):
