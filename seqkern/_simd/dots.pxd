@@ -2,6 +2,7 @@
 #
 # Every sum has the same order whatever the rows beside it, so a row's bits depend on it alone.
 
+from seqkern._base.platform cimport prefetch
 from seqkern._simd.table cimport Panels, Product
 from seqkern._simd.vector cimport VLEN, fma, if_less, load, positions, real, splat, total, vec
 
@@ -13,13 +14,14 @@ cdef enum:
 
 cdef inline void add_products(
     vec* sums, const real** rows, const real* weights, Py_ssize_t stride, Py_ssize_t at,
-    int columns, Py_ssize_t repeated,
+    int columns, Py_ssize_t repeated, Py_ssize_t ahead,
 ) noexcept nogil:
     """The first `repeated` numbers of this vector were in the one before."""
     cdef vec x
     cdef int i, j
     for i in range(DOT_ROWS):
         x = load(rows[i] + at)
+        prefetch(<const char*>(<size_t>(rows[i] + at) + ahead))
         if repeated:
             x = if_less(positions(), splat(repeated), splat(0), x)
         for j in range(columns):
@@ -33,6 +35,7 @@ cdef inline void dot_tile(
     cdef const real* rows[DOT_ROWS]
     cdef Py_ssize_t depth = matrix.depth, stride = (depth + VLEN - 1) // VLEN * VLEN, block
     cdef const real* weights = <const real*>matrix.data + column * stride
+    cdef Py_ssize_t ahead = 2 * DOT_ROWS * p.left_stride  # bytes to the rows that are fetched
     cdef real* out
     cdef int i, j
     for i in range(DOT_ROWS):  # past the end, the last row is simply done again
@@ -40,9 +43,9 @@ cdef inline void dot_tile(
         for j in range(columns):
             sums[i * columns + j] = splat(0)
     for block in range(depth // VLEN):
-        add_products(sums, rows, weights, stride, block * VLEN, columns, 0)
+        add_products(sums, rows, weights, stride, block * VLEN, columns, 0, ahead)
     if stride > depth:
-        add_products(sums, rows, weights, stride, depth - VLEN, columns, stride - depth)
+        add_products(sums, rows, weights, stride, depth - VLEN, columns, stride - depth, ahead)
     for i in range(DOT_ROWS):
         out = <real*>(p.out + min(row + i, p.rows - 1) * p.out_stride) + column
         for j in range(columns):

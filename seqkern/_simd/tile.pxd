@@ -228,7 +228,7 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
     if p.rows > TILE_ROWS and not p.add_to_out:
         bands = (matrix.depth + BAND_DEPTH - 1) // BAND_DEPTH
     while bands:
-        depth = (matrix.depth - top) // bands
+        depth = (matrix.depth - top) // bands if bands > 1 else matrix.depth - top
         multiply_band(FULL, matrix, p, top, depth)
         p.start, p.start_stride, p.start_is_column = p.out, p.out_stride, False
         top, bands = top + depth, bands - 1

@@ -104,9 +104,21 @@ static CYTHON_INLINE vec positions(void) {
 #elif defined(X86) && VECTOR_BYTES == 32
 #define FIRST_LANES(count) ((__m256i)(positions() < splat((int)(count))))
 #define load_first(p, count) X86(maskload)(p, FIRST_LANES(count))
+/* In pieces, because AVX2's masked store takes about 18 cycles on AMD. */
 static CYTHON_INLINE void store_first(real *p, vec v, int count) {
-    if (count == VLEN) vec_store(p, v); /* a masked store is slow on AMD before Zen 4 */
-    else X86(maskstore)(p, FIRST_LANES(count), v);
+    int bytes = count * sizeof(real);
+    char *target = (char *)p;
+    __m128i rest = _mm256_castsi256_si128((__m256i)v);
+    if (count == VLEN) vec_store(p, v);
+    if (bytes & 16) {
+        _mm_storeu_si128((__m128i *)target, rest);
+        rest = _mm256_extracti128_si256((__m256i)v, 1), target += 16;
+    }
+    if (bytes & 8) {
+        memcpy(target, &rest, 8);
+        rest = _mm_unpackhi_epi64(rest, rest), target += 8;
+    }
+    if (bytes & 4) memcpy(target, &rest, 4);
 }
 #define first_equal(a, b) __builtin_ctz(X86(movemask)((vec)((a) == (b))) | 1u << VLEN)
 #else

@@ -9,6 +9,8 @@ from seqkern._simd.table cimport Fetching
 
 cdef enum:
     MOST_FETCHED = 3
+    # Most of a smaller batch is probably in the second cache already.
+    CACHED_BYTES = 2 << 20
 
 cdef struct RowArray:
     const char* data
@@ -17,7 +19,8 @@ cdef struct RowArray:
 
 cdef struct Fetcher:
     Fetching fetching
-    const int64_t* rows
+    const int64_t* rows  # or NULL for 0, 1, 2 and so on
+    Py_ssize_t done
     Py_ssize_t rows_per_tile
     int count
     RowArray arrays[MOST_FETCHED]
@@ -31,13 +34,13 @@ cdef inline void fetch_some(Fetching* fetching) noexcept nogil:
     cdef int i
     for i in range(f.count):
         array = f.arrays[i]
-        for row in range(count):
-            start = <size_t>array.data + f.rows[row] * array.stride
+        for row in range(f.done, f.done + count):
+            start = <size_t>array.data + (f.rows[row] if f.rows else row) * array.stride
             line = start - start % CACHE_LINE
             while line < start + array.size:
                 prefetch_far(<const char*>line)
                 line += CACHE_LINE
-    f.rows += count
+    f.done += count
     fetching.left -= count
 
 
@@ -46,7 +49,7 @@ cdef inline void begin_fetching(
 ) noexcept nogil:
     """Spread these rows over about that many tiles. Then add the arrays."""
     f.fetching = Fetching(left=count, fetch_some=fetch_some)
-    f.rows, f.rows_per_tile, f.count = rows, 1 + count // max(1, tiles), 0
+    f.rows, f.done, f.rows_per_tile, f.count = rows, 0, 1 + count // max(1, tiles), 0
 
 
 cdef inline void also_fetch(

@@ -9,6 +9,7 @@ from libc.stdint cimport uint64_t
 from seqkern._base.arena cimport reserve
 from seqkern._base.parallel cimport barrier, run_team, team_size
 from seqkern._base.platform cimport flush_subnormals, set_float_mode
+from seqkern._engine.linear.fetching cimport CACHED_BYTES
 from seqkern._engine.linear.matrix cimport column_unit, multiply
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.schedule cimport begin_plan, lanes_per_share, lay_out_queue
@@ -19,8 +20,6 @@ cdef Py_ssize_t LEAST_SPLIT_BYTES = 96 * 1024
 cdef Py_ssize_t MOST_SPLITS = 8
 # With this many lanes each, threads run near the peak on sequences of their own.
 cdef Py_ssize_t LANES_FOR_THE_PEAK = 3
-# Most of a smaller batch is probably in the second cache already.
-cdef Py_ssize_t CACHED_BYTES = 2 << 20
 
 cdef struct Job:
     Sharing* sharing

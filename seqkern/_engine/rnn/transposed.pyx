@@ -25,7 +25,7 @@ cdef Py_ssize_t BLOCK_STEPS = 4
 # Costs that choose() weighs, in units of one vector multiply-add.
 cdef double PER_ACTIVATION = 14  # of a vector
 cdef double PER_TRANSPOSE = 8  # of up to one vector's worth of a row
-cdef double PER_PLAIN_ROW = 15  # copies, and loops of one or two turns
+cdef double PER_PLAIN_ROW = 25  # copies, and loops of one or two turns
 cdef double PER_STEP = 500  # calls
 
 cdef int64_t passes = 0
