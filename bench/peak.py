@@ -3,14 +3,17 @@
 import importlib
 import os
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
 import seqkern as sk
 
+from .timing import best_seconds
+
+ROUNDS = 200_000  # about half a millisecond
 FLAGS = {
     "baseline": "-DVECTOR_BYTES=16",
     "avx2": "-DVECTOR_BYTES=32 -mavx2 -mfma",
@@ -39,11 +42,12 @@ class Peak:
         self.spin, self.threads, self.flops = compiled("bench.peak_probe").spin, threads, 0.0
 
     def measure(self) -> None:
+        """Each thread's best moment counts, as in a race, so that noise cannot lower the peak."""
+        flop = self.spin(ROUNDS)
         with ThreadPoolExecutor(self.threads) as pool:
-            for _ in range(8):
-                start = time.perf_counter()
-                flop = sum(pool.map(self.spin, [5_000_000] * self.threads))
-                self.flops = max(self.flops, flop / (time.perf_counter() - start))
+            calls = [partial(self.spin, ROUNDS)] * self.threads
+            best = min(pool.map(partial(best_seconds, budget=0.3), calls))
+        self.flops = max(self.flops, self.threads * flop / best)
 
     def share(self, flop: float, seconds: float) -> str:
         self.measure()  # again for each row, since the machine's pace drifts

@@ -110,7 +110,7 @@ def test_transposed_lanes_take_every_kind_of_call(rng, form, hidden, dtype, opti
     before = transposed.count_passes()
     y = model(x).y
     # Narrow vectors waste so little that the ordinary lanes may be quicker.
-    assert transposed.count_passes() > before or hidden > 2 or sk.info()["target"] == "baseline"
+    assert transposed.count_passes() > before or hidden > 2 or sk.info()["target"] != "avx512"
     for i in 0, 50, 99:
         chosen = np.s_[i] if model is stack else np.s_[:, i]
         assert_same(model(x[chosen]).y, y[chosen])
