@@ -43,6 +43,7 @@ SECTIONS = {
     "language_model": "language_model.training",
     "g2p": "examples.g2p",
     "tagger": "tagger.tagger",
+    "speaker": "speaker.encoder",
     "onnx": "onnx_session.whole_models",
     "nsnet2": "onnx_session.nsnet2_frame",
     "startup": "startup.startup",

@@ -8,16 +8,26 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-MODULES = [
-    "seqkern",
-    "seqkern.hsoftmax",
-    "seqkern.crf",
-    "seqkern.optim",
-    "seqkern.bitcode",
-    "seqkern.convert",
-    "seqkern.torch",
-    "seqkern.onnx",
-]
+import seqkern
+
+# Names are in seqkern. A module stands for all its public names.
+SUBJECTS = {
+    "Ragged batches": "concat split offsets_from_lengths pad unpad to_time_major from_time_major "
+    "from_arrow sequence_reverse",
+    "Recurrent layers": "GRU GRUStack EmbeddedGRU LSTM LSTMStack EmbeddedLSTM",
+    "Dense layers and pooling": "Dense sequence_pool sequence_pool_grad sequence_softmax "
+    "sequence_softmax_grad",
+    "Conditional random fields": "crf",
+    "Hierarchical softmax": "CodeTree Paths hsoftmax",
+    "Gathers": "gather gather_grad gather_nd gather_nd_grad scatter_add SparseRows",
+    "Optimisers": "optim",
+    "Files": "save load",
+    "Converters": "convert",
+    "PyTorch": "torch",
+    "ONNX Runtime": "onnx",
+    "Paddle operators": "search_grnn gru_unit dynamic_gru bitcode",
+    "Threads": "set_num_threads get_num_threads info",
+}
 PAGE = Path(__file__).with_name("reference.md")
 
 
@@ -76,22 +86,32 @@ def members(cls: type, seen: dict[Any, str]) -> Iterator[str]:
         yield f"#### Properties of `{cls.__name__}`\n\n" + "\n".join(properties)
 
 
-def entries(module: ModuleType) -> Iterator[str]:
-    seen: dict[Any, str] = {}
-    yield f"## `{module.__name__}`\n\n{docstring(module)}"
-    for name, thing in public_names(module).items():
-        yield f"### `{name}{signature(thing)}`\n\n{docstring(thing)}"
-        if inspect.isclass(thing):
-            yield from members(thing, seen)
+def entries(name: str, thing: Any, seen: dict[Any, str]) -> Iterator[str]:
+    if inspect.ismodule(thing):
+        yield docstring(thing)
+        for inner, member in public_names(thing).items():
+            yield from entries(f"{name}.{inner}", member, seen)
+        return
+    yield f"### `{name}{signature(thing)}`\n\n{docstring(thing)}"
+    if inspect.isclass(thing):
+        yield from members(thing, seen)
 
 
 def reference() -> str:
-    title = (
-        "# Reference\n\n`python docs/make_reference.py` writes this page from the docstrings. "
-        "Examples assume\n`import numpy as np` and `import seqkern as sk`."
-    )
-    parts = [entry for name in MODULES for entry in entries(importlib.import_module(name))]
-    return "\n\n".join([title, *parts]) + "\n"
+    links = [f"[{title}](#{title.lower().replace(' ', '-')})" for title in SUBJECTS]
+    parts = [
+        "# Reference",
+        "`python docs/make_reference.py` writes this page from the docstrings. Names are in "
+        "`seqkern`, and\nexamples assume `import numpy as np` and `import seqkern as sk`.",
+        "\n".join(f"- {link}" for link in links),
+    ]
+    seen: dict[Any, str] = {}
+    for title, names in SUBJECTS.items():
+        parts.append(f"## {title}")
+        for name in names.split():
+            thing = getattr(seqkern, name, None) or importlib.import_module(f"seqkern.{name}")
+            parts += entries(name, thing, seen)
+    return "\n\n".join(parts) + "\n"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fast GRUs and hierarchical softmax on ragged batches, for NumPy on a CPU."""
+"""Fast GRUs and LSTMs on ragged batches, with the layers around them, for NumPy on a CPU."""
 
 import importlib
 

@@ -73,7 +73,9 @@ def test_manual(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_is_current():
-    optional("torch")
+    optional("torch"), optional("onnx"), optional("onnxruntime")
+    listed = " ".join(GENERATOR["SUBJECTS"].values()).split()
+    assert sorted(listed) == sorted([*sk.__all__, "torch", "onnx"])
     optional("seqkern.onnx")
     written = GENERATOR["PAGE"].read_text("utf-8")
     assert written == GENERATOR["reference"](), "run python docs/make_reference.py"
