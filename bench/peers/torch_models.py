@@ -1,0 +1,132 @@
+"""Whole PyTorch models, unchanged and after accelerate() and freeze()."""
+
+import copy
+import ctypes
+import itertools
+import mmap
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.checkpoint import checkpoint
+
+import seqkern as sk
+import seqkern.torch
+from examples import speaker_embedding as speaker
+
+from ..timing import Table, race
+from ..workloads import RAGGED, lognormal_lengths
+from .gru import packed
+
+
+class Tagger(nn.Module):
+    def __init__(self, cell: str, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(5000, inputs)
+        self.rnn = getattr(nn, cell)(inputs, hidden, 2, bidirectional=True)
+        self.head = nn.Linear(2 * hidden, 17)
+
+    def forward(self, ids: PackedSequence) -> torch.Tensor:
+        return self.head(self.rnn(ids._replace(data=self.embedding(ids.data)))[0].data)
+
+
+class VoiceEncoder(nn.Module):
+    """With resemblyzer's trained weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.linear = nn.LSTM(speaker.BANDS, 256, 3), nn.Linear(256, 256)
+        weights = speaker.load_weights()
+        self.load_state_dict({name: torch.tensor(weights[name]) for name in self.state_dict()})
+
+    def forward(self, frames: Any) -> torch.Tensor:
+        return nn.functional.normalize(self.linear(self.lstm(frames)[1][0][-1]).relu(), dim=-1)
+
+
+def whole_model_cases() -> Iterator[tuple[str, nn.Module, Any]]:
+    rng = np.random.default_rng(0)
+    for cell in ("GRU", "LSTM"):
+        for name in ("queries", "sentences", "events"):
+            size = RAGGED[name]
+            lengths = lognormal_lengths(size.batch, size.median, size.sigma, size.cap)
+            ids = packed(rng.integers(5000, size=lengths.sum()), sk.offsets_from_lengths(lengths))
+            yield f"{cell} tagger, {name}", Tagger(cell, size.inputs, size.hidden), ids
+    samples = speaker.HOP * lognormal_lengths(16, 100, 0.4, 300)
+    sounds = [speaker.LEVEL * rng.standard_normal(count, np.float32) for count in samples]
+    clips = list(map(speaker.mel_frames, sounds))
+    yield "voice encoder, 16 packed clips", VoiceEncoder(), packed(*sk.concat(clips))
+    yield "voice encoder, one clip", VoiceEncoder(), torch.tensor(clips[0])
+
+
+def versions_of(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        "PyTorch": model.eval(),
+        "seqkern": seqkern.torch.accelerate(copy.deepcopy(model)),
+        "seqkern frozen": seqkern.torch.freeze(model),
+        "seqkern int16": seqkern.torch.freeze(model, "int16"),
+        "seqkern int8": seqkern.torch.freeze(model, "int8"),
+    }
+
+
+def frozen_ratios(seconds: dict[str, float]) -> dict[str, str]:
+    names = ("frozen", "int16", "int8")
+    return {name: f"{seconds['PyTorch'] / seconds[f'seqkern {name}']:.2f}x" for name in names}
+
+
+def whole_models(threads: int) -> Table:
+    table = Table("PyTorch models, in inference")
+    table.note = "`seqkern` is after `accelerate`. Taggers have two bidirectional layers."
+    torch.manual_seed(0)
+    for case, model, x in whole_model_cases():
+        calls = {name: partial(each, x) for name, each in versions_of(model).items()}
+        with torch.inference_mode():
+            exact = calls["PyTorch"]()
+            torch.testing.assert_close(calls["seqkern"](), exact, atol=1e-4, rtol=0)
+            error = (calls["seqkern int16"]() - exact).abs().max()
+            seconds = race(calls, rounds=3, settle=0.02)
+        table.add(case, seconds, **frozen_ratios(seconds), **{"int16 error": f"{error:.0e}"})
+    return table
+
+
+def steps(threads: int) -> Table:
+    table = Table("One step of a PyTorch layer, 128 to 128")
+    table.note = "`seqkern` is after `accelerate`, which leaves cells alone."
+    for kind in (nn.GRU, nn.LSTM, nn.GRUCell, nn.LSTMCell):
+        x = torch.randn(1, 128) if "Cell" in kind.__name__ else torch.randn(1, 1, 128)
+        state = (x.tanh(), x.clone()) if "LSTM" in kind.__name__ else x.tanh()
+        calls = {name: partial(m, x, state) for name, m in versions_of(kind(128, 128)).items()}
+        with torch.inference_mode():
+            seconds = race(calls, rounds=8, budget=0.04, settle=0)
+        table.add(kind.__name__, seconds, **frozen_ratios(seconds))
+    return table
+
+
+def kept_megabytes(layers: list[nn.Module], x: torch.Tensor, checkpointed: bool) -> float:
+    """The growth of resident memory over a forward pass. It needs Linux and glibc."""
+
+    def resident() -> float:
+        ctypes.CDLL(None).malloc_trim(0)
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE / 1e6
+
+    before = resident()
+    for layer in layers:
+        x = checkpoint(layer, x, use_reentrant=False)[0] if checkpointed else layer(x)[0]
+    return resident() - before
+
+
+def checkpointing(threads: int) -> Table:
+    table = Table("Memory kept for backward by 4 layers, 128 wide, on 200 steps x 128 sequences")
+    x = torch.randn(200, 128, 128, requires_grad=True)
+    for cell, library in itertools.product(("GRU", "LSTM"), (seqkern.torch, nn)):
+        layers = [getattr(library, cell)(128, 128) for _ in range(4)]
+        kept_megabytes(layers, x[:2], True)  # the first use imports modules
+        row = {"layer": f"{library.__name__}.{cell}"}
+        for name, checkpointed in {"plain": False, "checkpointed": True}.items():
+            row[name] = f"{kept_megabytes(layers, x, checkpointed):.0f} MB"
+        table.rows.append(row)
+    return table
