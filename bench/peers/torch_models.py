@@ -18,6 +18,7 @@ import seqkern as sk
 import seqkern.torch
 from examples import speaker_embedding as speaker
 
+from ..peak import Peak
 from ..timing import Table, race
 from ..workloads import RAGGED, lognormal_lengths
 from .gru import packed
@@ -50,7 +51,7 @@ class VoiceEncoder(nn.Module):
 def whole_model_cases() -> Iterator[tuple[str, nn.Module, Any]]:
     rng = np.random.default_rng(0)
     for cell in ("GRU", "LSTM"):
-        for name in ("queries", "sentences", "events"):
+        for name in ("queries", "sentences", "events", "tiny"):
             size = RAGGED[name]
             lengths = lognormal_lengths(size.batch, size.median, size.sigma, size.cap)
             ids = packed(rng.integers(5000, size=lengths.sum()), sk.offsets_from_lengths(lengths))
@@ -78,7 +79,7 @@ def frozen_ratios(seconds: dict[str, float]) -> dict[str, str]:
 
 
 def whole_models(threads: int) -> Table:
-    table = Table("PyTorch models, in inference")
+    peak, table = Peak(threads), Table("PyTorch models, in inference")
     table.note = "`seqkern` is after `accelerate`. Taggers have two bidirectional layers."
     torch.manual_seed(0)
     for case, model, x in whole_model_cases():
@@ -88,7 +89,10 @@ def whole_models(threads: int) -> Table:
             torch.testing.assert_close(calls["seqkern"](), exact, atol=1e-4, rtol=0)
             error = (calls["seqkern int16"]() - exact).abs().max()
             seconds = race(calls, rounds=3, settle=0.02)
-        table.add(case, seconds, **frozen_ratios(seconds), **{"int16 error": f"{error:.0e}"})
+        layers = next(each for each in model.modules() if isinstance(each, nn.RNNBase))
+        flop = 2 * len(x.data) * sum(w.numel() for w in layers.parameters() if w.dim() == 2)
+        more = {"of peak": peak.share(flop, seconds["seqkern"]), "int16 error": f"{error:.0e}"}
+        table.add(case, seconds, **frozen_ratios(seconds), **more)
     return table
 
 
