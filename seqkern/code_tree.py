@@ -79,8 +79,8 @@ class CodeTree:
     """A full binary tree whose leaves are classes. It is immutable.
 
     Its inner nodes are numbered from 0, and ``sigmoid(weight[node] @ x + bias[node])`` is the
-    probability of bit 1 at a node. Build one with `balanced`, `huffman`, `from_links` or
-    `from_paths`. Two trees are equal if they have the same `links`.
+    probability of bit 1 at a node. Build one with `balanced`, `huffman`, `cluster`, `from_links`
+    or `from_paths`. Two trees are equal if they have the same `links`.
 
     Examples
     --------
@@ -122,7 +122,8 @@ class CodeTree:
     def huffman(cls, counts: ArrayLike) -> Self:
         """Make a tree with the shortest mean path for the given class frequencies.
 
-        For descending counts, the node numbers and bits are fastText's.
+        It knows nothing of which classes are alike, so a tree from `cluster` predicts better. For
+        descending counts, the node numbers and bits are fastText's.
 
         Parameters
         ----------
@@ -136,6 +137,30 @@ class CodeTree:
         array([3, 1, 3, 2])
         """
         return cls._wrap(_core.huffman_tree(counts))
+
+    @classmethod
+    def cluster(cls, vectors: ArrayLike, counts: ArrayLike | None = None) -> Self:
+        """Make a tree that keeps like classes together, and frequent ones near the root.
+
+        Each node splits its classes by two-means, weighted by their counts. No path is longer than
+        ``11 + 2.41 * log2(classes)``. The same input gives the same tree at any thread count, but
+        another CPU may round differently: store the tree with its weights, and do not rebuild it.
+
+        Parameters
+        ----------
+        vectors : (classes, D) array_like
+            Finite, and compared by Euclidean distance. They may be equal.
+            `seqkern.hsoftmax.class_vectors` makes good ones from a trained model.
+        counts : (classes,) array_like, optional
+            Finite and not negative; any number may be zero. By default all are equal.
+
+        Examples
+        --------
+        >>> tree = sk.CodeTree.cluster([[0.0], [9.0], [0.1], [9.1]])
+        >>> sorted(sorted(pair) for pair in (~tree.links[1:]).tolist())  # the siblings
+        [[0, 2], [1, 3]]
+        """
+        return cls._wrap(_core.clustered_tree(vectors, counts))
 
     @classmethod
     def from_links(cls, links: ArrayLike) -> Self:

@@ -5,14 +5,16 @@ bit 1. The class's probability is the product over its path. `weight` sets the t
 arithmetic, and may have more rows than the tree has nodes.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern import _core
 from seqkern._types import Array, Int64Array
 from seqkern.code_tree import CodeTree, Paths, _lists_of, _tables_of
-from seqkern.indexing import SparseRows
+from seqkern.indexing import SparseRows, scatter_add
 
 
 class Gradients(NamedTuple):
@@ -41,6 +43,13 @@ class TopK(NamedTuple):
 
     labels: Int64Array
     log_probs: Array
+
+
+class ClassVectors(NamedTuple):
+    """The arguments of `seqkern.CodeTree.cluster`."""
+
+    vectors: Array
+    counts: Int64Array
 
 
 def loss(x: ArrayLike, paths: Paths, weight: ArrayLike, bias: ArrayLike | None = None) -> Array:
@@ -232,3 +241,60 @@ def sample(
     array([1, 0])
     """
     return _core.softmax_sample(x, _tables_of(tree), weight, bias, rng)
+
+
+def class_vectors(batches: Iterable[tuple[ArrayLike, ArrayLike]], num_classes: int) -> ClassVectors:
+    """Describe each class by the inputs that predict it, for `seqkern.CodeTree.cluster`.
+
+    A class's vector is the direction of its mean input from the mean of all, after the inputs are
+    half whitened. That clusters into better trees than the plain means do.
+
+    Parameters
+    ----------
+    batches : iterable of (x, labels)
+        Pairs of (N, D) and (N,) arrays: what a trained model passes to `loss` on its training
+        data, and the right classes. Only one batch is held at a time.
+    num_classes : int
+
+    Returns
+    -------
+    vectors : (num_classes, D) float32 ndarray
+        Of length 1, or zeros for a class that never occurs.
+    counts : (num_classes,) int64 ndarray
+
+    Examples
+    --------
+    >>> vectors, counts = sk.hsoftmax.class_vectors([([[1.0], [2.0], [6.0]], [0, 0, 2])], 3)
+    >>> vectors.ravel(), counts
+    (array([-1.,  0.,  1.], dtype=float32), array([2, 0, 1]))
+    >>> sk.CodeTree.cluster(vectors, counts)
+    CodeTree(num_classes=3, depth=2)
+    """
+    counts = np.zeros(CodeTree.balanced(num_classes).num_classes, np.int64)
+    origin = None
+    for batch in batches:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise TypeError("batches must hold pairs (x, labels); for one, pass [(x, labels)]")
+        x, labels = _core.read_labelled_rows(*batch, len(counts))
+        if len(x) == 0:
+            continue
+        if origin is None:
+            origin = x[0].copy()  # measured from here, a large offset cannot swamp the variance
+            sums, squares = np.zeros((len(counts), len(origin))), np.zeros((len(origin),) * 2)
+        if x.shape[1] != len(origin):
+            raise ValueError(f"x has {x.shape[1]} columns, but an earlier batch had {len(origin)}")
+        x -= origin
+        np.add.at(counts, labels, 1)
+        scatter_add(sums, labels, x)
+        squares += x.T @ x
+    if origin is None:
+        raise ValueError("batches holds no samples")
+    mean = sums.sum(axis=0) / counts.sum()
+    variances, axes = np.linalg.eigh(squares / counts.sum() - np.outer(mean, mean))
+    # Whitening would divide by the square root. The floor keeps unused directions from growing.
+    scales = (variances + (1e-3 * variances.sum() / max(1, len(mean)) or 1)) ** -0.25
+    sums -= counts[:, None] * mean
+    vectors = sums @ (axes * scales @ axes.T)
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    vectors /= np.where(lengths > 0, lengths, 1)
+    return ClassVectors(vectors.astype(np.float32), counts)

@@ -14,7 +14,7 @@ LAYERS = [
     r"_simd",
     r"_engine\.ragged",
     r"_engine\.linear",
-    r"_engine|_path_links|_types",
+    r"_engine|_types",
     r"_bind",
     r"_core",
     r"(?!convert|torch|onnx)\w*",

@@ -43,3 +43,6 @@ def softmax_topk(
 def softmax_sample(
     x: ArrayLike, tree: TreeTables, weight: ArrayLike, bias: ArrayLike | None, rng: object
 ) -> Int64Array: ...
+def read_labelled_rows(
+    x: ArrayLike, labels: ArrayLike, classes: int
+) -> tuple[Array, Int64Array]: ...

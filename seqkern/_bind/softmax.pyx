@@ -495,3 +495,16 @@ def softmax_sample(x, TreeTables tree not None, weight, bias, rng):
     take_gil(python)
     raise_for(status)
     return labels
+
+
+def read_labelled_rows(x, labels, Py_ssize_t classes):
+    """Private copies: finite float64 rows, and a class for each."""
+    cdef ndarray given = as_array(x, "x")
+    cdef ndarray rows = own_copy(as_real(given, "x", cnp.NPY_FLOAT64), given)
+    labels = as_column(read_integers(labels, "labels", IndexError), "labels", "N")
+    if rows.ndim != 2 and not is_blank(rows) or rows.shape[0] != len(labels):
+        raise ValueError(f"x must have shape ({len(labels)}, D), a row for each label, "
+                         f"not {shape_of(rows)}")
+    if not (finite := np.isfinite(rows)).all():
+        raise ValueError(f"{entry(rows, 'x', finite.argmin())} is not finite")
+    return rows, checked_copy(labels, "labels", classes, "classes")

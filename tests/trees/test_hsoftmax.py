@@ -179,7 +179,7 @@ def test_the_gradient_of_a_sure_class_keeps_its_relative_accuracy():
     st.sampled_from([0, 1, 11]),
     floats,
     st.sampled_from([0.01, 4, 20]),
-    st.sampled_from([1, 5, 130]),
+    st.sampled_from([1, 5, 20, 130]),
 )
 def test_topk_leaves_out_what_is_excluded(rng, kind, classes, samples, dtype, spread, k):
     model = random_model(rng, kind, classes, samples, 40, dtype, spread)
@@ -211,14 +211,15 @@ def test_topk_sorts_more_classes_than_one_step_takes(rng):
     assert_same(hsoftmax.topk(*model, k=140_000).labels, expected)
 
 
-@pytest.mark.parametrize("classes", [13, 50_000])
+@pytest.mark.parametrize("classes", [13, 300, 50_000])
 def test_ties_go_to_the_lower_label(rng, classes):
     # Logits of 0 and +-1000 give exact ties, few enough for the search on the large tree.
     tree, weight = sk.CodeTree.huffman(rng.integers(1, 9, classes)), np.zeros((classes, 1))
     for _ in range(10):
         model = [[0]], tree, weight, rng.choice([0, 1000, -1000], classes, p=[0.3, 0.35, 0.35])
         expected = np.argsort(-hsoftmax.log_probs(*model), kind="stable")
-        assert_same(hsoftmax.topk(*model, k=3).labels, expected[:, :3])
+        for k in (3, min(classes, 40)):
+            assert_same(hsoftmax.topk(*model, k=k).labels, expected[:, :k])
 
 
 @pytest.mark.parametrize("kind", TREES)
@@ -236,7 +237,7 @@ def test_nan_stays_in_its_sample(rng, classes):
     x, tree, weight, bias = random_model(rng, "balanced", classes, 7, 5, spread=9)
     x[2, 4] = np.nan
     bad = np.arange(7) == 2
-    labels, log_probs = hsoftmax.topk(x, tree, weight, bias, k=min(2, classes))
+    labels, log_probs = hsoftmax.topk(x, tree, weight, bias, k=20 if classes == 30 else 1)
     assert ((labels == -1) == bad[:, None]).all()
     assert (np.isnan(log_probs) == bad[:, None]).all()
     assert ((hsoftmax.sample(x, tree, weight, bias) == -1) == bad).all()

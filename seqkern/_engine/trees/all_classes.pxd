@@ -9,6 +9,8 @@ cdef enum:
     SAMPLE_BLOCK = 1024
     # Samples in one product: they stay in the cache while the panels pass over them.
     PRODUCT_ROWS = 96
+    # Up to this many samples, reading the weights in place for each beats packing them once.
+    FEW_SAMPLES = 4
     # Classes between two chances for Ctrl-C: about 50 ms, if each misses the cache a few times.
     CLASSES_PER_STEP = 1 << 17
     NANOSECONDS_PER_SLOW_CLASS = 400

@@ -21,8 +21,6 @@ from seqkern._simd.table cimport Product, Strided
 from seqkern._simd.tree_table cimport READ_GRADIENTS, READ_LOGITS, Phase, TreePass
 
 cdef enum:
-    # Up to this many samples, reading the weights in place for each beats packing them once.
-    FEW_SAMPLES = 4
     # How far ahead of a dot product the weights are fetched.
     ROWS_AHEAD = 8
     # Scores that a caller holds at once, if it needs them only for a while: about a last cache.

@@ -6,6 +6,7 @@ depend on the threads. Each has its own part of grad_x, and the parts are added 
 """
 
 from cython cimport floating
+from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from seqkern._base.arena cimport Arena, allocate, release, reserve, round_up
@@ -19,6 +20,7 @@ from seqkern._engine.linear.matrix cimport (
 )
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.trees.all_classes cimport (
+    FEW_SAMPLES,
     NODE_BLOCK,
     PRODUCT_ROWS,
     nanoseconds_per_class,
@@ -34,6 +36,7 @@ cdef Py_ssize_t MOST_STRETCHES = 64
 cdef struct Job:
     Classifier classifier  # whose x begins at this batch
     Py_ssize_t samples  # in this batch
+    bint first_batch
     Py_ssize_t classes
     Gradients out
     Py_ssize_t stretches
@@ -74,42 +77,72 @@ cdef void add_column_sums(
         grad_bias[j] = sums[j]
 
 
-cdef void add_block(void* task, Py_ssize_t stretch, Py_ssize_t step, char* scratch) noexcept nogil:
-    cdef const Job* job = <const Job*>task
+cdef void add_to_grad_x(
+    const Job* job, Block* block, Py_ssize_t node, Py_ssize_t nodes, char* part, bint begun
+) noexcept nogil:
     cdef const Classifier* c = &job.classifier
-    cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size
+    cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size, first = 0, i
     cdef Py_ssize_t pitch = NODE_BLOCK * size
-    cdef Py_ssize_t node = (stretch * job.blocks_per_stretch + step) * NODE_BLOCK, first = 0, j
-    cdef Py_ssize_t nodes = min(<Py_ssize_t>NODE_BLOCK, job.classes - 1 - node)
-    cdef Arena arena = Arena(NULL, <size_t>scratch)
-    cdef Product product
-    cdef Block block
-    if nodes <= 0:
-        return
     cdef Strided weight = Strided(
         data=c.weight.data + node * row, depth_stride=row, column_stride=size
     )
-    lay_out_block(job, &block, &arena, nodes)
+    cdef int64_t listed[NODE_BLOCK]
+    cdef Product product
+    if job.samples <= FEW_SAMPLES:
+        if not begun:
+            memset(part, 0, job.samples * job.padded_row)
+        for i in range(nodes):
+            listed[i] = node + i
+        for i in range(job.samples):
+            c.kernels.trees.combine_rows(&c.weight, listed, nodes, block.slopes + i * pitch,
+                                         part + i * job.padded_row)
+        return
     fill_matrix(&block.weight, &weight, False)
-    copy_rows(block.slopes, pitch, job.slopes + node * size, job.classes * size, job.samples,
-              nodes * size)
     while first < job.samples:
         product = plain_product(
             &block.weight, block.slopes + first * pitch, pitch,
             min(<Py_ssize_t>PRODUCT_ROWS, job.samples - first), job.zeros,
-            job.parts + (stretch * job.samples + first) * job.padded_row, job.padded_row,
+            part + first * job.padded_row, job.padded_row,
         )
-        product.add_to_out = step > 0
+        product.add_to_out = begun
         multiply(&block.weight, &product)
         first += PRODUCT_ROWS
 
-    product = plain_product(&job.x, block.slopes, size, nodes, job.zeros, block.grad_weight,
-                            job.padded_row)
-    product.left_depth_stride = pitch
+
+cdef void add_to_grad_weight(
+    const Job* job, const Block* block, Py_ssize_t node, Py_ssize_t nodes
+) noexcept nogil:
+    cdef const Classifier* c = &job.classifier
+    cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size, i
+    cdef char* target = job.out.weight + node * row
+    cdef Product product = plain_product(
+        &job.x, block.slopes, size, nodes, job.zeros, block.grad_weight, job.padded_row
+    )
+    product.left_depth_stride = NODE_BLOCK * size
     multiply(&job.x, &product)
-    for j in range(nodes):
-        c.kernels.rows.add_to_row(job.out.weight + (node + j) * row,
-                                  block.grad_weight + j * job.padded_row, c.weight.width)
+    if job.first_batch:  # reading a new page before writing it would fault twice
+        copy_rows(target, row, block.grad_weight, job.padded_row, nodes, row)
+    else:
+        for i in range(nodes):
+            c.kernels.rows.add_to_row(target + i * row, block.grad_weight + i * job.padded_row,
+                                      c.weight.width)
+
+
+cdef void add_block(void* task, Py_ssize_t stretch, Py_ssize_t step, char* scratch) noexcept nogil:
+    cdef const Job* job = <const Job*>task
+    cdef Py_ssize_t size = job.classifier.kernels.itemsize
+    cdef Py_ssize_t node = (stretch * job.blocks_per_stretch + step) * NODE_BLOCK
+    cdef Py_ssize_t nodes = min(<Py_ssize_t>NODE_BLOCK, job.classes - 1 - node)
+    cdef Arena arena = Arena(NULL, <size_t>scratch)
+    cdef Block block
+    if nodes <= 0:
+        return
+    lay_out_block(job, &block, &arena, nodes)
+    copy_rows(block.slopes, NODE_BLOCK * size, job.slopes + node * size, job.classes * size,
+              job.samples, nodes * size)
+    add_to_grad_x(job, &block, node, nodes, job.parts + stretch * job.samples * job.padded_row,
+                  step > 0)
+    add_to_grad_weight(job, &block, node, nodes)
     if job.out.bias and size == 4:
         add_column_sums(<float*>block.slopes, job.samples, nodes, <float*>job.out.bias + node)
     elif job.out.bias:
@@ -170,7 +203,7 @@ cdef Status find_all_gradients(
     if not allocate(&arena):
         return OUT_OF_MEMORY
     while first < samples and status == DONE:
-        job.samples = min(job.samples, samples - first)
+        job.samples, job.first_batch = min(job.samples, samples - first), first == 0
         job.classifier.x = classifier.x + first * width * size
         job.out.x = out.x + first * width * size
         status = add_batch(&job, plan, grad_log_probs + first * plan.classes * size, arena)

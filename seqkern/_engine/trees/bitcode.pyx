@@ -91,9 +91,6 @@ cdef inline double walk_stretch(
     if w.operation == ADD_BIAS:
         for j in range(count):
             t[j] += (<const floating*>c.bias)[nodes[j]]
-    elif w.operation == SUBTRACT_BITS:
-        for j in range(count):
-            t[j] -= bits[j]
     elif w.operation == SUM_WHERE_SET:
         # Each bit picks 0 or the entry. Multiplying would let in a NaN that lies under a bit 0,
         # and a branch on random bits is slow.
@@ -114,12 +111,26 @@ cdef inline double walk_stretch(
     return total
 
 
+cdef inline void subtract_bits(
+    Paths paths, Py_ssize_t first, Py_ssize_t stop, floating* tmat, Py_ssize_t width
+) noexcept nogil:
+    """On its own, since the general walk would cost more than this arithmetic."""
+    cdef Py_ssize_t sample, entry, place
+    for sample in range(first, stop):
+        place = sample * width - paths.offsets[sample]
+        for entry in range(paths.offsets[sample], paths.offsets[sample + 1]):
+            tmat[place + entry] -= paths.bits[entry]
+
+
 cdef inline void walk_samples(
     const Walk* w, Py_ssize_t first, Py_ssize_t stop, floating* per_sample
 ) noexcept nogil:
     cdef floating work[2 * STRETCH]
     cdef Py_ssize_t size = w.classifier.weight.width * sizeof(floating), sample, length, step
     cdef double total
+    if w.operation == SUBTRACT_BITS:
+        subtract_bits(w.paths, first, stop, <floating*>w.tmat, w.tmat_stride // sizeof(floating))
+        return
     memset(work, 0, sizeof(work))  # softplus reads whole vectors
     for sample in range(first, stop):
         if w.slopes:

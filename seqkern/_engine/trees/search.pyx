@@ -7,6 +7,7 @@ than going strictly best first, but many at once: a vector of them, with no heap
 
 from cython cimport floating
 from libc.math cimport INFINITY, NAN, isnan, log2
+from libc.stdint cimport uint16_t
 from libc.string cimport memcpy, memset
 
 from seqkern._base.arena cimport Arena, allocate, release, reserve
@@ -37,18 +38,24 @@ cdef enum:
     ROWS_AHEAD = 8  # how far ahead of a dot product the weights are fetched
     SCANS_PER_VISIT = 16  # looking at this many waiting vertices costs as much as opening a node
     SCORE_RUN = 16  # scores compared with the floor at once
+    # Scores are binned if k is large, in itself and beside the classes, and the bins fit the stack.
+    BINS = 256
+    LEAST_K_TO_BIN = 16
+    CLASSES_PER_PLACE = 64
+    MOST_TO_BIN = 8192
+    BINNED_NATS = 64  # classes farther below the best share the last bin
 
 # What opening a node costs beside its logit.
 cdef double VISIT_NANOSECONDS = 8
 # The search may cost this share of scoring every class before that is done instead.
-cdef double SEARCH_SHARE = 0.5
+cdef double SEARCH_SHARE = 0.7
 # Nor may it cost more than this, since Ctrl-C waits for it. Cache misses can make it 0.2 s.
 cdef double LONGEST_SEARCH = 2e7
 # If the search gives up on all these first samples, it gives up much sooner on the others.
 cdef Py_ssize_t TRIAL_SAMPLES = 8
 # How far the threshold falls at a time, in nats. Early on, few nodes lie that close, so a big drop
 # saves rounds. Later it would open too many in vain: it is half way down after DROP_VISITS.
-cdef double FIRST_DROP = 2, LEAST_DROP = 0.25, DROP_VISITS = 100
+cdef double FIRST_DROP = 3, LEAST_DROP = 0.6, DROP_VISITS = 20
 
 cdef struct Searching:
     Search search
@@ -284,6 +291,43 @@ cdef void scan_scores(
         first = end
 
 
+cdef void offer_by_bins(const floating* scores, Py_ssize_t classes, Shortlist* best) noexcept nogil:
+    """Offer the classes roughly best first, so that few enter in vain and each shifts few."""
+    cdef uint16_t heads[BINS]  # each bin is a chain of labels, counted from 1
+    cdef uint16_t links[MOST_TO_BIN]
+    cdef floating top = -INFINITY, bottom = 0, depth
+    cdef Py_ssize_t label, number
+    for label in range(classes):
+        if isnan(scores[label]):
+            best.floor = NAN
+            return
+        top, bottom = max(top, scores[label]), min(bottom, scores[label])
+    cdef floating scale = BINS / min(<double>BINNED_NATS, top - bottom + 1e-6)
+    memset(heads, 0, sizeof(heads))
+    for label in range(classes - 1, -1, -1):
+        depth = (top - scores[label]) * scale
+        number = <Py_ssize_t>(depth if depth < BINS - 1 else BINS - 1)
+        links[label] = heads[number]
+        heads[number] = label + 1
+    for number in range(BINS):
+        label = heads[number]
+        while label:
+            offer(best, Candidate(scores[label - 1], ~(label - 1)))
+            label = links[label - 1]
+        if best.size == best.k:
+            return
+
+
+cdef inline void offer_scores(
+    const floating* scores, Py_ssize_t classes, Py_ssize_t first, Py_ssize_t stop, Shortlist* best
+) noexcept nogil:
+    cdef bint many_wanted = best.k >= LEAST_K_TO_BIN and classes <= CLASSES_PER_PLACE * best.k
+    if many_wanted and classes <= MOST_TO_BIN:
+        offer_by_bins(scores, classes, best)
+    else:
+        scan_scores(scores, first, stop, best)
+
+
 cdef void select_row(void* task, Py_ssize_t row, Py_ssize_t step, char* scratch) noexcept nogil:
     """The first steps fill the shortlist, and the others empty it."""
     cdef const Settling* job = <const Settling*>task
@@ -299,9 +343,9 @@ cdef void select_row(void* task, Py_ssize_t row, Py_ssize_t step, char* scratch)
         stop = s.k - (step - job.scan_steps) * CLASSES_PER_STEP
         report(s, sample, best, max(0, stop - CLASSES_PER_STEP), stop)
     elif s.classifier.kernels.itemsize == 4:
-        scan_scores(<const float*>job.scores + row * classes, first, stop, best)
+        offer_scores(<const float*>job.scores + row * classes, classes, first, stop, best)
     else:
-        scan_scores(<const double*>job.scores + row * classes, first, stop, best)
+        offer_scores(<const double*>job.scores + row * classes, classes, first, stop, best)
 
 
 cdef Status settle_batch(Settling* job, Py_ssize_t count, const Plan* plan) noexcept nogil:

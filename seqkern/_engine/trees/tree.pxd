@@ -4,6 +4,14 @@ from seqkern._base.status cimport Status
 from seqkern._engine.ragged.indices cimport Indices
 from seqkern._simd.tree_table cimport Split
 
+cdef enum:
+    HOP_LEVELS = 6  # as many as fit half a cache line
+
+# The first steps from a vertex towards the root. Those past the root are zeros.
+cdef struct Hop:
+    uint32_t nodes[HOP_LEVELS]
+    uint8_t bits[8]
+
 # A full binary tree. A vertex is an inner node's number, or ~label for a leaf.
 cdef struct Tree:
     Py_ssize_t classes
@@ -11,8 +19,8 @@ cdef struct Tree:
     int64_t root
     # These three are NULL for the balanced tree, which is a heap and needs no tables.
     const int64_t* children  # at 2 * node + bit
-    const int64_t* above  # at classes + vertex: the place in `children` that holds the vertex
-    const int64_t* depths  # at classes + vertex
+    const Hop* hops  # at classes + vertex
+    const uint32_t* depths  # at classes + vertex
 
 # Each sample's path, end to end: sample i has the entries [offsets[i], offsets[i + 1]).
 cdef struct Paths:
@@ -31,7 +39,7 @@ cdef inline Tree heap_tree(Py_ssize_t classes) noexcept nogil:
     while (classes - 1) >> depth:
         depth += 1
     return Tree(classes=classes, depth=depth, root=0 if classes > 1 else ~0, children=NULL,
-                above=NULL, depths=NULL)
+                hops=NULL, depths=NULL)
 
 
 cdef inline int64_t child_of(const Tree* tree, int64_t node, int bit) noexcept nogil:
@@ -46,10 +54,10 @@ cdef void build_huffman(
     const double* counts, const int64_t* labels, Py_ssize_t classes, double* sums, int64_t* children
 ) noexcept nogil
 cdef Py_ssize_t link_upwards(
-    const Tree* tree, int64_t* above, int64_t* depths, int64_t* queue
+    const Tree* tree, Hop* hops, uint32_t* depths, int64_t* queue
 ) noexcept nogil
 cdef Status plan_splits(const Tree* tree, Split* splits, uint32_t* class_slots) noexcept nogil
-cdef void measure_paths(
-    const Tree* tree, Indices labels, Py_ssize_t count, int64_t* offsets
+cdef Py_ssize_t measure_paths(
+    const Tree* tree, Indices labels, Py_ssize_t count, int64_t* copy, int64_t* offsets
 ) noexcept nogil
-cdef void trace_paths(const Tree* tree, Indices labels, const Paths* paths) noexcept nogil
+cdef void trace_paths(const Tree* tree, const int64_t* labels, const Paths* paths) noexcept nogil

@@ -1,17 +1,21 @@
 """Builds code trees, and finds the paths through them."""
 
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy, memset
 
 from seqkern._base.parallel cimport run_chunks, team_size
+from seqkern._base.platform cimport prefetch
 from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, RAISED
 from seqkern._engine.ragged.indices cimport index_at
 
 # Paths per chunk: some tens of microseconds.
-cdef Py_ssize_t PATH_CHUNK = 1024
+cdef Py_ssize_t PATH_CHUNK = 2048
 
 cdef enum:
-    CLIMBERS = 64  # paths traced side by side, whose lines all stay in the first cache
+    HEAP_PATHS = 64  # traced at once: their entries stay in the first cache
+    NEAR_CLASSES = 4096  # the hops of a smaller tree stay in the second cache
+    PATHS_AHEAD = 8  # at about ten nanoseconds each, the latency of memory
     NODES_PER_POLL = 1 << 16  # some milliseconds, even if each misses the cache
 
 
@@ -50,23 +54,30 @@ cdef void build_huffman(
 
 
 cdef Py_ssize_t link_upwards(
-    const Tree* tree, int64_t* above, int64_t* depths, int64_t* queue
+    const Tree* tree, Hop* hops, uint32_t* depths, int64_t* queue
 ) noexcept nogil:
     """Fill the tables that lead to the root. `queue` needs room for as many entries as classes.
 
     Returns the depth, or -1 if the root does not reach every node.
     """
-    cdef Py_ssize_t queued = 1, i, place
+    cdef Py_ssize_t queued = 1, i
     cdef int64_t node, child = tree.root
-    above, depths = above + tree.classes, depths + tree.classes
-    queue[0], above[tree.root], depths[tree.root] = tree.root, -1, 0
+    cdef Hop hop
+    cdef int bit
+    hops, depths = hops + tree.classes, depths + tree.classes
+    queue[0], depths[tree.root] = tree.root, 0
+    memset(hops + tree.root, 0, sizeof(Hop))
     for i in range(tree.classes - 1):
         if i == queued:
             return -1
         node = queue[i]
-        for place in range(2 * node, 2 * node + 2):
-            child = queue[queued] = tree.children[place]
-            above[child], depths[child] = place, depths[node] + 1
+        hop.nodes[0], hop.bits[0] = node, 0
+        memcpy(&hop.nodes[1], hops[node].nodes, sizeof(hop.nodes) - sizeof(uint32_t))
+        memcpy(&hop.bits[1], hops[node].bits, sizeof(hop.bits) - 1)
+        for bit in range(2):
+            child = queue[queued] = tree.children[2 * node + bit]
+            hops[child], depths[child] = hop, depths[node] + 1
+            hops[child].bits[0] = bit
             queued += child >= 0
     return depths[child]
 
@@ -93,83 +104,82 @@ cdef Status plan_splits(const Tree* tree, Split* splits, uint32_t* class_slots) 
     return DONE
 
 
-cdef void measure_paths(
-    const Tree* tree, Indices labels, Py_ssize_t count, int64_t* offsets
+cdef Py_ssize_t measure_paths(
+    const Tree* tree, Indices labels, Py_ssize_t count, int64_t* copy, int64_t* offsets
 ) noexcept nogil:
+    """Read each label once, into `copy`. Returns the place of the first that is no class, or -1."""
+    cdef Tree t = tree[0]
+    cdef int64_t label, entries = 0
     cdef Py_ssize_t i
-    cdef int64_t label
-    cdef int shortest = 0
-    while tree.classes >> shortest > 1:
-        shortest += 1
     offsets[0] = 0
     for i in range(count):
-        label = index_at(labels, i)
-        offsets[i + 1] = offsets[i] + (
-            tree.depths[tree.classes + ~label] if tree.depths
-            else shortest + ((label + tree.classes) >> shortest > 1)
-        )
+        label = copy[i] = index_at(labels, i)
+        if <uint64_t>label >= <uint64_t>t.classes:
+            return i
+        if t.depths:
+            entries += t.depths[t.classes + ~label]
+        else:  # a heap's leaves lie on its last two levels
+            entries += t.depth - 1 + ((label + t.classes) >> t.depth)
+        offsets[i + 1] = entries
+    return -1
 
 
 cdef struct Tracing:
     Tree tree
-    Indices labels
+    const int64_t* labels
     Paths paths
 
 
-cdef inline void climb_heap(
-    Tracing job, Py_ssize_t first, Py_ssize_t stop, int64_t* places
-) noexcept nogil:
-    cdef Py_ssize_t i, entry
-    cdef int64_t position
-    for i in range(first, stop):
-        position = index_at(job.labels, i) + job.tree.classes
-        for entry in range(job.paths.offsets[i], job.paths.offsets[i + 1]):
-            places[entry] = position - 2
-            position >>= 1
-
-
-cdef inline void climb_links(
-    Tracing job, Py_ssize_t first, Py_ssize_t stop, int64_t* places
-) noexcept nogil:
-    """All paths climb a level together, so no load waits for another and no branch is guessed."""
-    cdef const int64_t* above = job.tree.above + job.tree.classes
-    cdef int64_t vertices[CLIMBERS]
-    cdef int64_t entries[CLIMBERS]
-    cdef Py_ssize_t climbing = stop - first, left, i
-    cdef int64_t place, entry
-    for i in range(climbing):
-        vertices[i], entries[i] = ~index_at(job.labels, first + i), job.paths.offsets[first + i]
-    while climbing:
-        left = 0
-        for i in range(climbing):
-            place, entry = above[vertices[i]], entries[i]
-            places[entry] = place
-            vertices[left], entries[left] = place >> 1, entry + 1
-            left += place >> 1 != job.tree.root
-        climbing = left
-
-
-cdef void trace_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+cdef void climb_heap(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
     cdef Tracing job = (<Tracing*>task)[0]
     cdef int64_t* nodes = <int64_t*>job.paths.nodes
     cdef uint8_t* bits = <uint8_t*>job.paths.bits
-    cdef Py_ssize_t end, entry
+    cdef Py_ssize_t end, entry, i
+    cdef int64_t position
     while first < stop:
-        end = min(first + CLIMBERS, stop)
-        if job.tree.above:
-            climb_links(job, first, end, nodes)
-        else:
-            climb_heap(job, first, end, nodes)
+        end = min(first + HEAP_PATHS, stop)
+        for i in range(first, end):
+            position = job.labels[i] + job.tree.classes
+            for entry in range(job.paths.offsets[i], job.paths.offsets[i + 1]):
+                nodes[entry] = position - 2
+                position >>= 1
         # Each entry is now 2 * node + bit. Storing the bits one by one would double the time.
         for entry in range(job.paths.offsets[first], job.paths.offsets[end]):
             nodes[entry], bits[entry] = <uint64_t>nodes[entry] >> 1, nodes[entry] & 1
         first = end
 
 
-cdef void trace_paths(const Tree* tree, Indices labels, const Paths* paths) noexcept nogil:
+cdef void climb_hops(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """A hop is written whole, and the next path overwrites any excess, except at the very end."""
+    cdef Tracing job = (<Tracing*>task)[0]
+    cdef const Hop* hops = job.tree.hops + job.tree.classes
+    cdef int64_t* nodes = <int64_t*>job.paths.nodes
+    cdef uint8_t* bits = <uint8_t*>job.paths.bits
+    cdef Py_ssize_t entry, end, i, j
+    cdef Py_ssize_t last_whole = job.paths.offsets[stop] - <Py_ssize_t>sizeof(hops.bits)
+    cdef const Hop* hop
+    if job.tree.depth == 1:  # a whole hop would be mostly excess
+        for i in range(first, stop):
+            nodes[i], bits[i] = 0, hops[~job.labels[i]].bits[0]
+        return
+    for i in range(first, stop):
+        if job.tree.classes > NEAR_CLASSES and i + 2 * PATHS_AHEAD < stop:
+            prefetch(hops + ~job.labels[i + 2 * PATHS_AHEAD])
+            prefetch(hops + hops[~job.labels[i + PATHS_AHEAD]].nodes[HOP_LEVELS - 1])
+        hop, entry, end = hops + ~job.labels[i], job.paths.offsets[i], job.paths.offsets[i + 1]
+        while entry < end:
+            if entry <= last_whole:
+                for j in range(HOP_LEVELS):
+                    nodes[entry + j] = hop.nodes[j]
+                memcpy(bits + entry, hop.bits, sizeof(hop.bits))
+            else:
+                for j in range(min(<Py_ssize_t>HOP_LEVELS, end - entry)):
+                    nodes[entry + j], bits[entry + j] = hop.nodes[j], hop.bits[j]
+            hop, entry = hops + hop.nodes[HOP_LEVELS - 1], entry + HOP_LEVELS
+
+
+cdef void trace_paths(const Tree* tree, const int64_t* labels, const Paths* paths) noexcept nogil:
     """Fill in the nodes and bits, leaf first, of paths whose offsets are set."""
     cdef Tracing job = Tracing(tree=tree[0], labels=labels, paths=paths[0])
-    cdef double nanoseconds = paths.offsets[paths.samples] * (2.0 if tree.above else 1.0)
-    if nanoseconds:
-        run_chunks(trace_range, &job, paths.samples, PATH_CHUNK,
-                   team_size(nanoseconds, paths.samples // PATH_CHUNK))
+    run_chunks(climb_hops if tree.hops else climb_heap, &job, paths.samples, PATH_CHUNK,
+               team_size(paths.offsets[paths.samples] / 2.0, paths.samples // PATH_CHUNK))
