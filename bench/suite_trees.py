@@ -5,7 +5,7 @@ import numpy as np
 import seqkern as sk
 from seqkern import bitcode, hsoftmax
 
-from .workloads import TREE_SIZES, trained_tree, tree_problem
+from .workloads import TREE_SIZES, normal, trained_tree, tree_problem
 
 
 class Loss:
@@ -47,6 +47,13 @@ class Prediction:
     def time_topk(self, model: tuple) -> None:
         hsoftmax.topk(*model, k=10)
 
+    def time_topk_with_exclude(self, model: tuple) -> None:
+        seen = np.arange(len(model[0]) * 200)
+        hsoftmax.topk(*model, k=20, exclude=(seen, np.arange(0, len(seen) + 1, 200)))
+
+    def time_log_probs_grad(self, model: tuple) -> None:
+        hsoftmax.log_probs_grad(np.ones((32, 10**5), np.float32), model[0][:32], *model[1:])
+
     def time_log_probs(self, model: tuple) -> None:
         hsoftmax.log_probs(*model)
 
@@ -60,3 +67,13 @@ class Huffman:
 
     def time_build(self) -> None:
         sk.CodeTree.huffman(self.counts)
+
+
+class Clustering:
+    def setup(self) -> None:
+        self.vectors, self.counts = normal((10**5, 64)), np.random.default_rng(0).zipf(1.5, 10**5)
+
+    def time_build(self) -> None:
+        sk.CodeTree.cluster(self.vectors, self.counts)
+
+    peakmem_build = time_build

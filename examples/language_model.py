@@ -4,13 +4,15 @@
 
 A batch is ragged: its sentences lie end to end, with no padding. Each stage's vjp returns its
 result and a backward function, so backpropagation is calling those in reverse order.
+
+A first model, on Huffman's tree, finds out which words are alike. The second is trained on a tree
+that keeps those words together, and predicts better.
 """
 
 import argparse
 import re
 import signal
 import sys
-import time
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -56,95 +58,64 @@ class Corpus:
         self.ids = {word: i for i, word in enumerate(self.words)}
         self.training = [self.encode(sentence) for sentence in training]
         self.held_out = [self.encode(sentence) for sentence in sentences[::10]]
-        self.counts = 1 + np.bincount(targets_of(self.training), minlength=len(self.words))
+        targets = np.concatenate([sentence[1:] for sentence in self.training])
+        self.counts = 1 + np.bincount(targets, minlength=len(self.words))
 
     def encode(self, words: tuple[str, ...] | list[str]) -> np.ndarray:
         return np.array([BOUNDARY, *(self.ids.get(word, UNKNOWN) for word in words), BOUNDARY])
 
-    def batches(self, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
-        order = rng.permutation(len(self.training))
-        for first in range(0, len(order), BATCH):
-            yield [self.training[i] for i in order[first : first + BATCH]]
 
-
-def inputs_of(sentences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    return sk.concat([sentence[:-1] for sentence in sentences])
-
-
-def targets_of(sentences: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([sentence[1:] for sentence in sentences])
-
-
-class Parameter:
-    """An array trained by Adagrad, which needs to touch only the rows that have a gradient."""
-
-    def __init__(self, value: np.ndarray) -> None:
-        self.value = value.astype(np.float32)
-        self.squares = np.full_like(self.value, 0.1)
-
-    def update(self, gradient: np.ndarray | sk.SparseRows) -> None:
-        if isinstance(gradient, sk.SparseRows):
-            rows, values = gradient
-            sk.scatter_add(self.squares, rows, values * values)
-            steps = values / np.sqrt(sk.gather(self.squares, rows))
-            sk.scatter_add(self.value, rows, steps, scale=-LEARNING_RATE)
-        else:
-            self.squares += gradient * gradient
-            self.value -= LEARNING_RATE * gradient / np.sqrt(self.squares)
+def batches(sentences: list[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
+    """Each batch's word ids, its offsets, and the words that follow."""
+    for first in range(0, len(sentences), BATCH):
+        batch = sentences[first : first + BATCH]
+        yield *sk.concat([s[:-1] for s in batch]), np.concatenate([s[1:] for s in batch])
 
 
 class LanguageModel:
-    def __init__(self, counts: np.ndarray, rng: np.random.Generator) -> None:
-        # Frequent words get short paths, so a word costs about ten dot products, not thousands.
-        self.tree = sk.CodeTree.huffman(counts)
-        self.embedding = Parameter(rng.normal(0, 0.1, (len(counts), WIDTH)))
+    def __init__(self, tree: sk.CodeTree, rng: np.random.Generator) -> None:
+        self.tree, self.rng = tree, rng
+        self.embedding = np.float32(rng.normal(0, 0.1, (tree.num_classes, WIDTH)))
         shapes = (3 * WIDTH, WIDTH), (3 * WIDTH, WIDTH), 3 * WIDTH, 3 * WIDTH
-        self.recurrent = [Parameter(rng.uniform(-1, 1, shape) / WIDTH**0.5) for shape in shapes]
-        self.weight = Parameter(np.zeros((self.tree.num_nodes, WIDTH)))
-        self.bias = Parameter(np.zeros(self.tree.num_nodes))
+        self.recurrent = [np.float32(rng.uniform(-1, 1, shape) / WIDTH**0.5) for shape in shapes]
+        self.output = np.zeros((tree.num_nodes, WIDTH), "f"), np.zeros(tree.num_nodes, "f")
+        arrays = [self.embedding, *self.output, *self.recurrent]
+        self.optimizer = sk.optim.Adagrad(arrays, LEARNING_RATE, initial_accumulator_value=0.1)
 
-    def gru(self) -> sk.GRU:
-        return sk.GRU(*(parameter.value for parameter in self.recurrent))
+    def learn(self, ids: np.ndarray, offsets: np.ndarray, targets: np.ndarray) -> None:
+        x = sk.gather(self.embedding, ids)
+        (states, _), gru_backward = sk.GRU(*self.recurrent).vjp(x, offsets)
+        _, softmax_backward = sk.hsoftmax.vjp(states, self.tree.paths(targets), *self.output)
 
-    def output(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.weight.value, self.bias.value
-
-    def learn(self, sentences: list[np.ndarray]) -> None:
-        ids, offsets = inputs_of(sentences)
-        x = sk.gather(self.embedding.value, ids)
-        (states, _), gru_backward = self.gru().vjp(x, offsets)
-        paths = self.tree.paths(targets_of(sentences))
-        _, softmax_backward = sk.hsoftmax.vjp(states, paths, *self.output())
-
-        grad_states, grad_weight, grad_bias = softmax_backward(sparse=True)
+        grad_states, *grad_output = softmax_backward(sparse=True)
         grad_x, _, *grad_recurrent = gru_backward(grad_states)
-        grad_embedding = sk.gather_grad(grad_x, ids, self.embedding.value.shape, sparse=True)
+        grad_embedding = sk.gather_grad(grad_x, ids, self.embedding.shape, sparse=True)
+        self.optimizer.step([grad_embedding, *grad_output, *grad_recurrent])
 
-        parameters = self.embedding, self.weight, self.bias, *self.recurrent
-        gradients = grad_embedding, grad_weight, grad_bias, *grad_recurrent
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.update(gradient)
+    def train(self, sentences: list[np.ndarray], epochs: int) -> None:
+        order = [sentences[i] for _ in range(epochs) for i in self.rng.permutation(len(sentences))]
+        for batch in tqdm(batches(order), total=len(order) // BATCH, leave=False, disable=None):
+            self.learn(*batch)
+
+    def states(self, sentences: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        encoder = sk.GRU(*self.recurrent).with_embedding(self.embedding)
+        return ((encoder(ids, offsets).y, targets) for ids, offsets, targets in batches(sentences))
 
     def perplexity(self, sentences: list[np.ndarray]) -> float:
-        gru, losses = self.gru(), []
-        for first in range(0, len(sentences), 32 * BATCH):
-            batch = sentences[first : first + 32 * BATCH]
-            ids, offsets = inputs_of(batch)
-            states = gru(sk.gather(self.embedding.value, ids), offsets).y
-            paths = self.tree.paths(targets_of(batch))
-            losses.append(sk.hsoftmax.loss(states, paths, *self.output()))
+        pairs = self.states(sentences)
+        losses = [sk.hsoftmax.loss(x, self.tree.paths(words), *self.output) for x, words in pairs]
         return float(np.exp(np.concatenate(losses).mean()))
 
     def likeliest_after(self, ids: np.ndarray, k: int) -> Iterator[tuple[int, float]]:
-        state = self.gru().final_state(sk.gather(self.embedding.value, ids))
-        labels, log_probs = sk.hsoftmax.topk(state[None], self.tree, *self.output(), k=k)
+        state = sk.GRU(*self.recurrent).final_state(self.embedding[ids])
+        labels, log_probs = sk.hsoftmax.topk(state[None], self.tree, *self.output, k=k)
         return zip(labels[0], np.exp(log_probs[0]), strict=True)
 
-    def make_sentence(self, rng: np.random.Generator) -> Iterator[int]:
-        gru, word, state = self.gru(), BOUNDARY, np.zeros(WIDTH)
+    def make_sentence(self) -> Iterator[int]:
+        gru, word, state = sk.GRU(*self.recurrent), BOUNDARY, np.zeros(WIDTH)
         for _ in range(LONGEST):
-            state = gru.step(self.embedding.value[word], state)
-            word = sk.hsoftmax.sample(state[None], self.tree, *self.output(), rng=rng)[0]
+            state = gru.step(self.embedding[word], state)
+            word = sk.hsoftmax.sample(state[None], self.tree, *self.output, rng=self.rng)[0]
             if word == BOUNDARY:
                 return
             yield word
@@ -183,25 +154,20 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may lack the text's letters
     text = read_text(args.file)
     corpus, rng = Corpus(unwrap(text) if args.wrapped else text), np.random.default_rng(0)
-    model = LanguageModel(corpus.counts, rng)
 
-    tokens, start = args.epochs * len(targets_of(corpus.training)), time.perf_counter()
-    with tqdm(total=tokens, unit="token", unit_scale=True, leave=False, disable=None) as progress:
-        for _ in range(args.epochs):
-            for batch in corpus.batches(rng):
-                model.learn(batch)
-                progress.update(sum(len(sentence) - 1 for sentence in batch))
-    print(f"Trained on {tokens / (time.perf_counter() - start):,.0f} tokens a second.")
-
-    frequencies = corpus.counts / corpus.counts.sum()
-    unigram = np.exp(-np.log(frequencies[targets_of(corpus.held_out)]).mean())
-    print(f"Held-out perplexity: {model.perplexity(corpus.held_out):.1f} (unigram: {unigram:.1f})")
+    draft = LanguageModel(sk.CodeTree.huffman(corpus.counts), rng)
+    draft.train(corpus.training, args.epochs)
+    vectors, counts = sk.hsoftmax.class_vectors(draft.states(corpus.training), len(corpus.words))
+    model = LanguageModel(sk.CodeTree.cluster(vectors, counts), rng)
+    model.train(corpus.training, args.epochs)
+    before, after = (each.perplexity(corpus.held_out) for each in (draft, model))
+    print(f"Held-out perplexity: {before:.1f} on Huffman's tree, {after:.1f} on the clustered one")
 
     prompt = corpus.encode([word for sentence in tokenize(args.prompt) for word in sentence])
     best = model.likeliest_after(prompt[:-1], k=min(5, len(corpus.words)))
     as_read = " ".join(corpus.words[i] for i in prompt[1:-1])
     print(f"After {as_read!r}:", ", ".join(f"{corpus.words[i]} {p:.0%}" for i, p in best))
-    print("A sample:", " ".join(corpus.words[i] for i in model.make_sentence(rng)))
+    print("A sample:", " ".join(corpus.words[i] for i in model.make_sentence()))
 
 
 if __name__ == "__main__":

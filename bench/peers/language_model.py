@@ -1,14 +1,16 @@
 """The language model example beside the same model in PyTorch, with an adaptive softmax."""
 
-import time
+import timeit
+from functools import partial
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
+import seqkern as sk
 from examples import language_model as example
 
-from ..timing import Table
+from ..timing import Call, Table
 
 EPOCHS = 4
 
@@ -47,24 +49,30 @@ class TorchModel(torch.nn.Module):
     def perplexity(self, sentences: list[np.ndarray]) -> float:
         return self.losses(sentences).mean().exp().item()
 
+    def train_epoch(self, sentences: list[np.ndarray], rng: np.random.Generator) -> None:
+        order = rng.permutation(len(sentences))
+        for first in range(0, len(order), example.BATCH):
+            self.learn([sentences[i] for i in order[first : first + example.BATCH]])
+
 
 def training(threads: int) -> Table:
     corpus, table = example.Corpus(example.read_text(None)), Table("examples/language_model.py")
-    models = {
-        "seqkern": example.LanguageModel(corpus.counts, np.random.default_rng(0)),
-        "PyTorch, packed": TorchModel(len(corpus.words), packed=True),
-        "PyTorch, padded": TorchModel(len(corpus.words), packed=False),
-    }
-    for name, model in models.items():
-        rng, seconds = np.random.default_rng(0), []
-        for _ in range(EPOCHS):
-            start = time.perf_counter()
-            for batch in corpus.batches(rng):
-                model.learn(batch)
-            seconds.append(time.perf_counter() - start)
-        speed = len(example.targets_of(corpus.training)) / min(seconds)
+    rng, words = np.random.default_rng(0), len(corpus.words)
+
+    def add_row(name: str, model: example.LanguageModel | TorchModel, train_epoch: Call) -> None:
+        seconds = min(timeit.repeat(train_epoch, number=1, repeat=EPOCHS))
+        speed = sum(len(sentence) - 1 for sentence in corpus.training) / seconds
         perplexity = f"{model.perplexity(corpus.held_out):.1f}"
         table.rows.append(
             {"model": name, "tokens a second": f"{speed:,.0f}", "perplexity": perplexity}
         )
+
+    draft = example.LanguageModel(sk.CodeTree.huffman(corpus.counts), rng)
+    add_row("seqkern, Huffman's tree", draft, partial(draft.train, corpus.training, 1))
+    tree = sk.CodeTree.cluster(*sk.hsoftmax.class_vectors(draft.states(corpus.training), words))
+    model = example.LanguageModel(tree, rng)
+    add_row("seqkern, clustered tree", model, partial(model.train, corpus.training, 1))
+    for layout in ("packed", "padded"):
+        peer = TorchModel(words, packed=layout == "packed")
+        add_row(f"PyTorch, {layout}", peer, partial(peer.train_epoch, corpus.training, rng))
     return table

@@ -2,13 +2,13 @@
 
 import heapq
 import tempfile
+import timeit
 from functools import partial
 from itertools import repeat
 from pathlib import Path
 
 import fasttext
 import numpy as np
-import paddle
 import torch
 
 import seqkern as sk
@@ -45,6 +45,8 @@ def loss_calls(classes: int, columns: int, samples: int, backward: bool) -> dict
             return hsoftmax.vjp(x, paths, weight, bias).backward(sparse=True)
         return hsoftmax.loss(x, paths, weight, bias)
 
+    import paddle  # only this table needs it
+
     px, pw, pb = (paddle.to_tensor(a, stop_gradient=not backward) for a in (x, weight, bias))
     plabels = paddle.to_tensor(labels[:, None])
 
@@ -59,6 +61,8 @@ def loss_calls(classes: int, columns: int, samples: int, backward: bool) -> dict
 
 
 def losses(threads: int) -> Table:
+    import paddle
+
     paddle.base.core.set_num_threads(threads)
     table = Table("Tree loss (classes, columns, samples)")
     for backward in (False, True):
@@ -118,8 +122,46 @@ def heapq_huffman(counts: list[int]) -> list[tuple[int, int]]:
     return children
 
 
+def two_means_links(vectors: np.ndarray, counts: np.ndarray) -> list[list[int]]:
+    """Recursive two-means in NumPy, as a user would write it, with no bound on the depth."""
+    links: list[list[int]] = []
+
+    def split(labels: np.ndarray) -> int:
+        if len(labels) == 1:
+            return ~labels[0]
+        weights = (counts[labels] / counts[labels].sum()).astype(vectors.dtype)
+        x = vectors[labels] - weights @ vectors[labels]
+        side = x @ x[0] > 0
+        for _ in range(5):
+            side = x @ (weights * side @ x) > 0
+        if side.all() or not side.any():
+            side = np.arange(len(labels)) % 2 == 0
+        links.append([split(labels[~side]), split(labels[side])])
+        return len(links) - 1
+
+    split(np.arange(len(vectors)))
+    return links
+
+
+def building(threads: int) -> Table:
+    table = Table("Building trees")
+    counts = np.random.default_rng(0).permutation(10**6 // np.arange(1, 10**6 + 1))
+    calls = {
+        "seqkern": partial(sk.CodeTree.huffman, counts),
+        "peer": partial(heapq_huffman, counts.tolist()),
+    }
+    table.add("Huffman tree, 10⁶ counts; heapq", race(calls, 1))
+    vectors = normal((10**6, 64))
+    calls = {"seqkern": sk.CodeTree.cluster, "peer": two_means_links}
+    calls = {name: partial(call, vectors[: 10**4], counts[: 10**4]) for name, call in calls.items()}
+    table.add("cluster, 10⁴ x 64; two-means in NumPy", race(calls, 1))
+    seconds = timeit.timeit(partial(sk.CodeTree.cluster, vectors, counts), number=1)
+    table.rows.append({"case": "cluster, 10⁶ x 64", "seqkern": f"{seconds:.1f} s"})
+    return table
+
+
 def prediction(threads: int) -> Table:
-    table = Table("Prediction and Huffman trees")
+    table = Table("Prediction")
     add_fasttext_rows(table)
 
     x, tree, weight = trained_tree(10**5, 128)
@@ -130,6 +172,11 @@ def prediction(threads: int) -> Table:
             "peer": lambda k=k: (tx @ tw.T).log_softmax(1).topk(k),
         }
         table.add(f"topk, trained, 10⁵ classes, k = {k}; PyTorch's dense softmax", race(calls, 2))
+    histories = np.random.default_rng(0).integers(0, 10**5, (len(x), 200))
+    exclude = histories.ravel(), np.arange(len(x) + 1) * 200
+    best = partial(hsoftmax.topk, x, tree, weight, k=20)
+    calls = {"seqkern": partial(best, exclude=exclude), "peer": best}
+    table.add("topk, trained, k = 20, 200 classes excluded; ours with none", race(calls))
     flat, balanced = weight * 1e-4, sk.CodeTree.balanced(10**5)
     calls = {"seqkern": hsoftmax.topk, "peer": hsoftmax.log_probs}
     calls = {name: partial(call, x, balanced, flat) for name, call in calls.items()}
@@ -145,10 +192,4 @@ def prediction(threads: int) -> Table:
             "peer": partial(np.matmul, x, weight.T),
         }
         table.add(f"log_probs, {samples} x {classes:,}; NumPy's product alone", race(calls, 3))
-
-    calls = {
-        "seqkern": partial(sk.CodeTree.huffman, shuffled),
-        "peer": partial(heapq_huffman, shuffled.tolist()),
-    }
-    table.add("Huffman tree, 10⁶ counts; heapq", race(calls, 1))
     return table

@@ -68,12 +68,12 @@ def test_the_language_model_on_short_lines_in_an_ascii_locale(tmp_path):
     assert "After 'café': crème" in run_python(*arguments, "--epochs", 20, **ASCII_LOCALE).stdout
 
 
-def test_the_language_model_beats_a_unigram_model():
+def test_the_language_model_gains_from_its_clustered_tree():
     optional("tqdm")
-    output = run_python(EXAMPLES / "language_model.py", "--epochs", 1).stdout
-    ours, unigram = re.search(r"perplexity: (\S+) \(unigram: (\S+)\)", output).groups()
-    assert float(ours) < 0.7 * float(unigram)
-    assert all(label in output for label in ("tokens a second", "After 'the", "A sample:"))
+    output = run_python(EXAMPLES / "language_model.py").stdout
+    huffman, clustered = map(float, re.search(r"(\S+) on Huffman's tree, (\S+)", output).groups())
+    assert clustered < 0.98 * huffman < 120
+    assert all(label in output for label in ("After 'the", "A sample:"))
 
 
 @pytest.mark.parametrize(("content", "message"), [(b"", "0 different"), (b"\xff\xfe", "not UTF-8")])

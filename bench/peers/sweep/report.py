@@ -26,6 +26,7 @@ FAMILIES = (
     trees.building,
     trees.along_paths,
     trees.over_classes,
+    trees.from_tables,
     sequences.pools,
     sequences.bags,
     sequences.chains,

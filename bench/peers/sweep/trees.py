@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import scipy.sparse
 import torch
+from scipy.cluster.hierarchy import is_valid_linkage
 
 import seqkern as sk
 import seqkern.torch
 from seqkern import bitcode, hsoftmax
 
 from ...workloads import normal
-from ..trees import heapq_huffman, torch_loss
+from ..trees import heapq_huffman, torch_loss, two_means_links
 from .draws import Draw, Rng, draw_array, draw_dtype, draw_indices, spread
 
 
@@ -35,6 +36,42 @@ def building(rng: Rng, _: int) -> Draw:
         ],
     }
     return f"{len(counts)} classes, {len(labels)} labels", calls
+
+
+def from_tables(rng: Rng, _: int) -> Draw:
+    """SciPy's check that links form a tree, and a dict filled path by path, are the peers."""
+    classes, width = 1 + spread(rng, 10**4), spread(rng, 256)
+    counts, (form, vectors) = (
+        draw_counts(rng, classes),
+        draw_array(rng, (classes, width), "float32"),
+    )
+    tree = sk.CodeTree.huffman(counts)
+    links, every = tree.links, tree.paths(np.arange(classes))
+    nodes, bits = every.path_table, every.path_code
+    linkage = np.c_[np.where(links < 0, ~links, links + classes), np.ones(links.shape)]
+
+    def link_by_dict() -> dict[tuple[int, int], int]:
+        children: dict[tuple[int, int], int] = {}
+        for label, path in enumerate(zip(nodes.tolist(), bits.tolist(), strict=True)):
+            below = ~label
+            for node, bit in zip(*path, strict=True):
+                if node >= 0:
+                    assert children.setdefault((node, bit), below) == below
+                    below = node
+        return children
+
+    calls = {
+        "CodeTree.cluster": [
+            partial(sk.CodeTree.cluster, vectors, counts),
+            partial(two_means_links, vectors, counts),
+        ],
+        "CodeTree.from_links": [
+            partial(sk.CodeTree.from_links, links),
+            partial(is_valid_linkage, linkage, throw=True),
+        ],
+        "CodeTree.from_paths": [partial(sk.CodeTree.from_paths, nodes, bits), link_by_dict],
+    }
+    return f"{classes} classes, width {width}, {form}", calls
 
 
 def along_paths(rng: Rng, _: int) -> Draw:
@@ -110,7 +147,30 @@ def over_classes(rng: Rng, _: int) -> Draw:
     tree, k = sk.CodeTree.huffman(draw_counts(rng, classes)), spread(rng, min(classes, 100))
     (form, x), weight = draw_array(rng, (samples, width), dtype), normal((classes, width), dtype)
     tx, tw = torch.from_numpy(x), torch.from_numpy(weight)
+    grad, seen = normal((samples, classes), dtype), spread(rng, min(classes, 1000))
+    histories = rng.integers(0, classes, (samples, seen))
+    exclude = histories.ravel(), np.arange(samples + 1) * seen
+
+    def dense_gradients() -> object:
+        leaves = tx.detach().requires_grad_(), tw.detach().requires_grad_()
+        scores = (leaves[0] @ leaves[1].T).log_softmax(1)
+        return torch.autograd.grad(scores, leaves, torch.from_numpy(grad))
+
+    def dense_unseen() -> object:
+        return (tx @ tw.T).log_softmax(1).scatter_(1, torch.from_numpy(histories), -np.inf).topk(k)
+
     calls = {
+        "log_probs_grad": [
+            lambda: (
+                hsoftmax.log_probs(x, tree, weight),
+                hsoftmax.log_probs_grad(grad, x, tree, weight),
+            ),
+            dense_gradients,
+        ],
+        "topk(exclude=)": [
+            partial(hsoftmax.topk, x, tree, weight, k=k, exclude=exclude),
+            dense_unseen,
+        ],
         "log_probs": [
             partial(hsoftmax.log_probs, x, tree, weight),
             lambda: (tx @ tw.T).log_softmax(1),
