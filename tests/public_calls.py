@@ -571,7 +571,9 @@ def convert_calls(rng, real, size):
             ),
         ),
         "from_keras": Call(
-            lambda **given: convert.from_keras(list(given.values()))(*batch).y,
+            lambda **given: (
+                convert.from_keras([*given.values()], recurrent_activation="sigmoid")(*batch).y
+            ),
             lambda **given: layouts.keras_gru(*batch, **given),
             arrays(kernel=(inputs, gates), recurrent=(hidden, gates), bias=biases[rng.integers(2)]),
         ),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from seqkern.code_tree import CodeTree
 from seqkern.convert._shared import TreeModel, is_instance
-from seqkern.trees import CodeTree
 
 
 def from_fasttext(model: Any) -> TreeModel:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from seqkern.convert._shared import TreeModel, is_instance
-from seqkern.trees import CodeTree
+from seqkern.code_tree import CodeTree
+from seqkern.convert._shared import TreeModel, is_instance, listing
 
 
 def from_gensim(model: Any) -> TreeModel:
@@ -18,7 +18,8 @@ def from_gensim(model: Any) -> TreeModel:
     Returns
     -------
     tree : CodeTree
-        Class ``i`` is the word ``model.wv.index_to_key[i]``.
+        Class ``i`` is the word ``model.wv.index_to_key[i]``. Words that were added with
+        ``add_vectors`` come after the last class, since the model cannot predict them.
     weight : (classes - 1, vector_size) ndarray
         A copy, for use without a bias.
 
@@ -44,9 +45,17 @@ def from_gensim(model: Any) -> TreeModel:
         raise ValueError(f"model has hs={model.hs}, so it has no tree; train it with hs=1")
     if not hasattr(model, "syn1"):
         raise ValueError("model has no output weights (syn1); build its vocabulary and train it")
-    words = model.wv.index_to_key
-    nodes = [model.wv.get_vecattr(word, "point") for word in words]
+    words, attributes = model.wv.index_to_key, model.wv.expandos
+    # A word that was added to model.wv by hand has no entry here, or else the number 0.
+    points = attributes["point"]
+    count = sum(np.ndim(point) for point in points)
+    if strays := [words[i] for i in range(count) if not np.ndim(points[i])]:
+        raise ValueError(
+            f"model.wv has {listing(strays)} among the trained words, but they are not in the "
+            "tree; convert the model before adding words or sorting them"
+        )
+    nodes = list(points[:count])
     # gensim's code 1 has probability sigmoid(-z).
-    bits = [np.equal(model.wv.get_vecattr(word, "code"), 0) for word in words]
+    bits = [np.equal(code, 0) for code in attributes["code"][:count]]
     tree = CodeTree.from_paths(nodes, bits)
     return TreeModel(tree, np.array(model.syn1[: tree.num_nodes]))

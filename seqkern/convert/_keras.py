@@ -1,77 +1,82 @@
-"""Keras's GRUs and LSTMs, whose matrices are the transposes of seqkern's."""
+"""Keras's recurrent and dense layers: live ones, lists of their weights, and those in files."""
 
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seqkern._core import read_flag
-from seqkern._types import Activation
-from seqkern.convert._shared import (
-    BLOCKS,
-    check_shape,
-    identify_cell,
-    listing,
-    make_stack,
-    read_batch_first,
-    reset_first,
-    to_array,
-)
+from seqkern.convert._keras_weights import is_supported, make_cell, make_dense
+from seqkern.convert._shared import errors_in, listing, make_stack, to_array
+from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
 
-# Keras 3's hard_sigmoid has slope 1/6. Keras 2's has slope 0.2, as seqkern's does.
-_ACTIVATIONS: dict[str | None, Activation] = {
-    None: "identity",
-    "linear": "identity",
-    "sigmoid": "sigmoid",
-    "tanh": "tanh",
-    "relu": "relu",
-    "keras2_hard_sigmoid": "hard_sigmoid",
-}
-_HONOURED = {
-    *("units", "use_bias", "go_backwards", "return_sequences", "stateful", "time_major"),
-    *("activation", "recurrent_activation"),
-}
-_OWN_OPTION = {"GRU": "reset_after", "LSTM": "unit_forget_bias"}
-# These govern training, speed or which results come back, never the states.
-_IRRELEVANT = {
-    *("name", "trainable", "dtype", "seed", "dropout", "recurrent_dropout", "activity_regularizer"),
-    *("unroll", "implementation", "use_cudnn", "batch_input_shape"),
-    *("return_state", "zero_output_for_mask"),
-    *(
-        f"{weight}_{role}"
-        for weight in ("kernel", "recurrent", "bias")
-        for role in ("initializer", "regularizer", "constraint")
-    ),
-}
+if TYPE_CHECKING:
+    from seqkern.convert._keras_files import SavedLayer
+
+_ACTIVATION_OPTIONS = "activation", "recurrent_activation"
+_SAVED_CELLS = "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "GRUCell", "LSTMCell"
+# Those that cannot be converted are here too, so that none is left out of a file unremarked.
+_SAVED_RECURRENT = *_SAVED_CELLS, "RNN", "SimpleRNN", "Bidirectional"
+
+
+class _Parts(NamedTuple):
+    """A dense layer, or a recurrent one in one direction."""
+
+    weights: Sequence[Any]
+    config: dict[str, Any]
+
+
+class _Choices(NamedTuple):
+    """The caller's arguments."""
+
+    batch_first: bool | None
+    input_order: bool
+    without_activation: Collection[str]
+    options: dict[str, Any]
 
 
 def from_keras(
-    source: Any, *, batch_first: bool | None = None, input_order: bool = False, **options: Any
-) -> GRU | LSTM | GRUStack | LSTMStack:
-    """Convert a Keras GRU or LSTM, or its weights.
+    source: Any,
+    *,
+    batch_first: bool | None = None,
+    input_order: bool = False,
+    layers: Collection[str] | None = None,
+    without_activation: Collection[str] = (),
+    **options: Any,
+) -> Any:
+    """Convert a Keras GRU, LSTM or dense layer, its weights, or all such layers in a file.
 
     Parameters
     ----------
-    source : keras.Layer or list of array_like
-        A built ``GRU`` or ``LSTM``, its cell, an ``RNN`` of that cell, or a ``Bidirectional``. Or
-        its ``get_weights()``: a kernel, a recurrent kernel and perhaps a bias, for each direction.
+    source : path, keras.Layer or list of array_like
+        An ``.h5`` or ``.keras`` file of Keras 2 or 3, which needs the ``h5py`` package but not
+        Keras. Or a built ``GRU`` or ``LSTM``, its cell, an ``RNN`` of that cell, a
+        ``Bidirectional``, or a ``Dense``, perhaps in ``TimeDistributed``. Or ``get_weights()`` of
+        one of those, or of a ``CuDNNGRU`` or ``CuDNNLSTM``.
     batch_first : bool, optional
         Whether the result reads 3-D input as (B, T, E) or (T, B, E). If it is left out, the result
         of Keras 2's ``time_major=True`` refuses 3-D input, and any other reads (B, T, E).
     input_order : bool
         Accept a `go_backwards` layer that returns sequences. Keras gives their rows last to first,
         whereas seqkern's `y` is in input order.
+    layers : list of str, optional
+        Convert only these layers of a file. An ``Embedding`` that is named here gives its table.
+    without_activation : list of str
+        Dense layers whose activation you will apply yourself, such as a last softmax.
     **options
-        With a list, the layer's options by their Keras names, with Keras 3's defaults. A GRU with
-        no bias needs `reset_after`, and arrays that could also be two stacked layers need
-        ``merge_mode="concat"``. Keras 2's hard sigmoid is ``"keras2_hard_sigmoid"``. With a layer,
-        only ``stateful=False``, by which you agree to pass each call's state to the next yourself.
+        With a list, the layer's options by their Keras names, with Keras 3's defaults. Those that
+        the arrays leave in doubt are asked for. A hard sigmoid is ``"keras2_hard_sigmoid"`` or
+        ``"keras3_hard_sigmoid"``. With a layer or file, only ``stateful=False``, by which you agree
+        to pass each call's state to the next, and ``merge_mode="concat"``, by which you agree to
+        merge the two directions yourself.
 
     Returns
     -------
-    GRU or LSTM, or a stack for a Bidirectional layer
+    GRU, LSTM or Dense, or a stack for a Bidirectional layer
+        For a file, a dict of them by layer name; a nested model's are ``"model/layer"``. Keras 3's
+        hard sigmoid becomes seqkern's, with the weights before it scaled by 5/6.
 
     Examples
     --------
@@ -79,29 +84,100 @@ def from_keras(
     >>> sk.convert.from_keras(weights, activation="relu")
     GRU(input_size=2, hidden_size=4, dtype=float64, activation='relu')
     """
+    for name, names in ("layers", layers), ("without_activation", without_activation):
+        if isinstance(names, str | bool):
+            raise TypeError(f"{name} must be a list of layer names, not {names!r}")
     input_order = read_flag(input_order, "input_order")
+    choices = _Choices(batch_first, input_order, list(without_activation), options)
+    is_file = isinstance(source, str | os.PathLike)
+    if layers is not None and not is_file:
+        raise TypeError("layers chooses among the layers of a file, but source is not a path")
     if isinstance(source, list | tuple):
-        if len(source) in (4, 6):
-            return _convert_two_sets(source, options, batch_first)
-        weights, config = source, options
-    else:
-        if extra := options.keys() - {"stateful"}:
-            raise TypeError(f"a layer carries its own options; drop {listing(sorted(extra))}")
-        if _kind(source) == "Bidirectional":
-            layers = source.forward_layer, source.backward_layer
-            forward, backward = (_convert(*_read_layer(x, options), batch_first) for x in layers)
-            return _pair(forward, backward, source.merge_mode)
-        weights, config = _read_layer(source, options)
-    layer = _convert(weights, config, batch_first)
+        return _from_list(source, choices)
+    if extra := options.keys() - {"stateful", "merge_mode"}:
+        raise TypeError(f"a layer carries its own options; drop {listing(sorted(extra))}")
+    if is_file:
+        with errors_in(os.fspath(source)):
+            return _from_file(Path(source), layers, choices)
+    return _from_layer(source, choices)
+
+
+def _dense(parts: _Parts, name: str, choices: _Choices) -> Dense:
+    config = parts.config
+    if name in choices.without_activation:
+        config = config | {"activation": None}
+    elif not is_supported(activation := config.get("activation")):
+        raise ValueError(
+            f"activation={activation!r} is not supported; to apply it yourself, "
+            f"pass without_activation={[*choices.without_activation, name]}"
+        )
+    return make_dense(parts.weights, config)
+
+
+def _cell(parts: _Parts, choices: _Choices) -> GRU | LSTM:
+    stateful = {key: value for key, value in choices.options.items() if key == "stateful"}
+    return make_cell(parts.weights, parts.config | stateful, choices.batch_first)
+
+
+def _one_direction(parts: _Parts, choices: _Choices) -> GRU | LSTM:
+    layer = _cell(parts, choices)
     # Weights do not say whether their layer returned sequences.
-    returns_sequences = read_flag(config.get("return_sequences", True), "return_sequences")
-    if layer.reverse and returns_sequences and not input_order:
+    returns_sequences = read_flag(parts.config.get("return_sequences", True), "return_sequences")
+    if layer.reverse and returns_sequences and not choices.input_order:
         raise ValueError(
             "with go_backwards=True, Keras returns each sequence's rows last to first, whereas "
             "seqkern's y is in input order; convert with input_order=True, and use "
             "sequence_reverse(y, offsets) where you need Keras's order"
         )
     return layer
+
+
+def _both_directions(
+    sides: Sequence[GRU | LSTM], merge_mode: object, choices: _Choices
+) -> GRUStack | LSTMStack:
+    if str(merge_mode := choices.options.get("merge_mode", merge_mode)) != "concat":
+        raise ValueError(
+            f"merge_mode={merge_mode!r} is not supported; convert with merge_mode='concat', "
+            "and merge the two halves of y yourself"
+        )
+    if sides[0].reverse:
+        raise ValueError("go_backwards=True is not supported on a Bidirectional's forward layer")
+    if type(sides[0]) is not type(sides[1]):
+        raise ValueError("source has a GRU in one direction and an LSTM in the other")
+    return make_stack([sides])
+
+
+def _from_list(weights: Sequence[Any], choices: _Choices) -> Any:
+    options = choices.options
+    if len(weights) == 1 or (len(weights) == 2 and to_array(weights[1], "source[1]").ndim == 1):
+        return make_dense(weights, options)
+    if len(weights) not in (4, 6):
+        return _one_direction(_Parts(weights, options), choices)
+    half = len(weights) // 2
+    shared = {key: value for key, value in options.items() if key != "merge_mode"}
+    first = _cell(_Parts(weights[:half], shared), choices)
+    second = _cell(_Parts(weights[half:], shared | {"go_backwards": True}), choices)
+    if second.input_size == first.hidden_size:
+        apart = f"convert source[:{half}] and source[{half}:] apart"
+        if second.input_size != first.input_size:
+            raise ValueError(f"source fits two stacked layers, not two directions; {apart}")
+        if "merge_mode" not in options:
+            raise ValueError(
+                "source fits both a Bidirectional layer and two stacked layers; "
+                f"for the first, pass merge_mode='concat', and for the second, {apart}"
+            )
+    return _both_directions([first, second], "concat", choices)
+
+
+def _from_layer(layer: Any, choices: _Choices) -> Any:
+    inner = layer.layer if _kind(layer) == "TimeDistributed" else layer
+    if _kind(inner) == "Dense":
+        return _dense(_read_weights(inner, inner, ["activation"]), layer.name, choices)
+    if _kind(layer) == "Bidirectional":
+        sides = layer.forward_layer, layer.backward_layer
+        cells = [_cell(_read_recurrent(side), choices) for side in sides]
+        return _both_directions(cells, layer.merge_mode, choices)
+    return _one_direction(_read_recurrent(layer), choices)
 
 
 def _package(layer: object) -> str:
@@ -113,121 +189,96 @@ def _kind(layer: object) -> str | None:
     return type(layer).__name__ if _package(layer) in ("keras", "tf_keras") else None
 
 
-def _read_layer(layer: Any, options: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The weights and options of a layer in one direction."""
+def _read_recurrent(layer: Any) -> _Parts:
     cell = layer.cell if _kind(layer) in ("GRU", "LSTM", "RNN") else layer
     if _kind(cell) not in ("GRUCell", "LSTMCell"):
         parts = [f"{part.name}: {type(part).__name__}" for part in getattr(cell, "layers", ())]
         raise (ValueError if hasattr(cell, "get_weights") else TypeError)(
-            "source must be one of Keras's own GRU, LSTM, GRUCell, LSTMCell or Bidirectional "
-            f"layers, or its get_weights(), not {type(cell).__name__}"
+            "source must be a file, one of Keras's own GRU, LSTM, GRUCell, LSTMCell, Bidirectional "
+            f"or Dense layers, or its get_weights(), not {type(cell).__name__}"
             + (f"; pick one of its layers: {listing(parts)}" if parts else "")
         )
-    if not cell.built:
+    return _read_weights(layer, cell, _ACTIVATION_OPTIONS)
+
+
+def _read_weights(layer: Any, owner: Any, activations: Sequence[str]) -> _Parts:
+    """`owner` has the weights: it is the layer or its cell."""
+    if not owner.built:
         raise ValueError(f"layer {layer.name!r} is not built, so it has no weights")
-    activations = {k: _activation_name(cell, k) for k in ("activation", "recurrent_activation")}
-    config = cell.get_config() | layer.get_config() | activations | options
+    config = owner.get_config() | layer.get_config()
+    config |= {option: _activation_name(owner, option) for option in activations}
     config.pop("cell", None)
-    return cell.get_weights(), config
+    return _Parts(owner.get_weights(), config)
 
 
-def _activation_name(cell: Any, option: str) -> str:
+def _activation_name(owner: Any, option: str) -> Any:
     """A config will not do: in Keras 2, it gives a user's function called tanh as "tanh"."""
-    keras, function = sys.modules[_package(cell)], getattr(cell, option)
+    keras, function = sys.modules[_package(owner)], getattr(owner, option)
     name: str = getattr(function, "__name__", "")
     if function is not getattr(keras.activations, name, None):
-        raise ValueError(
-            f"{option}={function!r} is not supported, since it is not in keras.activations; "
-            "if one of those computes the same, convert get_weights() and give that one's name"
-        )
-    if name == "hard_sigmoid" and keras.__version__.startswith("2."):
-        return "keras2_hard_sigmoid"
-    return name
+        return f"{function!r}, which is not in keras.activations"
+    return _versioned(name, int(keras.__version__.partition(".")[0]))
 
 
-def _convert_two_sets(
-    weights: Sequence[Any], options: dict[str, Any], batch_first: bool | None
-) -> GRUStack | LSTMStack:
-    has_merge_mode, merge_mode = "merge_mode" in options, options.pop("merge_mode", "concat")
-    half = len(weights) // 2
-    first = _convert(weights[:half], options, batch_first)
-    second = _convert(weights[half:], options | {"go_backwards": True}, batch_first)
-    if second.input_size == first.hidden_size:
-        apart = f"convert source[:{half}] and source[{half}:] apart"
-        if second.input_size != first.input_size:
-            raise ValueError(f"source fits two stacked layers, not two directions; {apart}")
-        if not has_merge_mode:
-            raise ValueError(
-                "source fits both a Bidirectional layer and two stacked layers; "
-                f"for the first, pass merge_mode='concat', and for the second, {apart}"
-            )
-    return _pair(first, second, merge_mode)
+def _versioned(activation: Any, version: int) -> Any:
+    return f"keras{version}_hard_sigmoid" if activation == "hard_sigmoid" else activation
 
 
-def _pair(forward: GRU | LSTM, backward: GRU | LSTM, merge_mode: object) -> GRUStack | LSTMStack:
-    if str(merge_mode) != "concat":
-        raise ValueError(
-            f"merge_mode={merge_mode!r} is not supported, only 'concat'; convert forward_layer "
-            "and backward_layer apart, with input_order=True, and merge their results"
-        )
-    if forward.reverse:
-        raise ValueError("go_backwards=True is not supported on a Bidirectional's forward layer")
-    if type(forward) is not type(backward):
-        raise ValueError("source has a GRU in one direction and an LSTM in the other")
-    return make_stack([[forward, backward]])
+def _from_file(path: Path, chosen: Collection[str] | None, choices: _Choices) -> dict[str, Any]:
+    from seqkern.convert._keras_files import saved_layers  # it imports h5py, which is optional
+
+    with saved_layers(path) as saved:
+        saved = {
+            name: layer.part("layer") if layer.kind == "TimeDistributed" else layer
+            for name, layer in saved.items()
+        }
+        everything = listing(f"{name}: {layer.kind}" for name, layer in saved.items())
+        usual = [name for name, each in saved.items() if each.kind in (*_SAVED_RECURRENT, "Dense")]
+        if chosen is None and not usual:
+            raise ValueError(f"it has no recurrent or dense layer, only {everything}")
+        names = usual if chosen is None else list(chosen)
+        if absent := [name for name in (*names, *choices.without_activation) if name not in saved]:
+            raise ValueError(f"it has no layer {listing(absent)}, only {everything}")
+        models = {}
+        for name in names:
+            try:
+                models[name] = _from_saved(saved[name], name, choices)
+            except ValueError as error:
+                others = [other for other in names if other != name]
+                advice = f". To leave this layer out, pass layers={others}" if others else ""
+                raise ValueError(f"layer {name!r}: {error}{advice}") from None
+    return models
 
 
-def _activation(options: Mapping[str, Any], name: str, default: str) -> Activation:
-    value = options.get(name, default)
-    if not isinstance(value, str | None) or value not in _ACTIVATIONS:
-        hint = "; Keras 3's hard sigmoid is another function" if "hard_sig" in str(value) else ""
-        raise ValueError(f"{name}={value!r} is not supported, only {listing(_ACTIVATIONS)}{hint}")
-    return _ACTIVATIONS[value]
+def _from_saved(layer: "SavedLayer", name: str, choices: _Choices) -> Any:
+    if layer.kind == "Embedding" and len(layer.datasets) == 1:
+        return layer.weights()[0]
+    if layer.kind == "Dense":
+        return _dense(_Parts(layer.weights(), _saved_config(layer)), name, choices)
+    if layer.kind != "Bidirectional":
+        return _one_direction(_saved_recurrent(layer), choices)
+    half, has_own = len(layer.datasets) // 2, bool(layer.config.get("backward_layer"))
+    forward = _saved_recurrent(layer.part("layer")._replace(datasets=layer.datasets[:half]))
+    second = layer.part("backward_layer" if has_own else "layer")
+    backward = _saved_recurrent(second._replace(datasets=layer.datasets[half:]))
+    backward.config["go_backwards"] = not forward.config.get("go_backwards")
+    cells = [_cell(side, choices) for side in (forward, backward)]
+    return _both_directions(cells, layer.config.get("merge_mode", "concat"), choices)
 
 
-def _convert(
-    weights: Sequence[Any], options: Mapping[str, Any], batch_first: bool | None
-) -> GRU | LSTM:
-    if len(weights) not in (2, 3):
-        raise ValueError(
-            "source must be a kernel, a recurrent kernel and perhaps a bias, or two such sets; "
-            f"found {len(weights)} arrays"
-        )
-    kernel, recurrent, *bias = (to_array(w, f"source[{i}]") for i, w in enumerate(weights))
-    cell, hidden = identify_cell(recurrent, "recurrent_kernel", gate_axis=1)
-    if unknown := options.keys() - _HONOURED - _IRRELEVANT - {_OWN_OPTION[cell]}:
-        raise ValueError(f"unsupported options for a Keras {cell}: {listing(sorted(unknown))}")
-    if read_flag(options.get("stateful", False), "stateful"):
-        raise ValueError(
-            f"stateful=True is not supported, since a seqkern {cell} keeps no state; "
-            "convert with stateful=False, and pass each call's last state to the next"
-        )
-    columns = BLOCKS[cell] * hidden
-    check_shape(kernel, "kernel", "E", columns)
-    shown: dict[str, Any] = {"units": hidden, "use_bias": bool(bias)}
-    arrays = [kernel.T, recurrent.T]
-    if bias:
-        if cell == "GRU":
-            shown["reset_after"] = bias[0].ndim == 2
-        check_shape(bias[0], "bias", *([2] if shown.get("reset_after") else []), columns)
-        arrays += list(bias[0].reshape(-1, columns))
-    for name, value in shown.items():
-        if not np.array_equal(options.get(name, value), value):
-            raise ValueError(f"{name}={options[name]!r}, but the weights show {name}={value}")
+def _saved_recurrent(layer: "SavedLayer") -> _Parts:
+    cell = layer.part("cell") if layer.kind == "RNN" else layer
+    if cell.kind not in _SAVED_CELLS:
+        raise ValueError(f"a {cell.kind} is not supported")
+    config = _saved_config(cell) | _saved_config(layer)
+    config.pop("cell", None)
+    if cell.kind in ("GRU", "GRUCell"):
+        config.setdefault("reset_after", False)  # early versions of Keras 2 had no other form
+    return _Parts(layer.weights(), config)
 
-    time_major = read_flag(options.get("time_major", False), "time_major")
-    settings: dict[str, Any] = {
-        "gate_activation": _activation(options, "recurrent_activation", "sigmoid"),
-        "activation": _activation(options, "activation", "tanh"),
-        "reverse": read_flag(options.get("go_backwards", False), "go_backwards"),
-        "batch_first": read_batch_first(batch_first, time_major),
+
+def _saved_config(layer: "SavedLayer") -> dict[str, Any]:
+    return {
+        key: _versioned(value, layer.version) if key in _ACTIVATION_OPTIONS else value
+        for key, value in layer.config.items()
     }
-    if cell == "LSTM":
-        return LSTM(*arrays, **settings)
-    if not bias and "reset_after" not in options:
-        raise ValueError(
-            "a GRU's weights with no bias do not record reset_after; pass the layer's, which is "
-            "True by default in Keras 3 and tf.keras 2, and False before them"
-        )
-    reset_after = options.get("reset_after", shown.get("reset_after"))
-    return GRU(*map(reset_first, arrays), reset_after=reset_after, **settings)

@@ -9,8 +9,8 @@ import numpy as np
 
 from seqkern._core import read_flag, refuse_masked
 from seqkern._types import Array
+from seqkern.code_tree import CodeTree
 from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
-from seqkern.trees import CodeTree
 
 # Enough names to recognise a model by, and few enough to read.
 _MOST_LISTED = 12

@@ -1,7 +1,7 @@
-"""PyTorch's GRUs and LSTMs, whose layout is seqkern's own."""
+"""PyTorch's GRUs, LSTMs and linear layers, whose layout is seqkern's own."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from seqkern.convert._shared import (
@@ -13,32 +13,41 @@ from seqkern.convert._shared import (
     read_batch_first,
     to_array,
 )
-from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
+from seqkern.dense import Dense
+from seqkern.recurrent import GRU, LSTM
 
 # A cell's parameters have no suffix.
 _PARAMETER = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(0|[1-9][0-9]*)(_reverse)?)?")
+# Each matches a name in one kind of layer, and captures its prefix.
+_RECURRENT = re.compile(r"(.*?)(parametrizations\.)?weight_(ih|hh)")
+_LINEAR = re.compile(r"(.*?)(?<![^.])(parametrizations\.)?weight(_orig$|_[gv]$|\.original|$)")
+_QUANTISED = re.compile(r"(.*?)(_all_weight_values|_packed_params|_packed_weight)")
+_KINDS = {"recurrent weights": _RECURRENT, "other weights": _LINEAR, "quantised ones": _QUANTISED}
+# Levels of dicts to search for the parameters, as in checkpoint["model"]["state_dict"].
+_MOST_LEVELS = 3
+# What DataParallel and torch.compile put into the names of a model's parameters.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
-def from_torch(
-    source: Any, prefix: str = "", *, batch_first: bool | None = None
-) -> GRUStack | LSTMStack:
-    """Convert a PyTorch GRU or LSTM, or its saved parameters.
+def from_torch(source: Any, prefix: str = "", *, batch_first: bool | None = None) -> Any:
+    """Convert a PyTorch GRU, LSTM or linear layer, or its saved parameters.
 
     Parameters
     ----------
     source : torch.nn.Module or mapping
-        An ``nn.GRU``, ``nn.LSTM``, ``nn.GRUCell`` or ``nn.LSTMCell``, a module that holds one, or a
-        mapping of their parameter names to arrays: a state dict, or what ``np.load`` or
-        safetensors' ``load_file`` returns.
+        An ``nn.GRU``, ``nn.LSTM``, one of their cells or an ``nn.Linear``; a module that holds one;
+        or a mapping of their parameter names to arrays: a state dict, a training checkpoint that
+        holds one, or what ``np.load`` or safetensors' ``load_file`` returns.
     prefix : str
-        What comes before the layer's parameter names, such as ``"encoder.rnn"``.
+        What comes before the layer's parameter names, such as ``"encoder.rnn"``. The ``module.``
+        of ``DataParallel`` and the ``_orig_mod.`` of ``torch.compile`` may be left out.
     batch_first : bool, optional
         Whether the result reads 3-D input as (B, T, E) or (T, B, E). If it is left out, the result
         of a time-major module refuses 3-D input, and any other reads (B, T, E).
 
     Returns
     -------
-    GRUStack or LSTMStack
+    GRUStack, LSTMStack or Dense
         It computes what the module does in ``eval()`` mode. Half precision becomes float32.
 
     Raises
@@ -61,8 +70,10 @@ def from_torch(
         )
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, not {prefix!r}")
-    prefix = _find_prefix(parameters, prefix)
-    kinds, levels = _find_layers(parameters, prefix)
+    parameters, prefix, is_recurrent = _find_layer(parameters, prefix)
+    if not is_recurrent:
+        return _linear(parameters, prefix, _plain_layer(source, prefix) if is_module else None)
+    kinds, levels = _find_levels(parameters, prefix)
     time_major = is_module and not getattr(_plain_layer(source, prefix), "batch_first", True)
     batch_first = read_batch_first(batch_first, time_major)
 
@@ -80,26 +91,60 @@ def from_torch(
     return make_stack([list(map(convert, level)) for level in levels])
 
 
-def _find_prefix(source: Mapping[Any, Any], prefix: str) -> str:
-    matches = (re.match(r"(.*?)(parametrizations\.)?weight_(ih|hh)", str(key)) for key in source)
-    prefixes = sorted({match[1] for match in matches if match})
+def _mappings(source: Mapping[Any, Any], place: str, level: int) -> Iterator[tuple[str, Any]]:
+    """The mappings inside a checkpoint, each with the expression that gives it."""
+    # Other kinds of mapping may read a whole array for each value that is looked at.
+    if isinstance(source, dict) and level < _MOST_LEVELS:
+        for key, value in source.items():
+            if isinstance(value, Mapping):
+                yield f"{place}[{key!r}]", value
+                yield from _mappings(value, f"{place}[{key!r}]", level + 1)
+
+
+def _prefixes(source: Mapping[Any, Any], pattern: re.Pattern[str]) -> set[str]:
+    return {match[1] for key in source if (match := pattern.match(str(key)))}
+
+
+def _spelled_as(prefix: str, prefixes: set[str]) -> list[str]:
     for spelling in (prefix, prefix + "."):
         if spelling in prefixes:
-            return spelling
-    if prefixes:
-        raise ValueError(
-            f"source has no GRU or LSTM under prefix={prefix!r}; "
-            f"it has recurrent weights under {listing(prefixes)}"
-        )
+            return [spelling]
+    return [each for each in sorted(prefixes) if _WRAPPERS.sub("", each) in (prefix, prefix + ".")]
+
+
+def _find_layer(source: Mapping[Any, Any], prefix: str) -> tuple[Mapping[Any, Any], str, bool]:
+    """The mapping that has the layer, its prefix as spelled there, and whether it is recurrent."""
+    places = {"source": source, **dict(_mappings(source, "source", 0))}
+    for pattern in (_QUANTISED, _RECURRENT, _LINEAR):
+        found = [
+            (place, spelling)
+            for place, mapping in places.items()
+            for spelling in _spelled_as(prefix, _prefixes(mapping, pattern))
+        ]
+        if found and pattern is _QUANTISED:
+            raise ValueError(
+                f"the layer under prefix={prefix!r} is quantised; convert the float model that it "
+                "was made from, and use with_precision('int8')"
+            )
+        if len(found) > 1:
+            choices = " or ".join(f"{place} with prefix={each!r}" for place, each in found)
+            raise ValueError(f"source has that layer more than once; pass {choices}")
+        if found:
+            return places[found[0][0]], found[0][1], pattern is _RECURRENT
+    hints = [
+        f"{kind} under {listing(sorted(prefixes))}"
+        for kind, pattern in _KINDS.items()
+        if (prefixes := set().union(*(_prefixes(each, pattern) for each in places.values())))
+    ]
     raise ValueError(
-        "source has no GRU or LSTM: no name holds 'weight_ih' or 'weight_hh'. "
-        f"Found {listing(source)}"
+        f"source has no GRU, LSTM or linear layer under prefix={prefix!r}; it has "
+        + ("; ".join(hints) or f"no weights at all, only {listing(source)}")
     )
 
 
-def _find_layers(source: Mapping[Any, Any], prefix: str) -> tuple[list[str], list[list[str]]]:
+def _find_levels(source: Mapping[Any, Any], prefix: str) -> tuple[list[str], list[list[str]]]:
     """The kinds of parameter, and what follows them in each layer and direction."""
-    names = {k.removeprefix(prefix) for k in source if isinstance(k, str) and k.startswith(prefix)}
+    names = _names_under(source, prefix)
     matches = list(filter(None, map(_PARAMETER.fullmatch, names)))
     layers = sorted({int(match[2]) for match in matches if match[2]})
     if layers != list(range(len(layers))):
@@ -112,15 +157,33 @@ def _find_layers(source: Mapping[Any, Any], prefix: str) -> tuple[list[str], lis
         if found.intersection(optional):
             kinds += optional
     expected = {kind + suffix for level in levels for suffix in level for kind in kinds}
+    _check_names(names, expected, prefix)
+    return kinds, levels
+
+
+def _names_under(source: Mapping[Any, Any], prefix: str) -> set[str]:
+    return {k.removeprefix(prefix) for k in source if isinstance(k, str) and k.startswith(prefix)}
+
+
+def _check_names(names: set[str], expected: set[str], prefix: str) -> None:
     if unknown := names - expected:
         raise ValueError(
-            f"source has {listing(prefix + name for name in sorted(unknown))}, which a plain GRU "
-            "or LSTM does not. Make pruning or a parametrization permanent first; if these play no "
+            f"source has {listing(prefix + name for name in sorted(unknown))}, which a plain layer "
+            "does not. Make pruning or a parametrization permanent first; if these play no "
             "part in the layer, pass a mapping without them"
         )
     if missing := expected - names:
         raise ValueError(f"source lacks {listing(prefix + name for name in sorted(missing))}")
-    return kinds, levels
+
+
+def _linear(source: Mapping[Any, Any], prefix: str, module: Any) -> Dense:
+    if module is not None and not is_instance(module, "torch.nn", "Linear"):
+        raise ValueError(f"{type(module).__name__} is no GRU, LSTM or Linear")
+    names = _names_under(source, prefix)
+    _check_names(names, {"weight"} | names & {"bias"}, prefix)
+    weights: dict[str, Any] = {k: to_array(source[prefix + k], prefix + k) for k in names}
+    with errors_in(f"{prefix}*"):
+        return Dense(**weights)
 
 
 def _plain_layer(model: Any, prefix: str) -> Any:

@@ -89,7 +89,7 @@ keras_activations = st.sampled_from(
 )
 KERAS_OPTIONS = {
     "activation": keras_activations,
-    "recurrent_activation": keras_activations,
+    "recurrent_activation": keras_activations | st.just("keras3_hard_sigmoid"),
     "reset_after": st.booleans(),
     "go_backwards": st.booleans(),
     "stateful": st.just(False),
@@ -118,6 +118,11 @@ def test_from_keras_honours_or_refuses_each_option(rng, bias, directions, option
             convert(**options)
     elif not bias and "reset_after" not in options:
         with pytest.raises(ValueError, match="do not record reset_after"):
+            convert(**options)
+    elif "recurrent_activation" not in options and not options.get(
+        "reset_after", bias != [(3 * H,)]
+    ):
+        with pytest.raises(ValueError, match="pass recurrent_activation='sigmoid'"):
             convert(**options)
     elif directions == 2 and options.get("go_backwards"):
         with pytest.raises(ValueError, match="go_backwards"):
@@ -168,12 +173,15 @@ def test_from_keras_refuses_arrays_in_any_other_order(rng, order):
     arrays = draw(rng, (E, 3 * H), (H, 3 * H), (3 * H,), (H, 5 * H))
     kernels = [[first, 1, *bias] for first in (0, 1) for bias in ([], [2])]
     source = [arrays[i] for i in order]
-    options = {"reset_after": False} | ({"merge_mode": "concat"} if len(order) > 3 else {})
+    options = {"reset_after": False, "recurrent_activation": "sigmoid"}
+    options |= {"merge_mode": "concat"} if len(order) > 3 else {}
     if order in kernels or order in [2 * each for each in kernels]:
         assert sk.convert.from_keras(source, **options).input_size == len(source[0])
     # An (E, 3H) kernel with E = 2 is also a bias for reset_after.
     elif 0 not in order[2::3]:
-        with pytest.raises(ValueError, match=r"source|kernel|bias|input_size|reset_after"):
+        with pytest.raises(
+            ValueError, match=r"source|kernel|bias|input_size|reset_after|activation"
+        ):
             sk.convert.from_keras(source, **options)
 
 

@@ -3,6 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import seqkern as sk
 from support import assert_close, optional, random_batch
@@ -36,7 +37,11 @@ def assert_matches(model, layer, rng):
 
 each_cell = pytest.mark.parametrize(
     ("kind", "own"),
-    [(layers.GRU, {"reset_after": False}), (layers.GRU, {"reset_after": True}), (layers.LSTM, {})],
+    [
+        (layers.GRU, {"reset_after": False, "recurrent_activation": "sigmoid"}),
+        (layers.GRU, {"reset_after": True}),
+        (layers.LSTM, {}),
+    ],
 )
 
 
@@ -52,10 +57,10 @@ each_cell = pytest.mark.parametrize(
     ],
 )
 def test_layers_and_their_weights(rng, kind, own, options):
-    layer = built(kind(7, **own, **options, **RESULTS), rng)
+    layer = built(kind(7, **own | options, **RESULTS), rng)
     convert = partial(from_keras, input_order="go_backwards" in options)
     assert_matches(convert(layer), layer, rng)
-    assert_matches(convert(layer.get_weights(), **own, **options), layer, rng)
+    assert_matches(convert(layer.get_weights(), **own | options), layer, rng)
     assert_matches(convert(layer.get_weights(), **layer.get_config()), layer, rng)
 
 
@@ -129,19 +134,50 @@ def test_an_activation_that_only_shares_a_name_is_refused(rng, monkeypatch, opti
         from_keras(layer)
 
 
-def test_hard_sigmoid_depends_on_the_version(rng, monkeypatch):
-    layer = built(layers.LSTM(3, recurrent_activation="hard_sigmoid"), rng)
-    for source, options in ((layer, {}), (layer.get_weights(), layer.get_config())):
-        with pytest.raises(ValueError, match="Keras 3's hard sigmoid is another function"):
-            from_keras(source, **options)
-    monkeypatch.setattr(keras, "__version__", "2.15.0")
-    assert from_keras(layer).gate_activation == "hard_sigmoid"
+@each_cell
+def test_keras_3s_hard_sigmoid(rng, kind, own):
+    layer = built(kind(3, **own | {"recurrent_activation": "hard_sigmoid"}, **RESULTS), rng)
+    assert_matches(from_keras(layer), layer, rng)
+    with pytest.raises(ValueError, match=r"'keras3_hard_sigmoid'.*say which"):
+        from_keras(layer.get_weights(), **layer.get_config())
+    model = from_keras(layer.get_weights(), recurrent_activation="keras3_hard_sigmoid")
+    assert_matches(model, layer, rng)
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+@pytest.mark.parametrize("activation", [None, "relu", "sigmoid", "hard_sigmoid"])
+def test_dense_layers(rng, activation, use_bias):
+    layer, x = built(layers.Dense(4, activation, use_bias), rng), rng.random((2, 3, 5), "f") * 9
+    name = "keras3_hard_sigmoid" if activation == "hard_sigmoid" else activation
+    each_step = layers.TimeDistributed(layer)
+    for dense in (
+        from_keras(layer),
+        from_keras(each_step),
+        from_keras(layer.get_weights(), activation=name),
+    ):
+        assert_close(dense(x), layer(x).detach())
+
+
+def test_a_softmax_is_left_out_only_on_request(rng):
+    layer, x = built(layers.Dense(4, "softmax", name="head"), rng), rng.random((2, 5), "f")
+    with pytest.raises(ValueError, match=r"without_activation=\['head'\]"):
+        from_keras(layer)
+    logits = from_keras(layer, without_activation=["head"])(x)
+    assert_close(softmax(logits, axis=1), layer(x).detach())
+
+
+def test_the_advice_for_another_merge_mode(rng):
+    layer = built(layers.Bidirectional(layers.GRU(3, return_sequences=True), "sum"), rng)
+    x = rng.random((2, 4, 5), "f")
+    assert_close(
+        sum(np.split(from_keras(layer, merge_mode="concat")(x).y, 2, -1)), layer(x).detach()
+    )
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: layers.GRU(3, recurrent_activation="hard_sigmoid"), "activation='hard_sigmoid'"),
+        (lambda: layers.LSTM(3, activation="hard_sigmoid"), "activation='hard_sigmoid'"),
         (lambda: layers.GRU(3, activation=tanh), "activation=.*not supported"),
         (lambda: layers.Bidirectional(layers.GRU(3), merge_mode="sum"), "merge_mode='sum'"),
         (
@@ -180,7 +216,8 @@ def test_refused_weights_and_options(rng):
         (weights, {"reset_after": False}, "weights show reset_after=True"),
         (weights[:2], {"use_bias": True}, "weights show use_bias=False"),
         (weights, {"reverse": True}, "'reverse'"),
-        (weights[:1], {}, "found 1 arrays"),
+        (weights[:1], {}, "do not record its activation"),
+        (weights * 3, {}, "found 9 arrays"),
     ):
         with pytest.raises(ValueError, match=message):
             from_keras(source, **options)

@@ -120,6 +120,63 @@ def test_saved_state_dicts_with_prefixes(rng, tmp_path, prefix):
         from_torch(model)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("bias", [False, True])
+def test_linear_layers(bias, dtype):
+    head = nn.Linear(5, 3, bias, dtype=dtype)
+    model = nn.ModuleDict({"rnn": nn.GRU(2, 5), "head": head, "head2": nn.Linear(1, 1)})
+    results = [from_torch(head), from_torch(model, "head"), from_torch(model.state_dict(), "head")]
+    x = torch.randn(2, 4, 5).double()
+    for dense in results:
+        assert dense.dtype == (np.float64 if dtype == torch.float64 else np.float32)
+        assert_close(dense(x), head.double()(x).detach())
+    head.register_forward_hook(lambda *_: 0)
+    with pytest.raises(ValueError, match="forward hooks"):
+        from_torch(model, "head")
+
+
+@pytest.mark.parametrize("wrapper", ["", "module.", "_orig_mod.", "module._orig_mod."])
+def test_training_checkpoints(rng, wrapper):
+    model = nn.ModuleDict({"rnn": nn.GRU(5, 7), "head": nn.Linear(7, 2)})
+    weights, optimiser = model.state_dict(prefix=wrapper), torch.optim.SGD(model.parameters(), 0.1)
+    rest = {"epoch": 3, "optimizer": optimiser.state_dict(), "options": {"weight_decay": 0.1}}
+    for checkpoint in (weights, {"state_dict": weights} | rest, {"net": {"model": weights}} | rest):
+        assert_matches(from_torch(checkpoint, "rnn"), model.rnn, rng)
+        assert from_torch(checkpoint, "head").output_size == 2
+        with pytest.raises(ValueError, match=f"recurrent weights under '{wrapper}rnn.'"):
+            from_torch(checkpoint)
+
+
+def test_a_checkpoint_with_two_models_is_not_guessed_at(rng):
+    modules = nn.GRU(5, 7), nn.GRU(5, 7)
+    source = {"model": modules[0].state_dict(), "ema": modules[1].state_dict()}
+    with pytest.raises(ValueError, match="more than once") as caught:
+        from_torch(source)
+    advice = str(caught.value).partition("pass ")[2].replace(" with", ",").split(" or ")
+    for arguments, module in zip(advice, modules, strict=True):
+        assert_matches(eval(f"from_torch({arguments})"), module, rng)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.LSTMCell, nn.Linear])
+def test_the_advice_for_a_quantised_layer(kind):
+    model = nn.ModuleDict({"layer": kind(5, 7)})
+    quantised = torch.ao.quantization.quantize_dynamic(model)
+    for source in (quantised, quantised.state_dict()):
+        with pytest.raises(ValueError, match=r"quantised.*with_precision"):
+            from_torch(source, "layer")
+    assert "int8" in repr(from_torch(model, "layer").with_precision("int8"))
+
+
+def test_the_advice_for_pruned_and_parametrised_layers(rng):
+    prune, module = optional("torch.nn.utils.prune"), nn.GRU(5, 7)
+    prune.l1_unstructured(module, "weight_ih_l0", 0.5)
+    nn.utils.parametrizations.weight_norm(module, "weight_hh_l0")
+    prune.remove(module, "weight_ih_l0")
+    nn.utils.parametrize.remove_parametrizations(module, "weight_hh_l0")
+    assert_matches(from_torch(module), module, rng)
+
+
 def without(*parts):
     state = nn.GRU(2, 3, 3, bidirectional=True).state_dict()
     return {name: value for name, value in state.items() if not any(p in name for p in parts)}
@@ -131,8 +188,12 @@ def without(*parts):
         (lambda: without() | {"weight_hr_l0": np.ones((2, 3))}, "lacks 'weight_hr_l0_reverse'"),
         (lambda: without() | {"norm.weight": np.ones(3)}, "has 'norm.weight'"),
         (lambda: nn.RNNCell(2, 3), "plain RNN"),
-        (lambda: nn.Linear(2, 3), "no GRU.*'weight', 'bias'"),
-        (lambda: {"state_dict": without(), "epoch": 3}, "no GRU.*'state_dict', 'epoch'"),
+        (lambda: nn.Embedding(2, 3), "Embedding is no GRU, LSTM or Linear"),
+        (lambda: nn.Conv1d(2, 3, 1).state_dict(), r"weight must have shape"),
+        (lambda: nn.BatchNorm1d(2).state_dict(), "running_mean"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 3)), "original0"),
+        (lambda: nn.Sequential(nn.Linear(2, 3)), r"other weights under '0\.'"),
+        (lambda: {"step": 1, "epoch": 3}, "no weights at all, only 'step', 'epoch'"),
         (lambda: without("bias_hh_l1_reverse"), "lacks 'bias_hh_l1_reverse'"),
         (lambda: without("l2_reverse"), "lacks .*weight_ih_l2_reverse"),
         (lambda: without("_l1"), "numbered 0, 2"),
@@ -157,7 +218,7 @@ def test_arrays_need_no_framework():
         sk.convert.from_torch({"weight_ih": np.ones((3, 1)), "weight_hh": np.ones((3, 1))})
         sk.convert.from_keras([np.ones((1, 4))] * 2)
         sk.convert.from_paddle(np.ones((1, 3)), None, np.ones((1, 3)))
-        frameworks = {"torch", "keras", "onnx", "paddle", "gensim", "fasttext", "pyarrow"}
+        frameworks = {"torch", "keras", "onnx", "paddle", "gensim", "fasttext", "pyarrow", "h5py"}
         print(frameworks & set(sys.modules))
     """)
     assert result.stdout.strip() == "set()"

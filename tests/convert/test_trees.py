@@ -36,6 +36,22 @@ def test_gensim(rng):
     assert (abs(log_probs[a, b] + log_probs[b, a] - expected) < 0.04 * nodes).all()
 
 
+def test_gensim_with_added_words():
+    model = optional("gensim.models").Word2Vec(vector_size=3, hs=1, negative=0, min_count=1)
+    model.build_vocab([list("abacab")])
+    model.build_vocab([list("dddde")], update=True)
+    tree = from_gensim(model).tree
+    assert tree.num_classes == 5
+    model.wv.add_vectors(["<pad>", "<unk>"], np.zeros((2, 3)))
+    assert from_gensim(model).tree == tree
+    model.wv.allocate_vecattrs()
+    model.wv.set_vecattr("<pad>", "count", 99)
+    assert from_gensim(model).tree == tree
+    model.wv.sort_by_descending_frequency()
+    with pytest.raises(ValueError, match="'<pad>' among the trained words"):
+        from_gensim(model)
+
+
 @given(seeds, counts)
 @example(np.random.default_rng(0), [5])
 def test_gensim_with_any_vocabulary(rng, counts):

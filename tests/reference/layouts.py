@@ -29,6 +29,7 @@ def torch_gru(x, offsets, weight_ih, weight_hh, bias_ih=0, bias_hh=0, reverse=Fa
 
 def keras_activations(recurrent_activation="sigmoid", activation="tanh", **_):
     functions = ACTIVATIONS | dict.fromkeys([None, "linear"], ACTIVATIONS["identity"])
+    functions["keras3_hard_sigmoid"] = lambda a: np.clip(a / 6 + 0.5, 0, 1)
     functions["keras2_hard_sigmoid"] = lambda a: np.clip(0.2 * a + 0.5, 0, 1)
     return functions[recurrent_activation], functions[activation]
 
