@@ -14,6 +14,10 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until main() can clean up, Ctrl-C just ends it
 
 import distributed
 import numpy as np
@@ -29,11 +33,14 @@ STATE_COLUMN = "state"
 # Without a buffer size, Arrow reads a row group's whole column into memory.
 READ_BUFFER_BYTES = 1 << 20
 
+Layer = sk.GRU | sk.LSTM
+Stack = sk.GRUStack | sk.LSTMStack
+Embedded = sk.EmbeddedGRU | sk.EmbeddedLSTM
+
 
 @dataclass(frozen=True)
 class Encoder:
-    model: sk.GRUStack | sk.LSTMStack | sk.EmbeddedGRU | sk.EmbeddedLSTM
-    row_type: pa.DataType | None  # None for token ids
+    model: Stack | Embedded
     directions: int
     column: str
     keep: list[str]
@@ -41,11 +48,7 @@ class Encoder:
 
     def encode(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The kept columns, and the last layer's final states side by side."""
-        sequences = batch[self.column]
-        if self.row_type is not None:
-            # Most writers store rows of features as lists of any length.
-            sequences = sequences.cast(pa.large_list(self.row_type))
-        state = self.model.final_state(*sk.from_arrow(sequences))
+        state = self.model.final_state(*sk.from_arrow(batch[self.column]))
         h = state.h if isinstance(state, tuple) else state  # an LSTM's state is (h, c)
         h = np.hstack(h[-self.directions :])
         states = pa.FixedSizeListArray.from_arrays(h.ravel(), h.shape[1])
@@ -70,31 +73,38 @@ def encode_row_group(encoder: Encoder, source: str, group: int, target: Path, to
             distributed.get_worker().log_event(topic, len(batch))
 
 
-def load_parameters(path: Path) -> dict[str, np.ndarray]:
+def load_parts(path: Path) -> dict[str, Any]:
+    """Arrays and seqkern models by name. A model that was saved alone has the empty name."""
     if path.suffix not in (".safetensors", ".npz"):
-        raise ValueError(f"{path} must be a state dict saved as .safetensors or .npz")
+        raise ValueError(f"{path} must be a .safetensors or .npz file")
     try:
         if path.suffix == ".safetensors":
             return safetensors.numpy.load_file(path)
         with np.lib.npyio.NpzFile(path) as archive:
-            return dict(archive)
+            if "seqkern.json" not in archive:
+                return dict(archive)
     except Exception as error:  # each kind of damage has its own type of error
         raise ValueError(f"{path} is not a readable {path.suffix} file: {error}") from None
+    saved = sk.load(path)
+    return saved if isinstance(saved, dict) else {"": saved}
 
 
 def make_encoder(args: argparse.Namespace) -> Encoder:
-    parameters = load_parameters(args.model)
-    if args.embedding is not None and args.embedding not in parameters:
-        raise ValueError(f"{args.model} has no {args.embedding!r}, only {list(parameters)}")
-    table = parameters.pop(args.embedding, None)
-    stack = sk.convert.from_torch(parameters, args.prefix)
-    directions = 2 if isinstance(stack.layers[-1], tuple) else 1
-    if table is None:
-        model, row_type = stack, pa.list_(pa.from_numpy_dtype(stack.dtype), stack.input_size)
-    else:
-        model, row_type = stack.with_embedding(table), None
-    keep = list(dict.fromkeys(args.keep))
-    return Encoder(model, row_type, directions, args.column, keep, args.batch)
+    parts = load_parts(args.model)
+    if args.embedding is not None and args.embedding not in parts:
+        raise ValueError(f"{args.model} has no {args.embedding!r}, only {list(parts)}")
+    table = parts.pop(args.embedding, None)
+    has_models = any(isinstance(part, Layer | Stack | Embedded) for part in parts.values())
+    model = parts.get(args.prefix) if has_models else sk.convert.from_torch(parts, args.prefix)
+    if isinstance(model, Embedded):
+        model, table = model.model, model.table if table is None else table
+    if isinstance(model, Layer):
+        model = sk.GRUStack([model]) if isinstance(model, sk.GRU) else sk.LSTMStack([model])
+    if not isinstance(model, Stack):
+        raise ValueError(f"--prefix {args.prefix!r} names no GRU or LSTM among {list(parts)}")
+    directions = 2 if isinstance(model.layers[-1], tuple) else 1
+    model = model if table is None else model.with_embedding(table)
+    return Encoder(model, directions, args.column, list(dict.fromkeys(args.keep)), args.batch)
 
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
@@ -117,7 +127,7 @@ def list_row_groups(source: Path, encoder: Encoder) -> list[tuple[str, int, int]
             if schema.names.count(name) > 1:
                 raise ValueError(f"{file} has several columns named {name!r}")
         entry = getattr(schema.field(encoder.column).type, "value_type", pa.null())
-        if encoder.row_type is not None and pa.types.is_integer(entry):
+        if isinstance(encoder.model, Stack) and pa.types.is_integer(entry):
             raise ValueError(f"column {encoder.column!r} holds token ids; name their --embedding")
         counts = (metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
         groups += [(file, i, count) for i, count in enumerate(counts) if count]
@@ -194,9 +204,9 @@ def main() -> None:
     add("input", type=Path, help="a Parquet file, or a folder of them")
     add("output", type=Path, help="a new folder for Parquet files with a 'state' column")
     add("--column", required=True, help="lists of feature rows, or of token ids")
-    add("--model", type=Path, required=True, help="a PyTorch state dict, as .safetensors or .npz")
-    add("--prefix", default="", help="what comes before the layer's names in the state dict")
-    add("--embedding", help="for token ids, the name of their table in the state dict")
+    add("--model", type=Path, required=True, help="from seqkern.save, or a PyTorch state dict")
+    add("--prefix", default="", help="the layer's name in the model file")
+    add("--embedding", help="for token ids, the name of their table in the model file")
     add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns to copy to the output")
     add("--batch", type=int, default=4096, help="sequences a worker holds; %(default)s by default")
     add("--scheduler", help="the address of a Dask scheduler; by default a local one is started")
@@ -207,6 +217,7 @@ def main() -> None:
     if STATE_COLUMN in args.keep:
         parser.error(f"cannot keep a column named {STATE_COLUMN!r}, which the output has already")
     try:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         run(args)
     except (OSError, TypeError, ValueError) as error:
         sys.exit(f"Cannot encode: {error}")

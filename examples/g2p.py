@@ -15,8 +15,10 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback, even in an import
+
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import seqkern as sk
 
@@ -78,7 +80,7 @@ class Pronouncer:
             return gru.with_precision(precision).with_embedding(weights[f"{part}_emb"])
 
         self.encoder, self.decoder = model("enc"), model("dec")
-        self.output_weight, self.output_bias = weights["fc_w"].T.copy(), weights["fc_b"]
+        self.head = sk.Dense(weights["fc_w"], weights["fc_b"])
 
     def __call__(self, words: list[str]) -> list[list[str]]:
         ids, offsets = spell(words)
@@ -87,7 +89,7 @@ class Pronouncer:
         unfinished, previous = results, np.full(len(words), START)
         for _ in range(MOST_PHONEMES):
             self.decoder.step(previous, h, out=h)
-            previous = (h @ self.output_weight + self.output_bias).argmax(axis=1)
+            previous = self.head(h).argmax(axis=1)
             phonemes = previous.tolist()
             if STOP in phonemes:
                 going = [i for i, phoneme in enumerate(phonemes) if phoneme != STOP]
@@ -139,15 +141,13 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may have no accents
 
     seconds = 0.0
-    # NumPy's BLAS threads spin after each product, on the cores that the GRU needs.
-    with threadpool_limits(1, user_api="blas"):
-        for first in range(0, len(words), args.batch):
-            batch = words[first : first + args.batch]
-            start = time.perf_counter()
-            results = pronounce(batch)
-            seconds += time.perf_counter() - start
-            for word, phonemes in zip(batch, results, strict=True):
-                print(f"{word}\t{' '.join(phonemes)}")
+    for first in range(0, len(words), args.batch):
+        batch = words[first : first + args.batch]
+        start = time.perf_counter()
+        results = pronounce(batch)
+        seconds += time.perf_counter() - start
+        for word, phonemes in zip(batch, results, strict=True):
+            print(f"{word}\t{' '.join(phonemes)}")
     info = sk.info()
     print(
         f"{len(words) / seconds:,.0f} words a second "
@@ -157,5 +157,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     main()

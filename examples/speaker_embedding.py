@@ -7,6 +7,7 @@ output is the cosine similarity of each pair of files. PyTorch is not needed.
 """
 
 import argparse
+import functools
 import importlib.util
 import io
 import math
@@ -20,6 +21,9 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback, even in an import
 
 import numpy as np
 from scipy.io import wavfile
@@ -127,22 +131,23 @@ def speech_of(samples: np.ndarray) -> np.ndarray:
     return speech * max(1, LEVEL / float(speech.std()))
 
 
-def mel_filters() -> np.ndarray:
-    """(frequencies, BANDS) triangles of equal area, evenly spaced on Slaney's mel scale."""
+@functools.cache
+def mel_filters() -> sk.Dense:
+    """BANDS triangles of equal area, evenly spaced on Slaney's mel scale."""
     # The scale is linear up to 1 kHz, at 15 mels, and then grows 6.4-fold every 27 mels.
     mels = np.linspace(0, 15 + 27 * math.log(RATE / 2 / 1000, 6.4), BANDS + 2)
     edges = 1000 * np.where(mels < 15, mels / 15, 6.4 ** ((mels - 15) / 27))
     hertz = np.fft.rfftfreq(WINDOW, 1 / RATE)
     corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
     triangles = [np.interp(hertz, each, [0, 2 / (each[2] - each[0]), 0]) for each in corners]
-    return np.stack(triangles, axis=1, dtype=np.float32)
+    return sk.Dense(np.float32(triangles))
 
 
 def mel_frames(samples: np.ndarray) -> np.ndarray:
     """(frames, BANDS) powers; this model takes no logarithm."""
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, WINDOW // 2), WINDOW)[::HOP]
     spectra = np.fft.rfft(windows * get_window("hann", WINDOW).astype(np.float32))
-    return np.abs(spectra) ** 2 @ mel_filters()
+    return mel_filters()(np.abs(spectra) ** 2)
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -152,19 +157,17 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 class SpeakerEncoder:
     def __init__(self, weights: Mapping[str, np.ndarray], precision: str = "full") -> None:
         self.lstm = sk.convert.from_torch(weights, "lstm").with_precision(precision)
-        self.weight, self.bias = weights["linear.weight"].T.copy(), weights["linear.bias"]
+        self.head = sk.Dense(weights["linear.weight"], weights["linear.bias"], activation="relu")
 
     def embed(self, frames: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """A unit vector for each sequence of a ragged batch."""
-        h = self.lstm.final_state(frames, offsets).h[-1]
-        return unit(np.maximum(h @ self.weight + self.bias, 0))
+        return unit(self.head(self.lstm.final_state(frames, offsets).h[-1]))
 
     def __call__(self, clips: list[np.ndarray]) -> np.ndarray:
         """A unit vector for each clip's mel frames: the mean direction of its pieces'."""
         pieces = [np.array_split(clip, max(1, round(len(clip) / PIECE))) for clip in clips]
         vectors = self.embed(*sk.concat([piece for each in pieces for piece in each]))
-        by_clip = sk.split(vectors, sk.offsets_from_lengths(list(map(len, pieces))))
-        return unit(np.stack([each.sum(axis=0) for each in by_clip]))
+        return unit(sk.sequence_pool(vectors, sk.offsets_from_lengths(list(map(len, pieces)))))
 
 
 def read_clip(path: Path) -> np.ndarray:
@@ -195,5 +198,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     main()

@@ -6,7 +6,6 @@ from functools import partial
 from pydoc_data.topics import topics
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from examples import g2p as g2p_example
 
@@ -54,11 +53,11 @@ def g2p(threads: int) -> Table:
     ours = g2p_example.Pronouncer(weights)
     theirs = copy.copy(ours)
     theirs.encoder, theirs.decoder = NumpyGRU(weights, "enc"), NumpyGRU(weights, "dec")
-    pools = ThreadpoolController()
+    head_weight = weights["fc_w"].T.copy()
+    theirs.head = lambda h: h @ head_weight + weights["fc_b"]
 
     def run(model: g2p_example.Pronouncer, batches: list[list[str]]) -> list[list[str]]:
-        with pools.limit(limits=1 if model is ours else threads, user_api="blas"):
-            return [phonemes for batch in batches for phonemes in model(batch)]
+        return [phonemes for batch in batches for phonemes in model(batch)]
 
     table = Table("examples/g2p.py")
     for count, size in ((64, 1), (1024, 1024)):

@@ -4,7 +4,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
 import seqkern as sk
 from examples import speaker_embedding as example
@@ -34,10 +33,8 @@ def encoder(threads: int) -> Table:
         clips = list(map(example.mel_frames, sounds))
         calls = {name: partial(each.embed, *sk.concat(clips)) for name, each in ours.items()}
         calls["PyTorch"] = partial(run_torch, torch.tensor(np.stack(clips, axis=1)))
-        # NumPy's BLAS threads spin after each product, on the cores that the LSTM needs.
-        with threadpool_limits(1, user_api="blas"):
-            np.testing.assert_allclose(calls["seqkern"](), calls["PyTorch"](), atol=1e-4)
-            seconds = race(calls)
+        np.testing.assert_allclose(calls["seqkern"](), calls["PyTorch"](), atol=1e-4)
+        seconds = race(calls)
         ratios = {
             f"{each} speed-up": f"{seconds['PyTorch'] / seconds[name]:.2f}x"
             for name, each in precisions.items()

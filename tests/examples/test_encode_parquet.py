@@ -143,6 +143,31 @@ def test_ctrl_c_leaves_nothing_and_prints_no_traceback(job, tmp_path):
     assert not list(tmp_path.glob("out*"))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("name", ["encode_parquet", "g2p", "speaker_embedding"])
+def test_ctrl_c_during_the_imports_prints_no_traceback(name, tmp_path):
+    (tmp_path / "numpy.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    result = run_python(SCRIPT.with_stem(name), check=False, PYTHONPATH=str(tmp_path))
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
+
+
+def test_models_from_seqkerns_own_files(rng, tmp_path):
+    stack, table = random_stack(rng, ["reverse"], 3, 4, form="lstm"), rng.random((9, 3))
+    expected, layer = stack.final_state(table[[3, 8, 1]]).h[0], stack.layers[0]
+    options = {"model": tmp_path / "m.npz", "column": "ids", "keep": [], "batch": 1}
+    for value, prefix, embedding in (
+        (layer.with_embedding(table), "", None),
+        ({"encoder": stack, "table": table, "labels": ["a"]}, "encoder", "table"),
+    ):
+        sk.save(options["model"], value)
+        args = SimpleNamespace(prefix=prefix, embedding=embedding, **options)
+        encoded = example.make_encoder(args).encode(pa.record_batch({"ids": [[3, 8, 1]]}))
+        assert_close(sk.from_arrow(encoded["state"]).values, expected)
+    args.prefix = "labels"
+    with pytest.raises(ValueError, match=r"no GRU or LSTM among \['encoder'"):
+        example.make_encoder(args)
+
+
 def test_an_lstm_saved_beside_its_table_with_no_prefix(tmp_path):
     torch = optional("torch")
     lstm, table = torch.nn.LSTM(3, 4, 2, bidirectional=True), torch.randn(9, 3)
@@ -165,7 +190,7 @@ def test_memory_follows_the_batch_and_not_the_row_group(rng, tmp_path, monkeypat
     before, held = pa.total_allocated_bytes(), []
     worker = SimpleNamespace(log_event=lambda *_: held.append(pa.total_allocated_bytes() - before))
     monkeypatch.setattr(distributed, "get_worker", lambda: worker)
-    encoder = example.Encoder(random_stack(rng, ["forward"], 8, 4), rows.type, 1, "x", [], 200)
+    encoder = example.Encoder(random_stack(rng, ["forward"], 8, 4), 1, "x", [], 200)
     example.encode_row_group(encoder, tmp_path / "in", 0, tmp_path / "out", "progress")
     assert len(held) == 100
     assert max(held) < x.nbytes / 4
