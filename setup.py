@@ -21,16 +21,30 @@ GENERATED = Path("build", "cython-checked" if CHECKED else "cython")
 # Every module depends on this file, because setuptools looks at dates and never at flags.
 SETTINGS = Path("build", "settings.txt")
 
+# What is built for: macOS can build for both at once, into "universal2" files.
+ARCHITECTURES = os.environ.get("ARCHFLAGS") or sysconfig.get_platform()
+X86 = "x86_64" in ARCHITECTURES or "universal2" in ARCHITECTURES
+ARM = not MSVC and any(name in ARCHITECTURES for name in ("aarch64", "arm64", "universal2"))
+
+
+def flags_for(architecture: str, *flags: str) -> list[str]:
+    """In a universal build, only that architecture's half may see its flags."""
+    prefix = [f"-Xarch_{architecture}"] if X86 and ARM else []
+    return [word for flag in flags for word in (*prefix, flag)]
+
+
 # target: (bytes in a vector, compiler flags). Only the target in use is ever imported.
 TARGETS = {"baseline": (16, [])}
 # Each of these targets is compiled once more for float32, with integer dot products.
 VNNI_FLAGS = {}
-if sysconfig.get_platform().endswith("x86_64") and "arm64" not in os.environ.get("ARCHFLAGS", ""):
-    TARGETS["avx2"] = (32, ["-mavx2", "-mfma"])
-    TARGETS["avx512"] = (64, ["-mavx2", "-mfma", "-mavx512f", "-mavx512bw", "-mavx512vl"])
-    VNNI_FLAGS = {"avx2": "-mavxvnni", "avx512": "-mavx512vnni"}
-elif sysconfig.get_platform().endswith(("aarch64", "arm64")) and not MSVC:
-    VNNI_FLAGS = {"baseline": "-march=armv8.2-a+dotprod"}
+if X86:
+    AVX2 = flags_for("x86_64", "-mavx2", "-mfma")
+    TARGETS["avx2"] = (32, AVX2)
+    TARGETS["avx512"] = (64, AVX2 + flags_for("x86_64", "-mavx512f", "-mavx512bw", "-mavx512vl"))
+    VNNI_FLAGS["avx2"] = flags_for("x86_64", "-mavxvnni")
+    VNNI_FLAGS["avx512"] = flags_for("x86_64", "-mavx512vnni")
+if ARM:
+    VNNI_FLAGS["baseline"] = flags_for("arm64", "-march=armv8.2-a+dotprod")
 
 # Without contraction, only an explicit fma() fuses, so every inlined copy of a loop rounds alike.
 FLAGS = ["-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
@@ -52,6 +66,10 @@ DIRECTIVES = {
 }
 
 OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
+# The kernels' own instructions, since an assembler may lack them though its compiler has the flag.
+VNNI_PROBE = """#include "seqkern/_simd/integers.h"
+void probe(ints *v) { v[0] = dot_quads(dot_pairs(v[0], v[1], v[2]), v[1], v[2]); }
+"""
 
 
 def record_settings() -> None:
@@ -82,7 +100,7 @@ def kernel_extension(target: str, bits: int, vnni: bool = False) -> Extension:
         source.parent.mkdir(parents=True, exist_ok=True)
         source.write_text('include "seqkern/_simd/kernels.pxi"\n')
     vector_bytes, flags = TARGETS[target]
-    flags = [*flags, VNNI_FLAGS[target]] if vnni else flags
+    flags = flags + VNNI_FLAGS[target] if vnni else flags
     macros = {
         "VECTOR_BYTES": str(vector_bytes),
         "REAL_BITS": str(bits),
@@ -124,10 +142,11 @@ class BuildWhatCompiles(build_ext):
             threads.extra_link_args += link_flags
         else:
             self.warn("building without OpenMP: seqkern will run on one thread")
-        for flag in VNNI_FLAGS.values():
-            needing = [e for e in self.extensions if flag in e.extra_compile_args]
-            if needing and not self.builds("int probe;", [flag], []):
-                self.extensions[:] = [e for e in self.extensions if e not in needing]
+        for module in [e for e in self.extensions if "_vnni_" in e.name]:
+            macros = [f"-D{name}={value}" for name, value in module.define_macros]
+            if not self.builds(VNNI_PROBE, ["-I.", *macros, *module.extra_compile_args], []):
+                self.warn(f"building without {module.name}: int16 and int8 may be slower")
+                self.extensions.remove(module)
         super().build_extensions()
 
     def builds(self, code: str, compile_flags: list[str], link_flags: list[str]) -> bool:
