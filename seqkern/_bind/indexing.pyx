@@ -23,6 +23,7 @@ from seqkern._bind.arguments cimport (
     int64_data,
     is_blank,
     is_native,
+    is_ready,
     kernels_for,
     native_dtype,
     read_axis,
@@ -44,6 +45,7 @@ from seqkern._bind.results cimport (
     check_apart,
     extend,
     has_shape,
+    new_array,
     new_vector,
     new_zeros_if_free,
     output,
@@ -52,7 +54,13 @@ from seqkern._bind.results cimport (
 )
 from seqkern._engine.ragged cimport scatter, zeros
 from seqkern._engine.ragged.gather cimport Gather, gather_rows
-from seqkern._engine.ragged.indices cimport first_unresolvable, resolve_all
+from seqkern._engine.ragged.indices cimport (
+    ROW_BUFFER,
+    Indices,
+    first_unresolvable,
+    resolve,
+    resolve_all,
+)
 from seqkern._engine.ragged.unique cimport Marks, mark_rows, rank_rows, rank_sorted
 
 cnp.import_array()
@@ -64,6 +72,8 @@ cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
 cdef Py_ssize_t BYTES_PER_UPDATE = 65536
 # Threads share a sum of wider rows than this, so they need one fixed copy of the indices.
 cdef Py_ssize_t NARROW_ROW_BYTES = 16
+# Beside the copy of a larger result, the cost of a call no longer matters.
+cdef double FEW_BYTES = 65536
 
 
 @cython.final
@@ -210,7 +220,7 @@ cdef object take(ndarray x, Lookup lookup, int depth, out):
     cdef void* python
     if out is not None or size == 0:
         lookup.make_private()
-    if size >= cnp.PyArray_NBYTES(x):  # so repacking the table costs less than the gather
+    if size > cnp.PyArray_NBYTES(x):  # so repacking the table costs less than the gather
         x = as_plain(x)
     cdef Gather job = Gather(
         selection=lookup.selection, blocks=lookup.blocks, width=lookup.width,
@@ -233,7 +243,43 @@ cdef object take(ndarray x, Lookup lookup, int depth, out):
     return target if out is None else out
 
 
+cdef ndarray take_few(ndarray x, ndarray index, Py_ssize_t axis):
+    """A short gather of plain arrays, in half the time. None if it is any other, or is wrong.
+
+    No Python runs and the GIL is kept, so the arrays cannot change and need no private views.
+    """
+    if not (0 <= axis < x.ndim and index.ndim == 1 and 0 < index.shape[0] <= ROW_BUFFER
+            and (is_ready(index, NPY_INT64) or is_ready(index, cnp.NPY_INT32))
+            and cnp.PyArray_ISNUMBER(x) and is_native(x) and cnp.PyArray_SIZE(x)):
+        return None
+    cdef Gather job
+    cdef Shape shape
+    cdef int64_t rows[ROW_BUFFER]
+    cdef int64_t failures = 0
+    job.selection = Selection(indices=indices_of(index), count=index.shape[0], depth=1, sizes=NULL,
+                              rows=x.shape[axis], failures=&failures, kernels=KERNELS32)
+    job.blocks, job.width = product(x.shape, axis), product(x.shape + axis + 1, x.ndim - axis - 1)
+    job.itemsize = cnp.PyArray_ITEMSIZE(x)
+    if (<double>job.blocks * index.shape[0] * job.width * job.itemsize > FEW_BYTES
+            or not read_in_place(&job, x, axis, axis + 1)
+            or not resolve(&job.selection, 0, index.shape[0], rows)):
+        return None
+    job.selection.indices, job.selection.failures = Indices(data=&rows[0], wide=True), NULL
+    shape.ndim = 0
+    extend(&shape, x.shape, x.ndim)
+    shape.dims[axis] = index.shape[0]
+    cdef ndarray target = new_array(&shape, x.descr)
+    job.target = PyArray_BYTES(target)
+    gather_rows(&job)
+    return target
+
+
 def gather(x, index, axis, out):
+    cdef ndarray few
+    if out is None and cnp.PyArray_CheckExact(x) and cnp.PyArray_CheckExact(index):
+        if type(axis) is int and (axis == 0 or 0 < axis < cnp.PyArray_NDIM(x)):
+            if (few := take_few(x, index, axis)) is not None:
+                return few
     cdef ndarray table = as_array(x, "x")
     return take(table, along_axis(index, table.shape, table.ndim, axis), 1, out)
 

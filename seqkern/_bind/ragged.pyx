@@ -8,6 +8,8 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t, uint8_t
 from numpy cimport PyArray_BYTES
 
+from seqkern._bind.indexing import gather
+
 from seqkern._bind.arguments cimport (
     as_array,
     as_integers,
@@ -17,6 +19,7 @@ from seqkern._bind.arguments cimport (
     indices_of,
     int64_data,
     is_blank,
+    is_native,
     is_plain,
     refuse_results,
     release_gil_for,
@@ -42,12 +45,14 @@ from seqkern._engine.ragged.batch cimport (
     sort_longest_first,
     sum_lengths,
 )
-from seqkern._engine.ragged.layout cimport Mask, Rearrangement
+from seqkern._engine.ragged.layout cimport Mask, Padding, Rearrangement
 
 cnp.import_array()
 
 # Bytes of a repeated fill value to copy at a time: a page, which stays in the first cache.
 cdef Py_ssize_t FILL_BYTES = 4096
+# Strided rows this wide are cheaper to read in place than to pack first and then move.
+cdef Py_ssize_t WIDE_ROW_BYTES = 256
 
 
 @cython.final
@@ -112,6 +117,10 @@ cdef inline Rearrangement rearrangement(
                          source=PyArray_BYTES(source), target=PyArray_BYTES(target))
 
 
+cdef inline bint has_wide_strided_rows(ndarray array) except -1:
+    return not is_plain(array) and is_native(array) and bytes_from(array, 1) >= WIDE_ROW_BYTES
+
+
 cdef inline void* release_gil_to_fill(ndarray target, Py_ssize_t sequences) noexcept:
     return release_gil_for(cnp.PyArray_NBYTES(target) / 16.0 + 4.0 * sequences)
 
@@ -157,6 +166,8 @@ def split(values, offsets):
 
 def sequence_reverse(x, offsets, out):
     cdef ndarray given = as_rows(x, "x")
+    if out is None and has_wide_strided_rows(given):
+        return gather(given, sequence_reverse(np.arange(given.shape[0]), offsets, None), 0, None)
     cdef Offsets bounds = read_offsets(offsets, given.shape[0], "x")
     cdef ndarray source = as_plain(given)
     cdef Shape shape
@@ -194,18 +205,23 @@ cdef ndarray repeated_fill(fill, ndarray values):
 def pad(values, offsets, fill):
     cdef ndarray source = as_rows(values, "values")
     cdef Offsets bounds = read_offsets(offsets, source.shape[0], "values")
-    source = as_plain(source)
+    cdef Padding job
+    job.columns = 0
+    if source.ndim == 2 and has_wide_strided_rows(source):
+        job.columns = source.shape[1]
+        job.row_stride, job.column_stride = source.strides[0], source.strides[1]
+    else:
+        source = as_plain(source)
     cdef ndarray filler = repeated_fill(fill, source)
-    cdef const char* fill_data = data_of(filler)
-    cdef Py_ssize_t fill_bytes = 0 if filler is None else cnp.PyArray_NBYTES(filler)
+    job.fill, job.fill_bytes = data_of(filler), 0 if filler is None else cnp.PyArray_NBYTES(filler)
     cdef Shape shape
     shape.ndim, shape.dims[0], shape.dims[1] = 2, bounds.batch.sequences, bounds.batch.longest
     extend(&shape, source.shape + 1, source.ndim - 1)
     cdef ndarray target = new_zeros_if_free(&shape, source.descr)
-    cdef bint zeroed = cnp.PyArray_NBYTES(target) >= FRESH_BYTES
-    cdef Rearrangement job = rearrangement(bounds, source, 1, target)
-    cdef void* python = release_gil_to_fill(target, job.batch.sequences)
-    layout.pad(&job, fill_data, fill_bytes, zeroed)
+    job.zeroed = cnp.PyArray_NBYTES(target) >= FRESH_BYTES
+    job.copy = rearrangement(bounds, source, 1, target)
+    cdef void* python = release_gil_to_fill(target, bounds.batch.sequences)
+    layout.pad(&job)
     take_gil(python)
     return target
 
@@ -300,6 +316,9 @@ cdef ndarray join_pieces(const char** starts, Batch pieces, ndarray like, int ro
 def transpose_batch(values, str name, offsets, bint to_time_major):
     """Into or out of the time-major layout. Returns (values, step_offsets, order)."""
     cdef ndarray source = as_rows(values, name)
+    if has_wide_strided_rows(source):
+        rows, *rest = transpose_batch(np.arange(source.shape[0]), name, offsets, to_time_major)
+        return gather(source, rows, 0, None), *rest
     cdef Offsets bounds = read_offsets(offsets, source.shape[0], name)
     source = as_plain(source)
     cdef Shape shape
@@ -384,24 +403,26 @@ cdef object unboxed(sequence):
     return sequence
 
 
+cdef ndarray as_sequence(sequence, str name, Py_ssize_t number):
+    if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence):
+        if cnp.PyArray_NDIM(sequence):
+            return <ndarray>sequence
+    if sequence is None:
+        raise TypeError(f"{name}[{number}] is None; drop it, or put [] for an empty sequence")
+    return as_rows(unboxed(sequence), f"{name}[{number}]")
+
+
 cdef tuple join_any(list sequences, str name):
     cdef ndarray lengths = new_vector(len(sequences), INT64), part, first = None
     cdef list parts = []
     cdef bint all_integers = True
     cdef Py_ssize_t i
-    for i, sequence in enumerate(sequences):
-        if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence) and (
-            cnp.PyArray_NDIM(sequence)
-        ):
-            part = as_array(sequence, name)
-        elif sequence is None:
-            raise TypeError(f"{name}[{i}] is None; drop it, or put [] for an empty sequence")
-        else:
-            sequence = unboxed(sequence)
-            part = as_rows(sequence, f"{name}[{i}]")
-        int64_data(lengths)[i] = part.shape[0]
+    # Converting may run any code, so nothing is measured until that is over.
+    cdef list arrays = [as_sequence(sequence, name, i) for i, sequence in enumerate(sequences)]
+    for i, part in enumerate(arrays):
+        int64_data(lengths)[i] = len(part)
         if is_blank(part):
-            if hasattr(sequence, "dtype") and not parts:
+            if not parts and hasattr(sequences[i], "dtype"):
                 first = part
             continue
         if not parts:
@@ -416,7 +437,10 @@ cdef tuple join_any(list sequences, str name):
     values = np.concatenate(parts or [np.empty(0) if first is None else first])
     if parts and all_integers and values.dtype.kind == "f":
         raise TypeError(f"{name} mix uint64 with signed integers, and no integer type holds both")
-    return as_plain(values), offsets_from_lengths(lengths)
+    offsets = offsets_from_lengths(lengths)
+    if len(values) != offsets[len(sequences)]:
+        raise ValueError(f"{name} were reshaped during the call")
+    return as_plain(values), offsets
 
 
 def concat(sequences, str name="sequences"):

@@ -12,6 +12,7 @@ import os
 import shutil
 import struct
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -23,7 +24,7 @@ from seqkern._types import Array
 VERSION = 1
 _INDEX, _VALUE = "seqkern.json", "value.json"
 _ZIP_START = b"PK\x03\x04"
-_FIRST_NAME_AT = 30  # where a zip names its first member
+_NAME_AT = 30  # in the header before each member
 # Small enough to stay in the cache between its copy and its checksum.
 _CHUNK_BYTES = 1 << 18
 # What zipfile and json raise for bytes that they cannot parse.
@@ -101,9 +102,9 @@ class Reader:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.size = file.seek(0, os.SEEK_END)
-        self._archive = _open_zip(file)
-        self._unread = {member.filename: member for member in self._archive.infolist()}
-        file.seek(_FIRST_NAME_AT)
+        self._file: Any = file
+        self._unread = {member.filename: member for member in _open_zip(file).infolist()}
+        file.seek(_NAME_AT)
         begins_as_ours = file.read(5) == b"0.npy"
         if not begins_as_ours and not self._unread.keys() & {_INDEX, _VALUE}:
             raise BadFileError(
@@ -143,27 +144,35 @@ class Reader:
 
     def _read_json(self, name: str) -> Any:
         member = self._take(name)
+        self._read_end(member, memoryview(text := bytearray(member.file_size)))
         try:
-            return json.loads(self._archive.read(member))
+            return json.loads(text)
         except _PARSE_ERRORS as error:
             raise altered(error) from None
 
     def array(self, number: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
-        """The member's last bytes. The .npy header before them is only for other readers."""
+        """The .npy header before the array's bytes is only for other readers."""
         member = self._take(f"{number}.npy")
         size = math.prod(shape) * dtype.itemsize
         if not 0 <= size < member.file_size:
             raise altered(f"{member.filename} claims {size} bytes, but has {member.file_size}")
-        try:
-            array = np.empty(shape, dtype)
-            data = _bytes_of(array)
-            with self._archive.open(member) as stream:
-                stream.read(member.file_size - size)
-                for start in range(0, size, _CHUNK_BYTES):
-                    data[start : start + _CHUNK_BYTES] = stream.read(_CHUNK_BYTES)
-        except _PARSE_ERRORS as error:
-            raise altered(error) from None
+        array = np.empty(shape, dtype)
+        self._read_end(member, _bytes_of(array))
         return array
+
+    def _read_end(self, member: zipfile.ZipInfo, data: memoryview) -> None:
+        """Fill `data` with a member's last bytes. ZipFile.open would copy them twice more."""
+        self._file.seek(member.header_offset + _NAME_AT - 4)
+        sizes = self._file.read(4)  # of the name and of the extra field
+        skipped = int.from_bytes(sizes[:2], "little") + int.from_bytes(sizes[2:], "little")
+        checksum = zlib.crc32(self._file.read(skipped + member.file_size - len(data))[skipped:])
+        for start in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            if self._file.readinto(chunk) != len(chunk):
+                raise altered(f"{member.filename} runs past its end")
+            checksum = zlib.crc32(chunk, checksum)
+        if checksum != member.CRC:
+            raise altered(f"{member.filename} does not match its checksum")
 
 
 def _open_zip(file: IO[bytes]) -> zipfile.ZipFile:

@@ -5,6 +5,7 @@ is an object with one key, its kind: ``{"dict": {...}}``, ``{"GRU": {its argumen
 """
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,6 +48,7 @@ _ARRAY_KINDS = "biufcmMSU"
 _JSON_TYPES = frozenset({str, int, float, bool, type(None)})
 # Deeper than any real value, and well within Python's recursion limit.
 _MOST_LEVELS = 64
+_MOST_AXES = 64  # NumPy refuses more
 
 
 def describe(value: Any, arrays: list[Array], keys: tuple[str | int, ...]) -> Any:
@@ -139,12 +141,11 @@ def _rebuild_array(content: Any, reader: Reader) -> Array:
         if "hex" in content:
             array = np.frombuffer(bytes.fromhex(content["hex"]), dtype).reshape(())
         else:
-            # NumPy checks the shape here, in a view that takes no memory.
-            shape = np.broadcast_to(False, content["shape"]).shape
+            shape = [operator.index(size) for size in content["shape"][: _MOST_AXES + 1]]
             array = reader.array(content["number"], dtype, shape)
     except BadFileError:
         raise
-    except (KeyError, SyntaxError, TypeError, ValueError) as error:
+    except (KeyError, OverflowError, SyntaxError, TypeError, ValueError) as error:
         raise altered(f"it describes an impossible array ({error})") from None
     return array if dtype.isnative else array.astype(dtype.newbyteorder("="))
 

@@ -75,6 +75,18 @@ def test_no_changed_byte_changes_the_result():
     assert refused > len(data)
 
 
+def test_a_file_that_was_sent_as_text():
+    data = saved()
+    for changed in (
+        data.replace(b"\n", b"\r\n"),
+        data.decode("latin-1").encode(),
+        b"\xef\xbb\xbf" + data,
+    ):
+        with pytest.raises(ValueError, match="altered"):
+            load(changed)
+    assert_same(load(data + b"\n"), VALUE)
+
+
 def test_members_that_a_zip_tool_changed():
     members = members_of(saved())
     assert_same(load(zipped(members)), VALUE)

@@ -79,13 +79,13 @@ def test_the_advice_for_a_packed_sequence():
     assert_all_same(eval(advice, names), sk.concat(parts))
 
 
-def test_concat_keeps_the_shapes_that_it_measured():
+def test_concat_measures_after_any_code_of_the_callers_has_run():
     first = np.zeros((4, 2))
 
     class Reshapes:
         def __array__(self, dtype=None, copy=None):
             first.resize(2, 4)
-            return np.ones((1, 2))
+            return np.ones((1, 4))
 
     values, offsets = sk.concat([first, Reshapes()])
-    assert (values.shape, offsets.tolist()) == ((5, 2), [0, 4, 5])
+    assert (values.shape, offsets.tolist()) == ((3, 4), [0, 2, 3])

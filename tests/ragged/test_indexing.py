@@ -285,3 +285,13 @@ def test_other_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("count", [9, 1024, 3000])
+@pytest.mark.parametrize("index_type", ["i4", "i8"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_scalars_with_one_negative_index(rng, dtype, index_type, count):
+    x, index = rng.random(50).astype(dtype), rng.integers(0, 50, count).astype(index_type)
+    assert_same(sk.gather(x, index), x[index])
+    index[count // 2] = -50
+    assert_same(sk.gather(x, index), x[index])

@@ -223,3 +223,22 @@ def test_out_is_written_or_refused():
             with pytest.raises(error, match=message):
                 sk.sequence_reverse(source, [0, 4], out=bad)
     assert x.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("shape", [(70,), (2, 40)])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+def test_wide_rows_in_any_memory_layout(rng, dtype, shape):
+    for x in disguises(random_values(rng, (9, *shape), dtype)).values():
+        plain, offsets = np.array(x, dtype, order="C"), [0, 2, 2, 9]
+        assert_same(sk.sequence_reverse(x, offsets), sk.sequence_reverse(plain, offsets))
+        assert_same(sk.pad(x, offsets, 7), sk.pad(plain, offsets, 7))
+        assert_same(sk.to_time_major(x, offsets).values, sk.to_time_major(plain, offsets).values)
+        assert_same(sk.from_time_major(x, offsets), sk.from_time_major(plain, offsets))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_many_very_short_sequences_of_scalars(rng, dtype):
+    offsets = sk.offsets_from_lengths(
+        rng.choice([0, 1, 2, 5, 11], 300, p=[0.2, 0.4, 0.2, 0.1, 0.1])
+    )
+    check_all_layouts(random_values(rng, offsets[-1], dtype), offsets)

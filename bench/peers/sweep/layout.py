@@ -74,4 +74,10 @@ def layouts(rng: Rng, _: int) -> Draw:
         padded = pad()
         calls["pad"] = [partial(sk.pad, x, offsets), pad]
         calls["unpad"] = [partial(sk.unpad, padded, lengths), lambda: padded[used()]]
+        holes = rng.random(padded.shape[:2]) < 0.8
+        mask = (used(), used()[:, ::-1].astype(np.int64), holes)[rng.integers(3)]
+        calls["unpad, a mask"] = [
+            partial(sk.unpad, padded, mask=mask),
+            lambda: (padded[mask.astype(bool, copy=False)], np.append(0, mask.sum(1).cumsum())),
+        ]
     return f"{width} columns, {batch}, {form}", calls

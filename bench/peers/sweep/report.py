@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...timing import SETTLE_SECONDS, Call, Table, best_seconds, duration, geometric_mean
-from . import indexing, layout, recurrent, sequences, trees
+from . import indexing, layout, moving, recurrent, sequences, trees
 
 DRAWS = int(os.environ.get("SWEEP_DRAWS", 24))  # per function
 SEED = int(os.environ.get("SWEEP_SEED", 0))
@@ -31,6 +31,8 @@ FAMILIES = (
     sequences.bags,
     sequences.chains,
     sequences.optimizers,
+    moving.files,
+    moving.converters,
 )
 
 

@@ -1,9 +1,10 @@
 """Copies selected rows."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy
 
 from seqkern._base.arena cimport CACHE_LINE
-from seqkern._base.prefetch cimport NEAR_CACHE_BYTES, prefetch_row
+from seqkern._base.prefetch cimport NEAR_CACHE_BYTES, SCALAR_RUN, prefetch_row
 from seqkern._engine.ragged.indices cimport ROW_BUFFER, resolve
 from seqkern._engine.ragged.rows cimport copy_rows, run_copy, take_rows
 
@@ -37,6 +38,8 @@ cdef inline void take_from_block(
                       count, item, False)
     else:
         for i in range(count):
+            if i + 1 < count and 0 < job.item_stride <= CACHE_LINE:
+                prefetch_row(block + rows[i + 1] * job.row_stride, job.width * job.item_stride)
             copy_rows(target + i * size, item, block + rows[i] * job.row_stride, job.item_stride,
                       job.width, item)
 
@@ -62,6 +65,41 @@ cdef void gather_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _threa
             block, entry = block + job.block_stride, 0
 
 
+cdef inline Py_ssize_t take_in_range(
+    const Gather* job, Py_ssize_t entry, Py_ssize_t stop, size_t size, bint wide
+) noexcept nogil:
+    """Copy scalars until an index is not in [0, rows). Returns the first entry that is left."""
+    # Volatile, so that the index that is used is the one that was checked.
+    cdef const volatile int64_t* wide_index = <const volatile int64_t*>job.selection.indices.data
+    cdef const volatile int32_t* index = <const volatile int32_t*>job.selection.indices.data
+    cdef const char* source = job.source
+    cdef char* target = job.target
+    cdef uint64_t rows = job.selection.rows, row
+    cdef int i
+    while entry + SCALAR_RUN <= stop:
+        for i in range(SCALAR_RUN):
+            row = wide_index[entry + i] if wide else index[entry + i]
+            if row >= rows:
+                return entry
+            memcpy(target + (entry + i) * size, source + row * size, size)
+        entry += SCALAR_RUN
+    return entry
+
+
+cdef void gather_scalars(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    """Checks each index as it goes, since a copy of it would cost a quarter of the time."""
+    cdef const Gather* job = <const Gather*>task
+    if job.row_stride == 4 and job.selection.indices.wide:
+        first = take_in_range(job, first, stop, 4, True)
+    elif job.row_stride == 4:
+        first = take_in_range(job, first, stop, 4, False)
+    elif job.selection.indices.wide:
+        first = take_in_range(job, first, stop, 8, True)
+    else:
+        first = take_in_range(job, first, stop, 8, False)
+    gather_range(task, first, stop, thread)
+
+
 cdef void gather_down_blocks(
     void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 ) noexcept nogil:
@@ -85,5 +123,8 @@ cdef void gather_rows(const Gather* job) noexcept nogil:
     cdef Py_ssize_t cost = size + (CACHE_LINE if is_cold(job) else 8)
     if count < SHORT_RUN and 2 * count < job.blocks and size < CACHE_LINE and has_whole_rows(job):
         run_copy(gather_down_blocks, <void*>job, job.blocks, count * cost)
+    elif (job.blocks == job.selection.depth == 1 and job.row_stride == size and size in (4, 8)
+          and has_whole_rows(job)):
+        run_copy(gather_scalars, <void*>job, count, cost)
     else:
         run_copy(gather_range, <void*>job, job.blocks * count, cost)

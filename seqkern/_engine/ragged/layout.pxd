@@ -9,6 +9,16 @@ cdef struct Rearrangement:
     const char* source
     char* target
 
+cdef struct Padding:
+    Rearrangement copy
+    const char* fill  # whole items to repeat, or NULL for zeros
+    Py_ssize_t fill_bytes
+    bint zeroed  # whether the target holds zeros already
+    # For a source that is a strided matrix. Otherwise `columns` is 0.
+    Py_ssize_t columns
+    Py_ssize_t row_stride
+    Py_ssize_t column_stride
+
 # 1 on the rows of a padded batch to keep, else 0. A run is a stretch of 1s within one sequence.
 cdef struct Mask:
     const uint8_t* keep
@@ -17,9 +27,7 @@ cdef struct Mask:
 
 cdef void reverse(const Rearrangement* job) noexcept nogil
 cdef void concatenate(const Rearrangement* job, const char** sequences) noexcept nogil
-cdef void pad(
-    const Rearrangement* job, const char* fill, Py_ssize_t fill_bytes, bint zeroed
-) noexcept nogil
+cdef void pad(const Padding* job) noexcept nogil
 cdef void unpad(const Rearrangement* job, Py_ssize_t steps) noexcept nogil
 cdef Py_ssize_t count_runs(const Mask* mask) noexcept nogil
 cdef void find_runs(

@@ -7,11 +7,20 @@ from seqkern._base.arena cimport CACHE_LINE
 from seqkern._base.platform cimport prefetch
 from seqkern._base.prefetch cimport prefetch_row
 from seqkern._engine.ragged.batch cimport length_of, sequence_at
-from seqkern._engine.ragged.rows cimport LONG_ROW, copy_row, put_rows, run_copy, take_rows
+from seqkern._engine.ragged.rows cimport (
+    LONG_ROW,
+    copy_row,
+    copy_rows,
+    put_rows,
+    run_copy,
+    take_rows,
+)
 
 cdef enum:
     # Scalars reversed at once. Most sequences fit, so the loop's end is seldom mispredicted.
     BURST = 32
+    # The same where sequences are shorter than this on average, so that less is written twice.
+    SHORT_BURST = 4
     # Bytes to fetch ahead. Reversal reads each sequence backwards and then jumps forwards, which
     # the hardware's prefetcher cannot follow.
     LOOKAHEAD = 4096
@@ -20,12 +29,6 @@ cdef enum:
     GROUP_BYTES = 16384
     # With fewer sequences than this at a step, it is quicker to follow each along its rows.
     THIN_STEP = 8
-
-cdef struct Padding:
-    Rearrangement copy
-    const char* fill
-    Py_ssize_t fill_bytes
-    bint zeroed
 
 cdef struct Joining:
     Rearrangement copy
@@ -48,12 +51,14 @@ cdef inline uint64_t mirror_word(uint64_t word, Py_ssize_t size) noexcept nogil:
     return word
 
 
-cdef inline void reverse_burst(char* target, const char* end, Py_ssize_t size) noexcept nogil:
-    """Copy the BURST scalars before `end`, last first."""
+cdef inline void reverse_burst(
+    char* target, const char* end, Py_ssize_t size, int burst
+) noexcept nogil:
+    """Copy the `burst` scalars before `end`, last first."""
     cdef uint64_t words[2]
     cdef uint32_t items[4]
     cdef int part
-    for part in range(BURST * size // 16):
+    for part in range(burst * size // 16):
         end -= 16
         if size == 4:
             memcpy(items, end, 16)
@@ -68,18 +73,20 @@ cdef inline void reverse_burst(char* target, const char* end, Py_ssize_t size) n
 
 
 cdef inline void reverse_sequences(
-    Rearrangement job, Py_ssize_t row, Py_ssize_t stop, Py_ssize_t size, bint scalars
+    Rearrangement job, Py_ssize_t row, Py_ssize_t stop, Py_ssize_t size, int burst
 ) noexcept nogil:
+    """`burst` is 0 unless the rows are scalars, of which it makes a multiple of 16 bytes."""
     cdef const int64_t* bounds = job.batch.offsets + sequence_at(&job.batch, row)
     cdef Py_ssize_t end, mirror
     while row < stop:
         # Row i and row mirror - 1 - i change places.
         end, mirror = min(bounds[1], stop), bounds[0] + bounds[1]
         # A burst runs past the sequence; those that follow overwrite the excess.
-        if scalars and end + BURST <= stop and mirror - end >= BURST:
+        if burst and end + burst <= stop and mirror - end >= burst:
             while row < end:
-                reverse_burst(job.target + row * size, job.source + (mirror - row) * size, size)
-                row += BURST
+                reverse_burst(job.target + row * size, job.source + (mirror - row) * size, size,
+                              burst)
+                row += burst
         while row < end:
             if size <= CACHE_LINE:
                 prefetch(job.source + row * size + LOOKAHEAD)
@@ -95,20 +102,38 @@ cdef inline void reverse_sequences(
 
 cdef void reverse_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
     cdef Rearrangement job = (<Rearrangement*>task)[0]
+    cdef bint short_sequences = job.batch.rows < SHORT_BURST * job.batch.sequences
     if job.row_bytes == 1:
-        reverse_sequences(job, first, stop, 1, True)
+        reverse_sequences(job, first, stop, 1, BURST)
     elif job.row_bytes == 2:
-        reverse_sequences(job, first, stop, 2, True)
+        reverse_sequences(job, first, stop, 2, BURST)
+    elif job.row_bytes == 4 and short_sequences:
+        reverse_sequences(job, first, stop, 4, SHORT_BURST)
     elif job.row_bytes == 4:
-        reverse_sequences(job, first, stop, 4, True)
+        reverse_sequences(job, first, stop, 4, BURST)
+    elif job.row_bytes == 8 and short_sequences:
+        reverse_sequences(job, first, stop, 8, SHORT_BURST)
     elif job.row_bytes == 8:
-        reverse_sequences(job, first, stop, 8, True)
+        reverse_sequences(job, first, stop, 8, BURST)
     else:
-        reverse_sequences(job, first, stop, job.row_bytes, False)
+        reverse_sequences(job, first, stop, job.row_bytes, 0)
 
 
 cdef void reverse(const Rearrangement* job) noexcept nogil:
     run_copy(reverse_rows, <void*>job, job.batch.rows, job.row_bytes)
+
+
+cdef inline void copy_kept(
+    const Padding* job, char* target, Py_ssize_t first, Py_ssize_t count
+) noexcept nogil:
+    cdef Py_ssize_t size = job.copy.row_bytes, item, i
+    if job.columns == 0:
+        copy_row(target, job.copy.source + first * size, count * size)
+        return
+    item = size // job.columns
+    for i in range(count):
+        copy_rows(target + i * size, item, job.copy.source + (first + i) * job.row_stride,
+                  job.column_stride, job.columns, item)
 
 
 cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
@@ -121,7 +146,7 @@ cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) n
         count = min(batch.longest - step, stop - first)
         kept = max(0, min(count, length_of(batch, sequence) - step))
         target = job.copy.target + first * size
-        copy_row(target, job.copy.source + (batch.offsets[sequence] + step) * size, kept * size)
+        copy_kept(job, target, batch.offsets[sequence] + step, kept)
         target, missing = target + kept * size, (count - kept) * size
         if job.fill:
             while missing > 0:
@@ -132,12 +157,9 @@ cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) n
         first, sequence, step = first + count, sequence + 1, 0
 
 
-cdef void pad(
-    const Rearrangement* copy, const char* fill, Py_ssize_t fill_bytes, bint zeroed
-) noexcept nogil:
-    """`fill` holds whole items to repeat, or is NULL for zeros, which a `zeroed` target has."""
-    cdef Padding job = Padding(copy=copy[0], fill=fill, fill_bytes=fill_bytes, zeroed=zeroed)
-    run_copy(pad_rows, &job, copy.batch.sequences * copy.batch.longest, copy.row_bytes)
+cdef void pad(const Padding* job) noexcept nogil:
+    cdef const Batch* batch = &job.copy.batch
+    run_copy(pad_rows, <void*>job, batch.sequences * batch.longest, job.copy.row_bytes)
 
 
 cdef inline const char* sequence_start(const Joining* job, Py_ssize_t sequence) noexcept nogil:

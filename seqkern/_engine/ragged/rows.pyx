@@ -1,5 +1,7 @@
 """The one row copy: strided, from listed rows, or to listed rows."""
 
+from libc.stdint cimport uint32_t, uint64_t
+
 from seqkern._base.parallel cimport run_chunks, team_size
 from seqkern._base.platform cimport prefetch
 from seqkern._base.prefetch cimport SCALAR_RUN, SCALARS_AHEAD, prefetch_row, rows_in_flight
@@ -50,6 +52,23 @@ cdef inline void take_scalars(
         memcpy(target + i * size, source + rows[i] * size, size)
 
 
+cdef inline void pack_scalars(
+    char* target, const char* source, Py_ssize_t stride, Py_ssize_t count, size_t size
+) noexcept nogil:
+    """Four at a time, since a core can load more of them in a cycle than it can store."""
+    cdef uint32_t narrow[4]
+    cdef uint64_t wide[4]
+    cdef char* held = <char*>narrow if size == 4 else <char*>wide
+    cdef Py_ssize_t done = 0, i
+    while done + 4 <= count:
+        for i in range(4):
+            memcpy(held + i * size, source + (done + i) * stride, size)
+        memcpy(target + done * size, held, 4 * size)
+        done += 4
+    for i in range(done, count):
+        memcpy(target + i * size, source + i * stride, size)
+
+
 cdef inline void move_any_size(
     Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size, bint cold
 ) noexcept nogil:
@@ -76,8 +95,13 @@ cdef void copy_rows(
     char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,
     Py_ssize_t count, Py_ssize_t size,
 ) noexcept nogil:
-    move_any_size(Side(target, target_stride, NULL), False,
-                  Side(<char*>source, source_stride, NULL), False, count, size, False)
+    if size == target_stride == 4:
+        pack_scalars(target, source, source_stride, count, 4)
+    elif size == target_stride == 8:
+        pack_scalars(target, source, source_stride, count, 8)
+    else:
+        move_any_size(Side(target, target_stride, NULL), False,
+                      Side(<char*>source, source_stride, NULL), False, count, size, False)
 
 
 cdef void take_rows(
