@@ -19,6 +19,10 @@ def bitcode_mul_grad_weight(
 
 @final
 class Softmax:
+    @property
+    def slopes(self) -> Array: ...
+    @property
+    def unit_grad_x(self) -> Array: ...
     def backward(
         self, grad: ArrayLike | None, sparse: bool
     ) -> tuple[Array, Array, Array | None, Int64Array | None]: ...
@@ -26,6 +30,14 @@ class Softmax:
 def softmax_loss(
     x: ArrayLike, paths: PathLists, weight: ArrayLike, bias: ArrayLike | None, for_backward: bool
 ) -> tuple[Array, Softmax]: ...
+def softmax_restored(
+    x: ArrayLike,
+    paths: PathLists,
+    weight: ArrayLike,
+    bias: ArrayLike | None,
+    unit_grad_x: ArrayLike,
+    slopes: ArrayLike,
+) -> Softmax: ...
 def softmax_log_probs(
     x: ArrayLike, tree: TreeTables, weight: ArrayLike, bias: ArrayLike | None
 ) -> Array: ...

@@ -280,7 +280,8 @@ def bitcode_mul_grad_weight(weight, listed_rows, PathLists paths not None, tmat,
 cdef class Softmax:
     """The checked arrays of one call, and what its backward pass needs."""
 
-    cdef ndarray x, weight, bias, slopes, unit_grad_x
+    cdef ndarray x, weight, bias
+    cdef readonly ndarray slopes, unit_grad_x
     cdef int kind
     cdef Py_ssize_t weight_rows
     cdef Shape bias_shape
@@ -386,6 +387,17 @@ def softmax_loss(x, PathLists paths not None, weight, bias, bint for_backward):
         slopes=data_of(call.slopes),
     ))
     return losses, call if for_backward else None
+
+
+def softmax_restored(x, PathLists paths not None, weight, bias, unit_grad_x, slopes):
+    """softmax_loss()'s object again, for an autograd that has kept its arguments and arrays."""
+    cdef Softmax call = read_softmax(x, paths.paths.samples, weight, bias, False)
+    paths.check_rows(call.weight.shape[0], "weight")
+    call.paths, call.slopes = paths, as_real(as_array(slopes, "slopes"), "slopes", call.kind)
+    call.unit_grad_x = as_real(as_array(unit_grad_x, "unit_grad_x"), "unit_grad_x", call.kind)
+    if shape_of(call.slopes) != (paths.entries,) or shape_of(call.unit_grad_x) != shape_of(call.x):
+        raise ValueError("the saved arrays are not those of these arguments")
+    return call
 
 
 cdef double scoring_nanoseconds(Softmax call, Py_ssize_t samples, TreeTables tree) noexcept:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, logsigmoid, pad
 
-from seqkern import hsoftmax
+from seqkern import _core, hsoftmax
 from seqkern._types import Array
-from seqkern.code_tree import CodeTree, _tables_of
-from seqkern.indexing import gather_grad
+from seqkern.code_tree import CodeTree, Paths, _lists_of, _tables_of
+from seqkern.indexing import SparseRows, gather_grad
 from seqkern.torch._eager import as_arrays
 from seqkern.torch._operator import Inputs, Operator, can_be_sparse
 from seqkern.torch._ragged import sequence_of_each_row
@@ -47,15 +47,22 @@ def _all_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None, tree: CodeTre
 
 
 def _loss_gradients(
-    arrays: Inputs, rows: Any, labels: Array, grad: Array, tree: CodeTree, sparse: bool
+    arrays: Inputs, saved: Inputs, rows: Any, paths: Paths, grad: Array, sparse: bool
 ) -> list[Any]:
-    """Of the losses of x[rows]. Walking the paths again is nearly as quick as saving the walk."""
+    """Of the losses of x[rows]. With nothing saved, it walks the paths again."""
     x, weight, bias = arrays[:3]
-    backward = hsoftmax.vjp(x[rows], tree.paths(labels), weight, bias).backward
-    grad_x, *tables = backward(grad, sparse=sparse)
+    arguments = x[rows], _lists_of(paths), weight, bias
+    if saved:
+        call = _core.softmax_restored(*arguments, saved[0], saved[1])
+    else:
+        call = _core.softmax_loss(*arguments, True)[1]
+    grad_x, *tables, nodes = call.backward(grad, sparse)
     if not isinstance(rows, slice):
         grad_x = gather_grad(grad_x, rows, x.shape)
-    return [grad_x, *tables]
+    return [
+        grad_x,
+        *[t if t is None or nodes is None else SparseRows(nodes.copy(), t) for t in tables],
+    ]
 
 
 def _counted_rows(labels: Array, ignore_index: int) -> Any:
@@ -73,31 +80,38 @@ class TreeLoss(_TreeOperator):
 
     name = "hsoftmax_loss"
     option_schema = ", bool sparse, Tensor tree, int ignore_index"
+    saves = 2
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
         _, tree, ignore_index = options
         x, weight, bias, labels = as_arrays(inputs)
         rows = _counted_rows(labels, ignore_index)
-        if isinstance(rows, slice):
-            return [torch.from_numpy(hsoftmax.loss(x, tree.paths(labels), weight, bias))]
         try:
-            paths = tree.paths(labels[rows])
+            paths = _lists_of(tree.paths(labels[rows]))
         except IndexError:
             tree.paths(np.where(labels == ignore_index, 0, labels))  # names the caller's position
             raise
         losses = np.zeros(len(x), x.dtype)
-        losses[rows] = hsoftmax.loss(x[rows], paths, weight, bias)
-        return [torch.from_numpy(losses)]
+        losses[rows], call = _core.softmax_loss(x[rows], paths, weight, bias, save)
+        saved = [call.unit_grad_x, call.slopes] if save else []
+        return [torch.from_numpy(array) for array in (losses, *saved)]
+
+    # How much is saved depends on the labels, which a graph cannot know. So there it is nothing.
+    def _registered_run(self, tensors: Inputs, given: Inputs, save: bool, *options: Any) -> Inputs:
+        (losses,) = super()._registered_run(tensors, given, False, *options)
+        return [losses, *[losses.new_empty(0) for _ in range(self.saves * save)]]
 
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        return [inputs[0].new_empty(inputs[0].shape[0])]
+        sizes = [inputs[0].shape[0]] + [0] * (self.saves * save)
+        return [inputs[0].new_empty(size) for size in sizes]
 
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
         sparse, tree, ignore_index = options
-        rows = _counted_rows(arrays[3], ignore_index)
-        return _loss_gradients(arrays, rows, arrays[3][rows], grads[0][rows], tree, sparse)
+        rows, saved = _counted_rows(arrays[3], ignore_index), saved if saved[0].size else []
+        paths = tree.paths(arrays[3][rows])
+        return _loss_gradients(arrays, saved, rows, paths, grads[0][rows], sparse)
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
         x, weight, bias, labels = inputs
@@ -166,7 +180,8 @@ class TreeTopK(_TreeOperator):
     ) -> Sequence[Any]:
         sparse, tree, _ = options
         filled = np.nonzero(saved[0] >= 0)
-        return _loss_gradients(arrays, filled[0], saved[0][filled], -grads[1][filled], tree, sparse)
+        paths = tree.paths(saved[0][filled])
+        return _loss_gradients(arrays, [], filled[0], paths, -grads[1][filled], sparse)
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
         x, weight, bias, labels, offsets = inputs

@@ -1,6 +1,7 @@
 """Whatever works with PyTorch's GRU and LSTM gives the same result with ours."""
 
 import itertools
+import tracemalloc
 
 import pytest
 
@@ -76,16 +77,19 @@ def ragged(layer, x, offsets=OFFSETS):
 
 FORMS = {"padded": (padded, (2, 3, 3)), "packed": (packed, (7, 3)), "ragged": (ragged, (7, 3))}
 # PyTorch's own layers have no rule for vmap, and do none of these on a PackedSequence.
-NOT_PACKED = {"exported", "recorded_by_make_fx", "functional_gradient", "tangent_by_jvp"}
-# These take about a second each, so each kind gets one form.
-SLOW = {"exported", "recorded_by_make_fx", "compiled"}
-SLOW_PAIRS = {("GRU", "padded"), ("LSTM", "packed"), ("projected", "ragged")}
+NOT_PACKED = {"functional_gradient", "tangent_by_jvp"}
+# These take about a second each, so they get few cases.
+SLOW = {
+    "exported": [("GRU", "padded"), ("projected", "ragged")],
+    "recorded_by_make_fx": [("GRU", "padded")],
+    "compiled": [("LSTM", "packed")],
+}
 CASES = [
     (kind, form, use)
     for kind, form, use in itertools.product(KINDS, FORMS, USES)
     if use != "mapped"
     and not (form == "packed" and use in NOT_PACKED)
-    and (use not in SLOW or (kind, form) in SLOW_PAIRS)
+    and (use not in SLOW or (kind, form) in SLOW[use])
 ]
 
 
@@ -167,17 +171,16 @@ class Residual(torch.nn.Module):
         return x[:, :, :2] + self.layer(x)[0][:, :, :2]
 
 
-@each_kind
-@pytest.mark.parametrize(
-    "capture",
-    [
-        lambda model, x: torch.jit.script(model),
-        lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-    ],
-    ids=["script", "fx", "strict export"],
-)
-def test_captured_programs(kind, capture):
+CAPTURES = {
+    "script": lambda model, x: torch.jit.script(model),
+    "fx": lambda model, x: torch.fx.symbolic_trace(model),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+}
+
+
+@pytest.mark.parametrize(("kind", "how"), [("GRU", "script"), *(("LSTM", c) for c in CAPTURES)])
+def test_captured_programs(kind, how):
+    capture = CAPTURES[how]
     examples = torch.randn(2, 4, 2, 3).double()
     assert_same(capture(Residual(layer), examples[0])(examples[1]) for layer in twins(kind))
 
@@ -194,8 +197,9 @@ class WithOffsets(Residual):
         return flat(self.layer(x, offsets=offsets))
 
 
-@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
-@pytest.mark.parametrize("how", ["trace", "export", "onnx"])
+@pytest.mark.parametrize(
+    ("kind", "how"), [("LSTM", "trace"), ("GRU", "export"), ("GRU", "onnx"), ("LSTM", "onnx")]
+)
 def test_a_captured_program_follows_other_offsets(kind, how):
     model = WithOffsets(next(twins(kind, torch.float32, num_layers=2, bidirectional=True)))
     example = torch.randn(7, 3), torch.tensor([0, 3, 4, 7])
@@ -267,9 +271,8 @@ def test_a_weight_that_does_not_fit_is_refused(kind, form, spoil, name):
         model(model.input())
 
 
-@each_kind
-def test_compile_keeps_the_kernels_where_it_admits_recurrent_layers(kind):
-    model, graphs = WithOffsets(next(twins(kind, num_layers=2))), []
+def test_compile_keeps_the_kernels_where_it_admits_recurrent_layers():
+    model, graphs = WithOffsets(next(twins("projected", num_layers=2))), []
 
     def record(graph, inputs):
         graphs.append(graph.code)
@@ -283,3 +286,19 @@ def test_compile_keeps_the_kernels_where_it_admits_recurrent_layers(kind):
             results = program(*arguments), model(*arguments)
         assert_same(torch.autograd.grad(y.sin().sum(), model.parameters()) for y in results)
     assert "seqkern.layers" in graphs[-1]
+
+
+@each_kind
+def test_checkpointing_frees_what_backward_would_keep(kind):
+    layer, x = next(twins(kind)), torch.ones(100, 100, 3).double()
+
+    def kept(call):
+        call(x[:1])
+        tracemalloc.start()  # it sees NumPy's memory, where the saved rows are, and not PyTorch's
+        result = call(x)
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert result[0].requires_grad
+        return size
+
+    assert kept(lambda x: checkpoint(layer, x, use_reentrant=False)) < kept(layer) / 20

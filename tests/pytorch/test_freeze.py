@@ -136,7 +136,8 @@ def test_wrong_input_gets_pytorchs_error(name):
         for name in LAYERS
         for use in USES
         if use != "weights_resized_after_a_call"  # PyTorch cannot, on copy-on-write memory
-        and (use not in {"mapped", *SLOW} or name == "GRUCell")
+        and use not in SLOW
+        and (use != "mapped" or name == "Linear")
     ],
 )
 def test_each_use(name, use):

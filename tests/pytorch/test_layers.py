@@ -132,13 +132,10 @@ class Everything(nn.Module):
         return torch.cat([part(x).flatten() for part, x in zip(self.parts, inputs, strict=True)])
 
 
-@pytest.mark.parametrize("use", sorted(SLOW - {"compiled"}))
-def test_recorded_programs(use):
+def test_an_exported_program_runs_and_trains():
     model = Subject(Everything(), nn.Module.__call__, (36,))
-    result = USES[use](model)
     x = model.input(2).requires_grad_()
-    assert_same([result[0], y := model(x)])
-    assert_same([result[1], model.gradients(y, x)[:1] if use == "exported" else y])
+    assert_same([USES["exported"](model), (y := model(x), model.gradients(y, x)[:1])])
 
 
 class Tagger(nn.Module):

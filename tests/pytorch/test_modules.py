@@ -28,9 +28,9 @@ module_options = st.fixed_dictionaries(
 )
 
 
-def twins(*sizes, **options):
+def twins(*sizes, cell="GRU", **options):
     modules = []
-    for kind in (torch.nn.GRU, sktorch.GRU):
+    for kind in (getattr(torch.nn, cell), getattr(sktorch, cell)):
         torch.manual_seed(0)
         modules.append(kind(*sizes, **options, dtype=torch.float64))
     return modules
@@ -40,23 +40,30 @@ def assert_all_close(got, expected):
     torch.testing.assert_close(got, expected, rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+@pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 @given(
     module_options,
     st.sampled_from(["padded", "unbatched", "packed", "sorted"]),
     st.lists(st.integers(1, 5), min_size=1, max_size=6),
     st.booleans(),
+    st.booleans(),
 )
-def test_gru_is_a_drop_in(options, form, lengths, with_h0):
-    results = []
-    for module in twins(**options):
+def test_results_and_gradients_are_pytorchs(cell, options, form, lengths, with_h0, projected):
+    results, pair = [], cell == "LSTM"
+    if pair and projected:
+        options["proj_size"] = options["hidden_size"] // 2
+    for module in twins(cell=cell, **options):
         torch.manual_seed(1)
         shape = [max(lengths), len(lengths)][:: -1 if module.batch_first else 1]
         x = torch.randn(*shape, module.input_size, dtype=torch.float64, requires_grad=True)
         states = module.num_layers * (1 + module.bidirectional), len(lengths), module.hidden_size
         h0 = torch.randn(states, dtype=torch.float64, requires_grad=True)
-        arguments = [x, h0]
+        first = [h0[..., : module.proj_size or None], h0.cos()][: 1 + pair]
+        first = [part[:, 0] for part in first] if form == "unbatched" else first
+        arguments = [x, tuple(first) if pair else first[0]]
         if form == "unbatched":
-            arguments = [x[0], h0[:, 0]]
+            arguments[0] = x[0]
         elif form != "padded":
             used = sorted(lengths, reverse=True) if form == "sorted" else lengths
             arguments[0] = rnn.pack_padded_sequence(x, used, module.batch_first, form == "sorted")
@@ -64,7 +71,8 @@ def test_gru_is_a_drop_in(options, form, lengths, with_h0):
         rows = y.data if isinstance(y, rnn.PackedSequence) else y
         assert rows.is_contiguous() or module.batch_first
         inputs = [x, *module.parameters(), *[h0] * with_h0]
-        gradients = torch.autograd.grad(rows.sin().sum() + h.cos().sum(), inputs)
+        last = torch.cat(h, -1) if pair else h
+        gradients = torch.autograd.grad(rows.sin().sum() + last.cos().sum(), inputs)
         with torch.no_grad():
             results.append([y, h, gradients, module.eval()(*arguments)])
     assert_all_close(results[1], results[0])
