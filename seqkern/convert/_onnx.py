@@ -113,7 +113,7 @@ def from_onnx(
     if not stacks:
         for node, reason in spelled_out_cells(nodes).items():
             raise ValueError(f"model has no GRU or LSTM node; at {node.name!r}, {reason}")
-        operators = {node.operator for node in nodes}
+        operators = {str(node.operator) for node in nodes}  # one that is not UTF-8 is bytes
         recurrent_first = sorted(operators, key=lambda op: (not op.endswith(("LSTM", "RNN")), op))
         raise ValueError(f"model has no GRU or LSTM node; found {listing(recurrent_first)}")
     return stacks

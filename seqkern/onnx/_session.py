@@ -73,7 +73,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             raise TypeError(f"model must be a path, bytes or an onnx.ModelProto, not {kind}")
         try:
             source, self._outcome = _adapt(source, sess_options, precision, options)
-        except (OSError, DecodeError, RecursionError, ValueError) as error:
+        except (OSError, DecodeError, RecursionError, TypeError, ValueError) as error:
             # ONNX Runtime has its own errors for a bad file, and a format of its own.
             self._outcome = Outcome(skipped={"model": f"seqkern cannot read it: {error}"})
         if self._outcome.replaced:

@@ -218,6 +218,37 @@ def test_a_cell_inside_a_scan_is_named(rng):
     assert list(session.skipped) == ["steps"]
 
 
+@EXPORT_WARNINGS
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:no signature found:UserWarning")
+def test_a_cell_inside_a_loop_is_named(rng, tmp_path):
+    torch, path = optional("torch"), tmp_path / "m.onnx"
+
+    class Steps(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.candidate = torch.nn.Linear(H, H), torch.nn.Linear(H, H)
+
+        def forward(self, x):
+            h = x[0]
+            for step in range(x.size(0)):
+                h = torch.tanh(x[step] + self.candidate(torch.sigmoid(self.gate(h)) * h))
+            return h
+
+    x = noise(rng, 3, 2, H)
+    torch.onnx.export(
+        torch.jit.script(Steps()),
+        (torch.tensor(x),),
+        path,
+        dynamo=False,
+        input_names=["x"],
+        opset_version=17,
+    )
+    with pytest.raises(ValueError, match="spelled out inside a Loop"):
+        sk.convert.from_onnx(path)
+    (reason,) = checked_session(onnx.load(path), {"x": x}).skipped.values()
+    assert "spelled out inside a Loop" in reason
+
+
 def test_gated_activations_are_not_taken_for_cells(rng):
     swish = [node("Sigmoid", "x", "g"), node("Mul", "gx", "m"), node("Tanh", "m", "t")]
     proto = model([*swish, node("Mul", "tg", "y")], {}, "x", "y")
@@ -263,3 +294,13 @@ def test_a_shape_left_over_from_before_an_edit_is_not_believed(rng):
     proto.graph.value_info.append(helper.make_tensor_value_info("y", 1, [6, 1, 1, H]))
     session = InferenceSession(proto)
     assert session.replaced and run(session, usual_feeds(rng))[0].tolist() == [6, 1, 3, H]
+
+
+def test_names_that_are_not_utf8(rng):
+    """Protobuf hands them over as bytes."""
+    proto = model([gru(["odd", "R", "B", "lengths"])], weights(rng) | {"odd": weights(rng)["W"]})
+    data, feeds = proto.SerializeToString(), usual_feeds(rng)
+    session = InferenceSession(data.replace(b"odd", b"\xffdd"), options(log_severity_level=3))
+    assert_same_outputs(run(session, feeds), run(InferenceSession(data), feeds))
+    with pytest.raises(ValueError, match="no GRU or LSTM node"):
+        sk.convert.from_onnx(data.replace(b"GRU", b"\xffRU"))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx_models import helper, model, node, tensor
-from support import assert_all_same, same_bits, seeds
+from support import assert_all_same, run_python, same_bits, seeds
 
 from .sessions import InferenceSession, InvalidArgument, checked_session, noise, options, run
 
@@ -167,6 +167,11 @@ def test_a_convolution_gives_the_same_bits_on_any_threads_and_in_any_batch(rng):
 def test_a_filter_bank_stays_in_float32(rng):
     proto, feeds = convolution(rng, 80, 1, 251, strides=[10]), {"x": noise(rng, 1, 1, 999)}
     assert checked_session(proto, feeds, precision="int8").replaced == ["conv"]
+
+
+def test_overlapping_windows_on_blas():
+    test = f"{__file__}::test_a_filter_bank_stays_in_float32"
+    run_python("-m", "pytest", "-p", "no:cacheprovider", test, SEQKERN_MATMUL="blas")
 
 
 def test_what_is_added_along_a_convolutions_steps_is_no_bias(rng):

@@ -6,6 +6,7 @@ from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, 
 from seqkern._base.parallel cimport run_chunks, team_size
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear.dense cimport DenseProduct, dense_nanoseconds, dense_product, run_dense
+from seqkern._engine.linear.matrix cimport TILE
 from seqkern._engine.ragged.rows cimport copy_rows
 
 # Windows multiplied at once: whole tiles on every target, and several cache lines of each output.
@@ -77,7 +78,7 @@ cdef Status convolve_block(
     while window < stop:
         taken = min(stop - window, job.count - window % job.count)
         gather_steps(job, window, taken, <float*>scratch)
-        if taken == p.rows:  # the rows may overlap
+        if taken == p.rows and p.matrix.backend == TILE:  # BLAS cannot read rows that overlap
             p.x, p.x_stride = scratch, hop_bytes
         else:
             copy_rows(rows + (window - first) * p.x_stride, p.x_stride, scratch, hop_bytes, taken,
