@@ -40,7 +40,7 @@ from seqkern.ragged import (
 from seqkern.recurrent import GRU, LSTM, EmbeddedGRU, EmbeddedLSTM, GRUStack, LSTMStack
 from seqkern.runtime import get_num_threads, info, set_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GRU",
