@@ -28,7 +28,7 @@ from seqkern._bind.ragged cimport Offsets, read_offsets
 from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector, raise_for
 from seqkern._engine.crf cimport chains
 from seqkern._engine.crf.chains cimport BEST_PATH, LOG_SUMS, SCALED_SUMS, Method, Problem
-from seqkern._engine.crf.model cimport Model
+from seqkern._simd.crf_table cimport Model
 
 cnp.import_array()
 
@@ -98,13 +98,12 @@ cdef class TagScores:
 
     cdef Problem problem(self, Method method, Results results):
         cdef Model model = Model(
-            kernels=kernels_for(cnp.PyArray_TYPE(self.transitions)),
             tags=self.transitions.shape[0], transitions=PyArray_BYTES(self.transitions),
             start=data_of(self.start), end=data_of(self.end),
         )
         return Problem(
-            method=method, model=model, batch=self.offsets.batch,
-            emissions=PyArray_BYTES(self.emissions),
+            kernels=kernels_for(cnp.PyArray_TYPE(self.transitions)), method=method, model=model,
+            batch=self.offsets.batch, emissions=PyArray_BYTES(self.emissions),
             labels=<int64_t*>data_of(self.labels),
             weights=data_of(results.weights), path=<int64_t*>data_of(results.path),
             totals=data_of(results.totals), marginals=data_of(results.marginals),

@@ -14,6 +14,7 @@ from seqkern._bind.arguments cimport (
     as_column,
     as_real,
     as_type,
+    check_range,
     checked_copy,
     data_of,
     int64_data,
@@ -77,6 +78,7 @@ cdef class Pool:
             self.read_index = np.arange(self.index.shape[0], dtype=np.int64)
         self.read_values = as_type(self.read_values, self.kind)
         self.job.bags.values = PyArray_BYTES(self.read_values)
+        self.job.bags.last_value_row = self.read_values.shape[0] - 1
         self.job.bags.index = <int64_t*>data_of(self.read_index)
         return 0
 
@@ -86,7 +88,8 @@ cdef class Pool:
         )
 
 
-cdef Pool read_pool(values, offsets, mode, weights, index):
+cdef Pool read_pool(values, offsets, mode, weights, index, bint for_writing):
+    """An index that says where to write must be our own. The loops that read guard themselves."""
     cdef Pool pool = Pool.__new__(Pool)
     if not isinstance(mode, str) or mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
@@ -96,7 +99,11 @@ cdef Pool read_pool(values, offsets, mode, weights, index):
     cdef Py_ssize_t rows = pool.values.shape[0]
     if index is not None:
         column = as_column(read_integers(index, "index", IndexError), "index", "rows")
-        pool.index = checked_copy(column, "index", rows, "rows of values")
+        if for_writing:
+            pool.index = checked_copy(column, "index", rows, "rows of values")
+        else:
+            check_range(column, "index", 0, rows, "rows of values")
+            pool.index = as_type(column, cnp.NPY_INT64)
         rows = pool.index.shape[0]
     pool.offsets = read_offsets(offsets, rows, "values" if index is None else "index")
     if weights is not None:
@@ -111,14 +118,14 @@ cdef Pool read_pool(values, offsets, mode, weights, index):
     pool.job = Pooling(
         kernels=kernels_for(pool.kind), batch=pool.offsets.batch,
         bags=Bags(mode=number, values=NULL, width=row_width(pool.values),
-                  offsets=pool.offsets.batch.offsets, rows=rows, index=NULL,
-                  weights=data_of(pool.weights)),
+                  offsets=pool.offsets.batch.offsets, rows=rows, index=NULL, last_value_row=0,
+                  rows_ahead=0, weights=data_of(pool.weights)),
     )
     return pool
 
 
 def sequence_pool(values, offsets, mode, weights, index):
-    cdef Pool pool = read_pool(values, offsets, mode, weights, index)
+    cdef Pool pool = read_pool(values, offsets, mode, weights, index, False)
     pool.read_rows()
     cdef ndarray out = new_array(&pool.result, dtype_for(pool.kind))
     cdef char* target = PyArray_BYTES(out)
@@ -176,7 +183,7 @@ cdef ndarray scatter_sums(Pool pool, ndarray grad, ndarray target_rows, const Sh
 
 def sequence_pool_grad(grad, values, offsets, mode, weights, index, sparse):
     """Returns the gradients of the values and the weights, and the rows that the first is for."""
-    cdef Pool pool = read_pool(values, offsets, mode, weights, index)
+    cdef Pool pool = read_pool(values, offsets, mode, weights, index, True)
     cdef ndarray given = read_grad(grad, &pool.result, pool.kind), target_rows = pool.index
     cdef ndarray grad_values, grad_weights = None, touched = None
     cdef Selection selection

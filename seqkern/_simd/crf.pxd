@@ -9,9 +9,11 @@
 # A state that underflows is off by no more than the smallest normal number. That cannot matter
 # while every later `arrived` is far larger; if one is not, the chain is lost.
 
-from libc.math cimport INFINITY, log
+from libc.math cimport INFINITY, NAN, log
+from libc.string cimport memset
 
-from seqkern._simd.crf_table cimport TAG_UNIT, Chain, CrfKernels, Scores
+from seqkern._simd.crf_table cimport TAG_UNIT, Chain, CrfKernels, Model, Scores
+from seqkern._simd.packing cimport transpose
 from seqkern._simd.reductions cimport exp_nonpositive, lanes_for, load_padded
 from seqkern._simd.vector cimport (
     VLEN,
@@ -34,6 +36,8 @@ from seqkern._simd.vector cimport (
 cdef enum:
     # Vectors of tags in hand at once. With two sums each, they hide the latency of an addition.
     STRIP = 4
+    # Finding the best score so far takes longer than a step, and a few steps drift little.
+    STEPS_PER_LEAD = 4
 
 
 cdef inline real least_sum() noexcept nogil:
@@ -46,8 +50,10 @@ cdef inline real least_score() noexcept nogil:
     return by_type(-1024, -INFINITY)
 
 
-cdef inline vec absorb(bint best, vec so_far, real state, vec move) noexcept nogil:
-    return at_least(splat(state) + move, so_far) if best else fma(splat(state), move, so_far)
+cdef inline vec absorb(bint best, vec so_far, real state, vec move, vec one) noexcept nogil:
+    if best:  # On AMD, additions share their units with maxima, and multiply-adds have their own.
+        return at_least(fma(splat(state), one, move), so_far)
+    return fma(splat(state), move, so_far)
 
 
 cdef inline void advance_strip(
@@ -56,14 +62,15 @@ cdef inline void advance_strip(
 ) noexcept nogil:
     cdef vec even[STRIP]
     cdef vec odd[STRIP]
+    cdef vec one = splat(tags > 0)  # a constant would turn the multiply-add back into an addition
     cdef Py_ssize_t i = 0
     cdef int j
     for j in range(vectors):
         even[j] = odd[j] = splat(-INFINITY if best else 0)
     while True:  # an odd count of tags is followed by a row of padding
         for j in range(vectors):
-            even[j] = absorb(best, even[j], state[i], load(matrix + j * VLEN))
-            odd[j] = absorb(best, odd[j], state[i + 1], load(matrix + pitch + j * VLEN))
+            even[j] = absorb(best, even[j], state[i], load(matrix + j * VLEN), one)
+            odd[j] = absorb(best, odd[j], state[i + 1], load(matrix + pitch + j * VLEN), one)
         matrix += 2 * pitch
         i += 2
         if i >= tags:
@@ -96,7 +103,7 @@ cdef inline vec vector_of(const void* row, Py_ssize_t j) noexcept nogil:
 cdef inline real copy_padded(
     real* out, const real* row, Py_ssize_t tags, Py_ssize_t pitch
 ) noexcept nogil:
-    """Copy a row of emissions, and return the largest."""
+    """Copy a row of scores, and return the largest."""
     cdef vec peak = splat(-INFINITY), v
     cdef Py_ssize_t j
     for j in range(pitch // VLEN):
@@ -108,8 +115,27 @@ cdef inline real copy_padded(
     return largest(peak)
 
 
-cdef inline void exponentiate(const Scores* scores) noexcept nogil:
-    cdef Scores s = scores[0]
+cdef inline real copy_shifted(
+    Scores s, char* target, Py_ssize_t target_rows, const char* source, Py_ssize_t rows
+) noexcept nogil:
+    """Copy rows less their largest number. Returns that, or NaN if any number is NaN or +inf."""
+    cdef real* out = <real*>target
+    cdef real shift = -INFINITY
+    cdef vec poison = splat(0), v
+    cdef Py_ssize_t i
+    for i in range(rows):
+        shift = max(shift, copy_padded(out + i * s.pitch, <const real*>source + i * s.tags, s.tags,
+                                       s.pitch))
+    if shift == -INFINITY:
+        shift = 0
+    for i in range(target_rows * s.pitch // VLEN):
+        v = vector_of(out, i) - splat(shift) if i * VLEN < rows * s.pitch else splat(-INFINITY)
+        store(out + i * VLEN, v)
+        poison = poison + v
+    return shift if total(poison) <= 0 else NAN
+
+
+cdef inline void exponentiate(Scores s) noexcept nogil:
     cdef real* column
     cdef vec ceiling
     cdef Py_ssize_t i, j
@@ -123,6 +149,26 @@ cdef inline void exponentiate(const Scores* scores) noexcept nogil:
         store(<real*>s.ceilings + j * VLEN, exp_nonpositive(ceiling))
         store(<real*>s.start + j * VLEN, exp_nonpositive(vector_of(s.start, j)))
         store(<real*>s.end + j * VLEN, exp_nonpositive(vector_of(s.end, j)))
+
+
+cdef inline void prepare(Scores* scores, const Model* model, bint scaled) noexcept nogil:
+    cdef Scores s = scores[0]
+    cdef vec square[VLEN]
+    cdef Py_ssize_t i, j, k
+    # Until they are exponentiated, the ceilings serve as zeros.
+    memset(s.ceilings, 0, s.pitch * sizeof(real))
+    scores.shifts.transitions = copy_shifted(s, s.leaving, s.pitch, model.transitions, s.tags)
+    scores.shifts.start = copy_shifted(s, s.start, 1, model.start if model.start else s.ceilings, 1)
+    scores.shifts.end = copy_shifted(s, s.end, 1, model.end if model.end else s.ceilings, 1)
+    if scaled:
+        exponentiate(s)
+    for i in range(s.pitch // VLEN):
+        for j in range(s.pitch // VLEN):
+            for k in range(VLEN):
+                square[k] = vector_of(<real*>s.leaving + (i * VLEN + k) * s.pitch, j)
+            transpose(square)
+            for k in range(VLEN):
+                store(<real*>s.arriving + (j * VLEN + k) * s.pitch + i * VLEN, square[k])
 
 
 cdef inline void sum_forward_with(
@@ -153,7 +199,7 @@ cdef inline void sum_forward_with(
             store(state + j * VLEN, v)
     if first == 0:
         state, extra, first = state + pitch, extra + pitch, 1
-    for t in range(first, stop):
+    for _ in range(first, stop):
         scale, sums = 1 / total(sums), splat(0)
         advance(False, state - pitch, s.leaving, s.tags, pitch, state)
         for j in range(vectors):
@@ -257,28 +303,37 @@ cdef inline void best_forward_with(
     Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
 ) noexcept nogil:
     """Viterbi's pass. `extras` are the best scores on arrival, and `states` have the emissions
-    added and the last step's lead taken off, so that they stay small in any length."""
+    added and now and then the lead taken off, so that they stay small in any length."""
     cdef Scores s = chain.scores[0]
     cdef Py_ssize_t vectors = pitch // VLEN, t, j
     cdef real* state = <real*>chain.states + first * pitch
     cdef real* arrived = <real*>chain.extras + first * pitch
-    cdef vec leaders = splat(-INFINITY if first else 0), poison = splat(0), peak, lead, v
+    cdef vec leaders = splat(-INFINITY if first else 0), poison = splat(0), least = splat(0)
+    cdef vec peak, lead, v
+    cdef real* peaks = <real*>chain.peaks
     for j in range(vectors if first else 0):
         leaders = at_least(leaders, vector_of(state - pitch, j))
     for t in range(first, stop):
-        peak = splat(copy_padded(state, <const real*>chain.emissions + t * s.tags, s.tags, pitch))
-        lead, leaders = splat(largest(leaders)), splat(-INFINITY)
+        peaks[t - first] = copy_padded(state + (t - first) * pitch,
+                                       <const real*>chain.emissions + t * s.tags, s.tags, pitch)
+    for t in range(first, stop):
+        peak = splat(peaks[t - first])
+        lead = splat(largest(leaders) if t % STEPS_PER_LEAD == 0 else 0)
+        leaders = splat(-INFINITY)
         if t:
             advance(True, state - pitch, s.leaving, s.tags, pitch, arrived)
+        else:
+            for j in range(vectors):
+                store(arrived + j * VLEN, vector_of(s.start, j))
         for j in range(vectors):
             v = (vector_of(state, j) - peak) - lead
             poison = poison + at_most(v, splat(0))
-            v = v + vector_of(<char*>arrived if t else s.start, j)
+            v = v + vector_of(arrived, j)
             store(state + j * VLEN, v)
             leaders = at_least(leaders, v)
-        chain.lost |= not largest(lead) > least_score()
+        least = at_most(least, lead)
         state, arrived = state + pitch, arrived + pitch
-    chain.lost |= not total(poison) <= 0
+    chain.lost |= not (total(poison) <= 0 and -largest(-least) > least_score())
 
 
 cdef inline Py_ssize_t first_reaching(
@@ -292,11 +347,13 @@ cdef inline Py_ssize_t first_reaching(
     return tag
 
 
-cdef inline void best_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+cdef inline void best_backward_with(
+    Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
+) noexcept nogil:
     """Finding only the winner's predecessors is cheaper than noting every tag's on the way."""
     cdef Scores s = chain.scores[0]
-    cdef Py_ssize_t vectors = s.pitch // VLEN, t, j, tag = 0
-    cdef const real* state = <const real*>chain.states + (stop - 1) * s.pitch
+    cdef Py_ssize_t vectors = pitch // VLEN, t, j, tag = 0
+    cdef const real* state = <const real*>chain.states + (stop - 1) * pitch
     cdef const char* moves = s.end
     cdef vec leaders = splat(-INFINITY)
     cdef real score = 0, lowest = 0
@@ -308,11 +365,11 @@ cdef inline void best_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) 
         tag = chain.path[stop]
     for t in range(stop - 1, first - 1, -1):
         if t + 1 < chain.length:
-            score = (<const real*>chain.extras)[(t + 1) * s.pitch + tag]
-            moves = s.arriving + tag * s.pitch * sizeof(real)
+            score = (<const real*>chain.extras)[(t + 1) * pitch + tag]
+            moves = s.arriving + tag * pitch * sizeof(real)
         chain.path[t] = tag = first_reaching(score, state, moves, vectors)
         lowest = min(lowest, score)
-        state -= s.pitch
+        state -= pitch
     chain.lost |= not lowest > least_score()
 
 
@@ -339,8 +396,15 @@ cdef inline void best_forward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) n
         best_forward_with(chain, first, stop, chain.scores.pitch)
 
 
+cdef inline void best_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    if chain.scores.pitch == VLEN:
+        best_backward_with(chain, first, stop, VLEN)
+    else:
+        best_backward_with(chain, first, stop, chain.scores.pitch)
+
+
 cdef inline void list_kernels(CrfKernels* kernels) noexcept nogil:
-    kernels.exponentiate = exponentiate
+    kernels.prepare = prepare
     kernels.sum_forward = sum_forward
     kernels.sum_backward = sum_backward
     kernels.best_forward = best_forward

@@ -6,7 +6,20 @@ cdef enum:
     # Rows of tags are padded to a multiple of this and of a vector, for the outer products.
     TAG_UNIT = 4
 
-# A CRF's scores, in rows of `pitch` numbers. The transitions, the start and the end have each had
+# The caller's scores. `start` and `end` are NULL for zeros.
+cdef struct Model:
+    Py_ssize_t tags
+    const char* transitions
+    const char* start
+    const char* end
+
+# What was subtracted from each part of a model, or NaN if it has a NaN or +inf.
+cdef struct Shifts:
+    double transitions
+    double start
+    double end
+
+# A model's scores, in rows of `pitch` numbers. The transitions, the start and the end have each had
 # their largest subtracted, and padding is -inf. For the scaled sums, they are then exponentiated.
 cdef struct Scores:
     Py_ssize_t tags
@@ -16,6 +29,7 @@ cdef struct Scores:
     char* start
     char* end
     char* ceilings  # for the scaled sums: each column's largest, by which it has been divided
+    Shifts shifts
 
 # One sequence, with what the pass from its first step leaves for the pass back from its last.
 cdef struct Chain:
@@ -39,7 +53,7 @@ cdef struct Chain:
 ctypedef void (*ChainPass)(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil
 
 cdef struct CrfKernels:
-    void (*exponentiate)(const Scores*) noexcept nogil  # all but `arriving`
+    void (*prepare)(Scores*, const Model*, bint scaled) noexcept nogil
     ChainPass sum_forward
     ChainPass sum_backward
     ChainPass best_forward

@@ -7,20 +7,23 @@ from libc.string cimport memset
 
 from seqkern._base.arena cimport CACHE_LINE
 from seqkern._base.platform cimport prefetch
+from seqkern._base.prefetch cimport prefetch_row
 from seqkern._simd.pool_table cimport MAX, MEAN, Bags, Pieces, PoolKernels, Spreading
 from seqkern._simd.reductions cimport (
+    column_of,
     combine,
     fold_rows,
     lanes_for,
     load_padded,
+    next_span,
     rows_share_vectors,
 )
 from seqkern._simd.sequence_softmax cimport softmax
 from seqkern._simd.vector cimport (
     VLEN,
+    first_equal,
     fma,
     if_equal,
-    if_less,
     load,
     load_first,
     real,
@@ -31,13 +34,23 @@ from seqkern._simd.vector cimport (
     vec,
 )
 
+cdef extern from * nogil:
+    bint unlikely(bint condition)  # Cython defines it
+
 cdef enum:
     # Terms of one running sum. The bands are then added up, so that float32 does not drift.
     BAND = 64
-    # Vectors of a row that are pooled side by side, which hides the latency of an addition.
-    STRIP = 4
-    # With a strip from each, about as many cache lines as one core can wait for.
-    ROWS_AHEAD = 16
+    # A row of up to this many vectors is pooled in registers, and a wider one in the first cache.
+    REGISTERS = 8
+    SPAN = 256
+    # Listed rows that share each load and store of such sums. Adjacent ones must be read in order.
+    GROUP = 2
+    # Vectors of narrow rows taken at a turn, so that most sequences end at a predictable one.
+    NARROW_TURN = 4
+
+cdef enum:
+    NARROW = 0
+    IN_CACHE = -1
 
 # Rows [first, stop) of a sequence, and how their result joins that of the rows before.
 cdef struct Band:
@@ -48,137 +61,265 @@ cdef struct Band:
 
 
 cdef inline const real* row_at(Bags bags, Py_ssize_t k) noexcept nogil:
-    return <const real*>bags.values + (bags.index[k] if bags.index else k) * bags.width
+    if bags.index:
+        k = bags.index[k]
+        if unlikely(<size_t>k > <size_t>bags.last_value_row):  # the caller has changed it
+            k = 0
+    return <const real*>bags.values + k * bags.width
 
 
-cdef inline const real* upcoming_row(Bags bags, Py_ssize_t k) noexcept nogil:
-    return row_at(bags, min(k + ROWS_AHEAD, bags.rows - 1))
+cdef inline size_t address_of(Bags bags, Py_ssize_t k) noexcept nogil:
+    """A listed row to prefetch. Without an index, the hardware does better alone."""
+    return <size_t>bags.values + <size_t>bags.index[k] * bags.width * sizeof(real)
 
 
-cdef inline void pool_strip(
-    Bags bags, bint maximum, Band band, Py_ssize_t column, int vectors, real* out
+cdef inline size_t upcoming_row(Bags bags, Py_ssize_t k) noexcept nogil:
+    return address_of(bags, min(k + bags.rows_ahead, bags.rows - 1))
+
+
+cdef inline void prefetch_number(size_t row, Py_ssize_t column) noexcept nogil:
+    prefetch(<const void*>(row + column * sizeof(real)))
+
+
+cdef inline vec weight_at(Bags bags, Py_ssize_t k) noexcept nogil:
+    return splat((<const real*>bags.weights)[k] if bags.weights else 1)
+
+
+cdef inline vec absorb(bint maximum, vec pooled, vec weight, vec v) noexcept nogil:
+    return combine(True, pooled, v) if maximum else fma(weight, v, pooled)
+
+
+cdef inline void pool_in_registers(
+    Bags bags, bint maximum, Band band, int vectors, real* out
 ) noexcept nogil:
-    """Only the last of the vectors may be partial."""
-    cdef vec pooled[STRIP]
-    cdef vec v
-    cdef real one = 1
-    cdef const real* weight = <const real*>bags.weights + band.first if bags.weights else &one
+    cdef vec pooled[REGISTERS]
+    cdef vec weight
     cdef const real* row
-    cdef const real* upcoming
-    cdef Py_ssize_t k = band.first, weight_step = bags.weights != NULL
-    cdef int j, last = vectors - 1, lanes = lanes_for(bags.width - column - last * VLEN)
+    cdef size_t upcoming
+    cdef Py_ssize_t k = band.first, ahead = min(bags.rows_ahead, bags.rows - band.stop)
+    cdef int j
     for j in range(vectors):
         pooled[j] = splat(-INFINITY if maximum else 0)
     while True:  # a loop that might not run would make GCC spill the sums
-        row, upcoming = row_at(bags, k) + column, upcoming_row(bags, k) + column
-        prefetch(upcoming + last * VLEN + lanes - 1)
+        if ahead:
+            upcoming = address_of(bags, k + ahead)
+            for j in range(vectors):
+                if j * sizeof(vec) % CACHE_LINE == 0:
+                    prefetch_number(upcoming, j * VLEN)
+            prefetch_number(upcoming, bags.width - 1)
+        row, weight = row_at(bags, k), weight_at(bags, k)
         for j in range(vectors):
-            if j * sizeof(vec) % CACHE_LINE == 0:
-                prefetch(upcoming + j * VLEN)
-            v = load(row + j * VLEN) if j < last else load_first(row + j * VLEN, lanes)
-            pooled[j] = (combine(True, pooled[j], v) if maximum
-                         else fma(splat(weight[0]), v, pooled[j]))
-        weight += weight_step
+            pooled[j] = absorb(maximum, pooled[j], weight,
+                               load(row + column_of(j, vectors, bags.width)) if vectors > 1
+                               else load_first(row, bags.width))
         k += 1
         if k == band.stop:
             break
-    for j in range(vectors):
-        finish(maximum, band, pooled[j], out + column + j * VLEN, VLEN if j < last else lanes)
+    if vectors > 1:
+        finish_row(maximum, band, pooled, vectors, bags.width, out)
+    else:
+        finish_narrow(maximum, band, pooled[0], bags.width, out)
 
 
-cdef inline void finish(bint maximum, Band band, vec pooled, real* out, int lanes) noexcept nogil:
+cdef inline void absorb_rows(
+    Bags bags, bint maximum, Py_ssize_t k, int count, Py_ssize_t column, Py_ssize_t columns,
+    vec* pooled,
+) noexcept nogil:
+    cdef const real* rows[GROUP]
+    cdef size_t upcoming[GROUP]
+    cdef vec weights[GROUP]
+    cdef vec v
+    cdef Py_ssize_t last = (columns - 1) // VLEN, j
+    cdef int i
+    for i in range(count):
+        rows[i], weights[i] = row_at(bags, k + i) + column, weight_at(bags, k + i)
+        upcoming[i] = upcoming_row(bags, k + i) if bags.rows_ahead else 0
+    for j in range(last):
+        v = pooled[j]
+        for i in range(count):
+            if bags.rows_ahead:
+                prefetch_number(upcoming[i], column + j * VLEN)
+            v = absorb(maximum, v, weights[i], load(rows[i] + j * VLEN))
+        pooled[j] = v
+    for i in range(count):
+        if bags.rows_ahead:
+            prefetch_number(upcoming[i], column + last * VLEN)
+            prefetch_number(upcoming[i], column + columns - 1)
+        pooled[last] = absorb(maximum, pooled[last], weights[i], load(rows[i] + columns - VLEN))
+
+
+cdef inline void pool_in_cache(
+    Bags bags, bint maximum, Band band, Py_ssize_t column, Py_ssize_t columns, real* out
+) noexcept nogil:
+    """Taking strips of columns in registers instead would defeat the hardware's prefetching."""
+    cdef vec pooled[SPAN]
+    cdef Py_ssize_t k = band.first, j
+    for j in range((columns + VLEN - 1) // VLEN):
+        pooled[j] = splat(-INFINITY if maximum else 0)
+    while k + GROUP <= band.stop and bags.index:
+        absorb_rows(bags, maximum, k, GROUP, column, columns, pooled)
+        k += GROUP
+    while k < band.stop:
+        absorb_rows(bags, maximum, k, 1, column, columns, pooled)
+        k += 1
+    finish_row(maximum, band, pooled, (columns + VLEN - 1) // VLEN, columns, out + column)
+
+
+cdef inline vec finished(bint maximum, Band band, vec before, vec pooled) noexcept nogil:
     if band.continues:
-        pooled = combine(maximum, load_first(out, lanes), pooled)
-    if not maximum and band.divisor != 1:
-        pooled = pooled / splat(band.divisor)
-    store_first(out, pooled, lanes)
+        pooled = combine(maximum, before, pooled)
+    return pooled if maximum or band.divisor == 1 else pooled / splat(band.divisor)
 
 
-cdef inline void pool_wide(Bags bags, bint maximum, Band band, real* out) noexcept nogil:
-    cdef Py_ssize_t column = 0
-    while bags.width - column > (STRIP - 1) * VLEN:
-        pool_strip(bags, maximum, band, column, STRIP, out)
-        column += STRIP * VLEN
-    if bags.width - column > 2 * VLEN:
-        pool_strip(bags, maximum, band, column, 3, out)
-    elif bags.width - column > VLEN:
-        pool_strip(bags, maximum, band, column, 2, out)
-    elif bags.width > column:
-        pool_strip(bags, maximum, band, column, 1, out)
+cdef inline void finish_narrow(
+    bint maximum, Band band, vec pooled, int lanes, real* out
+) noexcept nogil:
+    cdef vec before = load_first(out, lanes) if band.continues else pooled
+    store_first(out, finished(maximum, band, before, pooled), lanes)
 
 
-cdef inline void pool_narrow(Bags bags, bint maximum, Band band, real* out) noexcept nogil:
-    """For rows that share vectors. With weights, a row is one number."""
+cdef inline void finish_row(
+    bint maximum, Band band, const vec* pooled, Py_ssize_t vectors, Py_ssize_t width, real* out
+) noexcept nogil:
+    # The last vector may overlap the one before, so it is read first.
+    cdef vec last = load(out + width - VLEN) if band.continues else splat(0), before
+    cdef Py_ssize_t j
+    for j in range(vectors - 1):
+        before = load(out + j * VLEN) if band.continues else last
+        store(out + j * VLEN, finished(maximum, band, before, pooled[j]))
+    store(out + width - VLEN, finished(maximum, band, last, pooled[vectors - 1]))
+
+
+cdef inline bint is_narrow(Bags bags) noexcept nogil:
+    """Whether a sequence can be read a vector of several rows at a time."""
+    return (rows_share_vectors(bags.width) and not bags.index
+            and (bags.width == 1 or not bags.weights))
+
+
+cdef inline vec pool_narrow(Bags bags, bint maximum, Band band) noexcept nogil:
     cdef const real* values = <const real*>bags.values
-    cdef Py_ssize_t at = band.first * bags.width, stop = band.stop * bags.width
+    cdef Py_ssize_t at = band.first * bags.width, stop = band.stop * bags.width, start
     cdef vec pooled = splat(-INFINITY if maximum else 0), v
-    cdef int lanes
+    cdef vec parts[NARROW_TURN]
+    cdef int lanes, j
     while at < stop:
-        lanes = lanes_for(stop - at)
-        v = load_padded(values + at, lanes, -INFINITY) if maximum else load_first(values + at, lanes)
-        if not maximum and bags.weights:
-            v = v * load_first(<const real*>bags.weights + at, lanes)
-        pooled = combine(maximum, pooled, v)
-        at += VLEN
-    finish(maximum, band, fold_rows(maximum, pooled, bags.width), out, bags.width)
+        for j in range(NARROW_TURN):
+            start = min(at + j * VLEN, stop)
+            lanes = lanes_for(stop - start)
+            v = load_first(values + start, lanes)
+            if maximum:
+                v = load_padded(values + start, lanes, -INFINITY)
+            elif bags.weights:
+                v = v * load_first(<const real*>bags.weights + start, lanes)
+            parts[j] = v
+        pooled = combine(maximum, pooled, combine(maximum, combine(maximum, parts[0], parts[1]),
+                                                  combine(maximum, parts[2], parts[3])))
+        at += NARROW_TURN * VLEN
+    return fold_rows(maximum, pooled, bags.width)
 
 
 cdef inline void pool_pieces(
-    Bags bags, bint maximum, bint narrow, Pieces pieces, real* out
+    Bags bags, bint maximum, int vectors, Pieces pieces, real* out
 ) noexcept nogil:
-    cdef Py_ssize_t sequence, stop, length, rows = BAND * (VLEN // bags.width if narrow else 1)
+    """`vectors` is NARROW, IN_CACHE, or how many registers a row takes."""
+    cdef Py_ssize_t rows = BAND * (VLEN // bags.width if vectors == NARROW else 1)
+    cdef Py_ssize_t sequence, stop, length, column, columns
     cdef Band band
     for sequence in range(pieces.first, pieces.stop):
         length = bags.offsets[sequence + 1] - bags.offsets[sequence]
         band.first, band.continues = bags.offsets[sequence] + pieces.skip, False
         stop = band.first + min(length - pieces.skip, pieces.most_rows)
-        if length == 0:
-            memset(out, 0, bags.width * sizeof(real))
         while band.first < stop:
             band.stop = min(band.first + rows, stop)
             band.divisor = length if bags.mode == MEAN and band.stop == stop else 1
-            if narrow:
-                pool_narrow(bags, maximum, band, out)
+            if vectors == NARROW:
+                finish_narrow(maximum, band, pool_narrow(bags, maximum, band), bags.width, out)
+            elif vectors == IN_CACHE:
+                column = 0
+                while column < bags.width:
+                    columns = next_span(bags.width - column, SPAN)
+                    pool_in_cache(bags, maximum, band, column, columns, out)
+                    column += columns
             else:
-                pool_wide(bags, maximum, band, out)
+                pool_in_registers(bags, maximum, band, vectors, out)
             band.first, band.continues = band.stop, True
         out += bags.width
 
 
-cdef inline void pool(const Bags* bags, const Pieces* pieces, char* out) noexcept nogil:
-    cdef bint narrow = (rows_share_vectors(bags.width) and not bags.index
-                        and (bags.width == 1 or not bags.weights))
-    if bags.mode == MAX and narrow:
-        pool_pieces(bags[0], True, True, pieces[0], <real*>out)
-    elif bags.mode == MAX:
-        pool_pieces(bags[0], True, False, pieces[0], <real*>out)
-    elif narrow:
-        pool_pieces(bags[0], False, True, pieces[0], <real*>out)
+cdef inline void pool_any_width(Bags bags, bint maximum, Pieces pieces, real* out) noexcept nogil:
+    if is_narrow(bags):
+        pool_pieces(bags, maximum, NARROW, pieces, out)
+    elif bags.width <= VLEN:
+        pool_pieces(bags, maximum, 1, pieces, out)
+    elif bags.width <= 2 * VLEN:
+        pool_pieces(bags, maximum, 2, pieces, out)
+    elif bags.width <= 3 * VLEN:
+        pool_pieces(bags, maximum, 3, pieces, out)
+    elif bags.width <= 4 * VLEN:
+        pool_pieces(bags, maximum, 4, pieces, out)
+    elif bags.width <= 5 * VLEN:
+        pool_pieces(bags, maximum, 5, pieces, out)
+    elif bags.width <= 6 * VLEN:
+        pool_pieces(bags, maximum, 6, pieces, out)
+    elif bags.width <= 7 * VLEN:
+        pool_pieces(bags, maximum, 7, pieces, out)
+    elif bags.width <= REGISTERS * VLEN:
+        pool_pieces(bags, maximum, REGISTERS, pieces, out)
     else:
-        pool_pieces(bags[0], False, False, pieces[0], <real*>out)
+        pool_pieces(bags, maximum, IN_CACHE, pieces, out)
+
+
+cdef inline void pool(const Bags* bags, const Pieces* pieces, char* out) noexcept nogil:
+    cdef Py_ssize_t size = bags.width * sizeof(real), sequence
+    # Apart, so that no call in the loops below makes the compiler spill their registers.
+    for sequence in range(pieces.first, pieces.stop):
+        if bags.offsets[sequence] == bags.offsets[sequence + 1]:
+            memset(out + (sequence - pieces.first) * size, 0, size)
+    if bags.mode == MAX:
+        pool_any_width(bags[0], True, pieces[0], <real*>out)
+    else:
+        pool_any_width(bags[0], False, pieces[0], <real*>out)
 
 
 cdef inline void scale_row(
     real* out, const real* row, real factor, Py_ssize_t width
 ) noexcept nogil:
     cdef Py_ssize_t at = 0
+    if width < VLEN:
+        store_first(out, splat(factor) * load_first(row, width), width)
+        return
     while at + VLEN < width:
         store(out + at, splat(factor) * load(row + at))
         at += VLEN
-    store_first(out + at, splat(factor) * load_first(row + at, width - at), width - at)
+    store(out + width - VLEN, splat(factor) * load(row + width - VLEN))
 
 
-cdef inline real dot(
-    const real* row, const real* upcoming, const real* other, Py_ssize_t width
-) noexcept nogil:
-    cdef Py_ssize_t at = 0
+cdef inline real dot(Bags bags, Py_ssize_t k, const real* other) noexcept nogil:
+    cdef const real* row = row_at(bags, k)
+    cdef Py_ssize_t at = 0, width = bags.width
     cdef vec sums = splat(0)
+    if bags.rows_ahead:
+        prefetch_row(<const char*>upcoming_row(bags, k), width * sizeof(real))
     while at + VLEN < width:
-        prefetch(upcoming + at)
         sums = fma(load(row + at), load(other + at), sums)
         at += VLEN
-    prefetch(upcoming + width - 1)
     return total(fma(load_first(row + at, width - at), load_first(other + at, width - at), sums))
+
+
+cdef inline void spread_narrow(
+    Bags bags, Spreading job, const real* grad, real factor, Py_ssize_t at, Py_ssize_t stop
+) noexcept nogil:
+    """Over numbers [at, stop) of the batch."""
+    cdef vec repeated = fold_rows(False, load_first(grad, bags.width), bags.width), factors
+    cdef int lanes
+    while at < stop:
+        lanes, factors = lanes_for(stop - at), splat(factor)
+        if bags.weights:
+            factors = load_first(<const real*>bags.weights + at, lanes)
+            store_first(<real*>job.grad_weights + at,
+                        repeated * load_first(<const real*>bags.values + at, lanes), lanes)
+        store_first(<real*>job.grad_rows + at, repeated * factors, lanes)
+        at += VLEN
 
 
 cdef inline void spread(
@@ -186,7 +327,7 @@ cdef inline void spread(
 ) noexcept nogil:
     cdef Bags bags = given[0]
     cdef Spreading job = spreading[0]
-    cdef Py_ssize_t sequence, first, length, k
+    cdef Py_ssize_t sequence, first, stop, length, k
     cdef const real* grad
     cdef real factor
     for sequence in range(pieces.first, pieces.stop):
@@ -194,40 +335,67 @@ cdef inline void spread(
         first = bags.offsets[sequence] + pieces.skip
         grad = <const real*>job.grad + sequence * bags.width
         factor = 1.0 / length if bags.mode == MEAN and length else 1
-        for k in range(first, first + min(length - pieces.skip, pieces.most_rows)):
+        stop = first + min(length - pieces.skip, pieces.most_rows)
+        if job.grad_rows and is_narrow(bags):
+            spread_narrow(bags, job, grad, factor, first * bags.width, stop * bags.width)
+            continue
+        for k in range(first, stop):
             if job.grad_rows:
                 scale_row(<real*>job.grad_rows + k * bags.width, grad,
                           (<const real*>bags.weights)[k] if bags.weights else factor, bags.width)
             if job.grad_weights:
-                (<real*>job.grad_weights)[k] = dot(
-                    row_at(bags, k), upcoming_row(bags, k), grad, bags.width
-                )
+                (<real*>job.grad_weights)[k] = dot(bags, k, grad)
 
 
-cdef inline void find_maxima(const Bags* given, Py_ssize_t sequence, int64_t* rows) noexcept nogil:
+cdef inline vec if_reaches(vec v, vec maxima, vec yes, vec no) noexcept nogil:
+    """Where there is a NaN, it is the maximum."""
+    return if_equal(v, v, if_equal(v, maxima, yes, no), yes)
+
+
+cdef inline Py_ssize_t find_scalar(
+    const real* values, Py_ssize_t first, Py_ssize_t stop, real maximum
+) noexcept nogil:
+    cdef Py_ssize_t at = first
+    cdef int lane
+    while at < stop:
+        lane = first_equal(splat(0), if_reaches(load_first(values + at, lanes_for(stop - at)),
+                                                splat(maximum), splat(0), splat(1)))
+        if lane < lanes_for(stop - at):
+            return at + lane
+        at += VLEN
+    return first
+
+
+cdef inline void find_maxima(
+    const Bags* given, Py_ssize_t sequence, const char* pooled, int64_t* rows
+) noexcept nogil:
+    """It goes back from the last row, so that an earlier one always takes over."""
     cdef Bags bags = given[0]
-    cdef Py_ssize_t column = 0, first, stop = bags.offsets[sequence + 1], k
+    cdef const real* maxima = <const real*>pooled
+    cdef Py_ssize_t start = bags.offsets[sequence], stop = bags.offsets[sequence + 1]
+    cdef Py_ssize_t column, first, k
     cdef real places[VLEN]
-    cdef vec best, place, here, v
+    cdef vec wanted, place, here
     cdef int lanes, lane
-    while column < bags.width:
-        lanes, first = lanes_for(bags.width - column), bags.offsets[sequence]
-        best = splat(-INFINITY)
-        while first < stop:
-            # Places are counted in floats, and so within a stretch. -1 keeps an earlier one.
-            place, here = splat(0 if first == bags.offsets[sequence] else -1), splat(0)
-            for k in range(first, min(first + BAND * BAND, stop)):
-                prefetch(upcoming_row(bags, k) + column)
-                v = load_first(row_at(bags, k) + column, lanes)
-                place = if_equal(v, v, if_less(best, v, here, place),
-                                 if_equal(best, best, here, place))
-                best, here = combine(True, best, v), here + splat(1)
+    if bags.width == 1 and not bags.index:
+        rows[0] = find_scalar(<const real*>bags.values, start, stop, maxima[0])
+        return
+    for column in range(bags.width):
+        rows[column] = start  # even if the caller changes the values meanwhile
+    while stop > start:
+        first, column = max(start, stop - BAND), 0
+        while column < bags.width:
+            lanes = lanes_for(bags.width - column)
+            wanted, place, here = load_first(maxima + column, lanes), splat(-1), splat(stop - first)
+            for k in range(stop - 1, first - 1, -1):
+                here = here - splat(1)
+                place = if_reaches(load_first(row_at(bags, k) + column, lanes), wanted, here, place)
             store(places, place)
             for lane in range(lanes):
-                if places[lane] >= 0:
-                    rows[column + lane] = first + <int>places[lane]
-            first += BAND * BAND
-        column += VLEN
+                k = <int>places[lane]
+                rows[column + lane] = rows[column + lane] if k < 0 else first + k
+            column += VLEN
+        stop = first
 
 
 cdef inline void list_kernels(PoolKernels* kernels) noexcept nogil:

@@ -15,6 +15,8 @@ cdef struct Bags:
     const int64_t* offsets
     Py_ssize_t rows
     const int64_t* index  # NULL for k itself
+    Py_ssize_t last_value_row
+    Py_ssize_t rows_ahead  # how far along the index to prefetch; 0 for not at all
     const char* weights  # NULL for ones
 
 # Of each of the sequences [first, stop), up to `most_rows` rows that follow its first `skip`.
@@ -42,6 +44,6 @@ cdef struct PoolKernels:
     # Writes a row per piece. A mean divides by the length of the whole sequence.
     void (*pool)(const Bags*, const Pieces*, char*) noexcept nogil
     void (*spread)(const Bags*, const Pieces*, const Spreading*) noexcept nogil
-    # For a sequence with rows: the first row that holds each column's maximum, or a NaN.
-    void (*find_maxima)(const Bags*, Py_ssize_t, int64_t*) noexcept nogil
+    # Given a sequence with rows, and its maxima: the first row that holds each.
+    void (*find_maxima)(const Bags*, Py_ssize_t, const char*, int64_t*) noexcept nogil
     void (*softmax)(const Softmax*, Py_ssize_t, Py_ssize_t) noexcept nogil

@@ -21,6 +21,16 @@ cdef inline int lanes_for(Py_ssize_t numbers) noexcept nogil:
     return min(numbers, <Py_ssize_t>VLEN)
 
 
+cdef inline Py_ssize_t column_of(Py_ssize_t j, Py_ssize_t vectors, Py_ssize_t width) noexcept nogil:
+    """Where a row's vector j begins. The last ends with the row, which is quicker than a mask."""
+    return j * VLEN if j < vectors - 1 else width - VLEN
+
+
+cdef inline Py_ssize_t next_span(Py_ssize_t columns, Py_ssize_t most_vectors) noexcept nogil:
+    """How many of the remaining columns to take, so that at least a vector is left, or nothing."""
+    return columns if columns <= most_vectors * VLEN else (most_vectors - 1) * VLEN
+
+
 cdef inline vec load_padded(const real* source, int count, real padding) noexcept nogil:
     return if_less(positions(), splat(count), load_first(source, count), splat(padding))
 

@@ -4,13 +4,26 @@ from libc.math cimport INFINITY
 
 from seqkern._simd.pool_table cimport Softmax
 from seqkern._simd.reductions cimport (
+    column_of,
     exp_nonpositive,
     fold_rows,
     lanes_for,
     load_padded,
+    next_span,
     rows_share_vectors,
 )
-from seqkern._simd.vector cimport VLEN, at_least, fma, load_first, real, splat, store_first, vec
+from seqkern._simd.vector cimport (
+    VLEN,
+    at_least,
+    fma,
+    load,
+    load_first,
+    real,
+    splat,
+    store,
+    store_first,
+    vec,
+)
 
 cdef enum:
     # Vectors of a row that are in hand at once: a page or more, for the hardware's prefetching.
@@ -20,10 +33,13 @@ cdef enum:
 
 cdef enum Pass:
     FIND_LARGEST
-    EXPONENTIATE  # and sum
-    NORMALISE
+    SUM_EXPONENTIALS
     SUM_PRODUCTS  # of probabilities and their gradients
-    DIFFERENTIATE
+
+cdef enum Layout:
+    SHARED  # several rows in each vector
+    PARTIAL  # a row in part of one vector
+    WHOLE  # a row in whole vectors
 
 # Some columns of one sequence. Where rows share vectors, it is one vector wide.
 cdef struct Block:
@@ -39,70 +55,96 @@ cdef struct Totals:
     vec largest
     vec sum
     vec excess  # what rounding has added to the sum
+    vec inverse  # of the sum
 
 
-cdef inline void sweep(Pass which, Block b, Totals* totals, Py_ssize_t vectors) noexcept nogil:
-    cdef Py_ssize_t first = 0, stop, at, j
-    cdef vec v, part, factor
-    cdef Totals t
-    cdef int lanes
+cdef inline Py_ssize_t vectors_in(Layout layout, Block b) noexcept nogil:
+    return (b.columns + VLEN - 1) // VLEN if layout == WHOLE else 1
+
+
+cdef inline int lanes_at(Layout layout, Block b, Py_ssize_t at) noexcept nogil:
+    return lanes_for(b.size - at) if layout == SHARED else b.columns
+
+
+cdef inline vec read(Layout layout, Block b, const real* array, Py_ssize_t at) noexcept nogil:
+    return load(array + at) if layout == WHOLE else load_first(array + at, lanes_at(layout, b, at))
+
+
+cdef inline vec read_score(Layout layout, Block b, Py_ssize_t at) noexcept nogil:
+    if layout == SHARED:
+        return load_padded(b.source + at, lanes_at(layout, b, at), -INFINITY)
+    return read(layout, b, b.source, at)
+
+
+cdef inline void sweep(Pass which, Layout layout, Block b, Totals* totals) noexcept nogil:
+    cdef Py_ssize_t vectors = vectors_in(layout, b), first = 0, stop, at, j
+    cdef vec v, part
+    cdef Totals* t
     while first < b.size:
         stop = min(first + BAND * b.pitch, b.size)
         for j in range(vectors):
-            t, part, at = totals[j], splat(0), first + j * VLEN
-            factor = splat(1) / t.sum
+            t, at = &totals[j], first + (column_of(j, vectors, b.columns) if layout == WHOLE else 0)
+            part = t.largest if which == FIND_LARGEST else -t.excess
             while at < stop:
-                lanes = lanes_for(min(b.columns - j * VLEN, stop - at))
                 if which == FIND_LARGEST:
-                    t.largest = at_least(t.largest, load_padded(b.source + at, lanes, -INFINITY))
-                elif which == EXPONENTIATE:
-                    v = exp_nonpositive(load_padded(b.source + at, lanes, -INFINITY) - t.largest)
-                    store_first(b.out + at, v, lanes)
-                    part = part + v
-                elif which == NORMALISE:
-                    store_first(b.out + at, load_first(b.out + at, lanes) * factor, lanes)
-                elif which == SUM_PRODUCTS:
-                    v = load_first(b.grad + at, lanes)
-                    part = fma(v, load_first(b.source + at, lanes), part)
+                    part = at_least(part, read_score(layout, b, at))
+                elif which == SUM_EXPONENTIALS:
+                    part = part + exp_nonpositive(read_score(layout, b, at) - t.largest)
                 else:
-                    v = load_first(b.grad + at, lanes) - t.sum
-                    store_first(b.out + at, v * load_first(b.source + at, lanes), lanes)
+                    part = fma(read(layout, b, b.source, at), read(layout, b, b.grad, at), part)
                 at += b.pitch
-            if which == EXPONENTIATE or which == SUM_PRODUCTS:  # Kahan's summation
-                part = part - t.excess
+            if which == FIND_LARGEST:
+                t.largest = part
+            else:  # Kahan's summation
                 v = t.sum + part
                 t.sum, t.excess = v, (v - t.sum) - part
-            totals[j] = t
         first = stop
 
 
-cdef inline void softmax_block(Block b, Py_ssize_t shared_width) noexcept nogil:
-    """`shared_width` is that of rows that share vectors, or else 0."""
-    cdef Totals totals[SPAN]
-    cdef Py_ssize_t vectors = 1 if shared_width else (b.columns + VLEN - 1) // VLEN, j
-    for j in range(vectors):
-        totals[j] = Totals(largest=splat(-INFINITY), sum=splat(0), excess=splat(0))
-    if b.grad:
-        sweep(SUM_PRODUCTS, b, totals, vectors)
-    else:
-        sweep(FIND_LARGEST, b, totals, vectors)
-        if shared_width:
-            totals[0].largest = fold_rows(True, totals[0].largest, shared_width)
-        sweep(EXPONENTIATE, b, totals, vectors)
-    if shared_width:
-        totals[0].sum = fold_rows(False, totals[0].sum, shared_width)
-    if b.grad:
-        sweep(DIFFERENTIATE, b, totals, vectors)
-    else:
-        sweep(NORMALISE, b, totals, vectors)
+cdef inline void write_results(Layout layout, Block b, Totals* totals) noexcept nogil:
+    """It repeats the exponentials: reading back what partial stores have just written is slower."""
+    cdef Py_ssize_t vectors = vectors_in(layout, b), first = 0, at, j
+    cdef vec v
+    for j in range(0 if b.grad else vectors):
+        totals[j].inverse = splat(1) / totals[j].sum
+    while first < b.size:
+        for j in range(vectors):
+            at = first + (column_of(j, vectors, b.columns) if layout == WHOLE else 0)
+            v = read(layout, b, b.source, at)
+            if b.grad:
+                v = v * (read(layout, b, b.grad, at) - totals[j].sum)
+            else:
+                v = exp_nonpositive(v - totals[j].largest) * totals[j].inverse
+            if layout == WHOLE:
+                store(b.out + at, v)
+            else:
+                store_first(b.out + at, v, lanes_at(layout, b, at))
+        first += b.pitch
 
 
-cdef inline Block block_at(
-    Softmax job, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch, Py_ssize_t columns
+cdef inline void softmax_block(
+    Layout layout, Softmax job, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t columns
 ) noexcept nogil:
     cdef const real* grad = <const real*>job.grad + first if job.grad else NULL
-    return Block(source=<const real*>job.source + first, grad=grad, out=<real*>job.out + first,
-                 size=stop - first, pitch=pitch, columns=columns)
+    cdef Block b = Block(
+        source=<const real*>job.source + first, grad=grad, out=<real*>job.out + first,
+        size=stop - first, pitch=VLEN if layout == SHARED else job.width, columns=columns,
+    )
+    cdef Totals totals[SPAN]
+    cdef Py_ssize_t j
+    for j in range(vectors_in(layout, b)):
+        totals[j].largest = splat(-INFINITY)
+        totals[j].sum = totals[j].excess = totals[j].inverse = splat(0)
+    if b.grad:
+        sweep(SUM_PRODUCTS, layout, b, totals)
+    else:
+        sweep(FIND_LARGEST, layout, b, totals)
+        if layout == SHARED:
+            totals[0].largest = fold_rows(True, totals[0].largest, job.width)
+        sweep(SUM_EXPONENTIALS, layout, b, totals)
+    if layout == SHARED:
+        totals[0].sum = fold_rows(False, totals[0].sum, job.width)
+    write_results(layout, b, totals)
 
 
 cdef inline void softmax(const Softmax* given, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
@@ -110,11 +152,13 @@ cdef inline void softmax(const Softmax* given, Py_ssize_t first, Py_ssize_t stop
     cdef Py_ssize_t sequence, start, end, column, columns
     for sequence in range(first, stop):
         start, end = job.offsets[sequence] * job.width, job.offsets[sequence + 1] * job.width
-        if job.width > 0 and rows_share_vectors(job.width):
-            softmax_block(block_at(job, start, end, VLEN, VLEN), job.width)
-            continue
-        column = 0
-        while column < job.width and start < end:
-            columns = min(job.width - column, SPAN * VLEN)
-            softmax_block(block_at(job, start + column, end, job.width, columns), 0)
-            column += columns
+        if rows_share_vectors(job.width):
+            softmax_block(SHARED, job, start, end, VLEN)
+        elif job.width < VLEN:
+            softmax_block(PARTIAL, job, start, end, job.width)
+        else:
+            column = 0
+            while column < job.width and start < end:
+                columns = next_span(job.width - column, SPAN)
+                softmax_block(WHOLE, job, start + column, end, columns)
+                column += columns

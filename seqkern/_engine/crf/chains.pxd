@@ -1,8 +1,9 @@
 from libc.stdint cimport int64_t, uint8_t
 
 from seqkern._base.status cimport Status
-from seqkern._engine.crf.model cimport Model
 from seqkern._engine.ragged.batch cimport Batch
+from seqkern._simd.crf_table cimport Model
+from seqkern._simd.table cimport Kernels
 
 cdef enum Method:
     BEST_PATH
@@ -11,6 +12,7 @@ cdef enum Method:
 
 # The results that are not NULL are computed.
 cdef struct Problem:
+    const Kernels* kernels
     Method method
     Model model
     Batch batch

@@ -4,19 +4,18 @@ The batch is cut into parts that do not depend on the threads. Each part counts 
 the counts are added in order, so gradients have the same bits at any thread count.
 """
 
-from libc.math cimport INFINITY, NAN
+from libc.math cimport INFINITY, NAN, isnan
 from libc.string cimport memset
 
-from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve
+from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
 from seqkern._base.parallel cimport Thread, must_return, run_team, team_size
 from seqkern._base.platform cimport flush_tiny_results, set_float_mode, shared_add, shared_write
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.crf cimport logspace
-from seqkern._engine.crf.model cimport Shifts, fill_scores, lay_out_scores
 from seqkern._engine.numbers cimport number_at, set_number
 from seqkern._engine.ragged.batch cimport length_of
 from seqkern._engine.ragged.shares cimport count_positions, sequences_before
-from seqkern._simd.crf_table cimport Chain, ChainPass, CrfKernels, Scores
+from seqkern._simd.crf_table cimport TAG_UNIT, Chain, ChainPass, CrfKernels, Scores, Shifts
 
 # Steps between two looks for Ctrl-C. These many stay in the first cache, and keep a float32 sum of
 # moves accurate; with thousands of tags, fewer already take milliseconds.
@@ -43,7 +42,7 @@ cdef struct Worker:
 cdef struct Job:
     Problem* problem
     Scores scores
-    Shifts shifts
+    bint spoiled  # the model has a NaN or +inf
     ChainPass forward
     ChainPass backward  # or NULL
     Py_ssize_t steps  # in one range
@@ -59,14 +58,12 @@ cdef struct Job:
 
 cdef double estimate_nanoseconds(const Problem* p) noexcept nogil:
     cdef double moves = <double>p.model.tags * p.model.tags
-    cdef double each = 2 * moves if p.method == LOG_SUMS else 10 + moves / (
-        4.0 * p.model.kernels.vlen
-    )
+    cdef double each = 20 + (2 * moves if p.method == LOG_SUMS else 0.3 * moves / p.kernels.vlen)
     return each * (1 + (p.marginals != NULL) + (p.moves != NULL)) * count_positions(&p.batch)
 
 
 cdef inline double score_at(const Problem* p, const char* scores, Py_ssize_t i) noexcept nogil:
-    return number_at(scores, p.model.kernels.itemsize, i) if scores else 0
+    return number_at(scores, p.kernels.itemsize, i) if scores else 0
 
 
 cdef inline double weight_of(const Problem* p, Py_ssize_t sequence) noexcept nogil:
@@ -93,7 +90,7 @@ cdef double score_path(
 
 
 cdef bint make_room(const Job* job, Worker* w, Py_ssize_t steps) noexcept nogil:
-    cdef Py_ssize_t itemsize = job.problem.model.kernels.itemsize
+    cdef Py_ssize_t itemsize = job.problem.kernels.itemsize
     cdef Py_ssize_t row = job.scores.pitch * itemsize
     if steps <= w.room:
         return True
@@ -114,13 +111,13 @@ cdef bint make_room(const Job* job, Worker* w, Py_ssize_t steps) noexcept nogil:
 cdef bint begin_sequence(const Job* job, Worker* w) noexcept nogil:
     cdef const Problem* p = job.problem
     cdef Py_ssize_t row = p.batch.offsets[w.sequence]
-    cdef Py_ssize_t start = row * p.model.tags * p.model.kernels.itemsize
+    cdef Py_ssize_t start = row * p.model.tags * p.kernels.itemsize
     cdef Chain* chain = &w.chain
     chain.scores, chain.keeps_steps = &job.scores, job.backward != NULL
     chain.emissions, chain.length = p.emissions + start, length_of(&p.batch, w.sequence)
     chain.path = p.path + row if p.path else NULL
     chain.marginals = p.marginals + start if p.marginals else NULL
-    chain.lost, chain.weight = job.shifts.spoiled and chain.length, weight_of(p, w.sequence)
+    chain.lost, chain.weight = job.spoiled and chain.length, weight_of(p, w.sequence)
     chain.log_total = w.true_score = 0
     return make_room(job, w, chain.length if chain.keeps_steps else min(chain.length, job.steps))
 
@@ -129,12 +126,12 @@ cdef double give_up(const Job* job, const Chain* chain) noexcept nogil:
     """Fill a lost chain's results, and return its total."""
     cdef Problem* p = job.problem
     cdef Py_ssize_t i
-    cdef bint spoiled = job.shifts.spoiled
+    cdef bint spoiled = job.spoiled
     shared_add(&p.lost_count, 1)
     for i in range(chain.length * p.model.tags):
         spoiled |= not score_at(p, chain.emissions, i) < INFINITY
         if chain.marginals:
-            set_number(chain.marginals, p.model.kernels.itemsize, i, NAN)
+            set_number(chain.marginals, p.kernels.itemsize, i, NAN)
     if chain.path:
         memset(chain.path, -1, chain.length * sizeof(int64_t))
     return -INFINITY if chain.path and not spoiled else NAN
@@ -147,11 +144,11 @@ cdef void end_sequence(const Job* job, Worker* w) noexcept nogil:
     if chain.lost:
         total = give_up(job, chain)
     elif chain.length and chain.path:
-        total = score_path(p, chain, chain.path, 0, chain.length, Shifts(0, 0, 0, False), NULL)
+        total = score_path(p, chain, chain.path, 0, chain.length, Shifts(0, 0, 0), NULL)
     elif not chain.log_total < w.true_score:  # rounding can make a sure path's loss negative
         total = chain.log_total - w.true_score
     if p.totals:
-        set_number(p.totals, p.model.kernels.itemsize, w.sequence, total)
+        set_number(p.totals, p.kernels.itemsize, w.sequence, total)
     p.lost[w.sequence] = chain.lost
     w.sequence, w.step, w.going_back = w.sequence + 1, 0, False
 
@@ -167,14 +164,16 @@ cdef Py_ssize_t take_steps(const Job* job, Worker* w) noexcept nogil:
         job.backward(chain, first, stop)
         for t in range(first, stop if labels else first):
             place = t * p.model.tags + labels[t]
-            set_number(chain.marginals, p.model.kernels.itemsize, place,
+            set_number(chain.marginals, p.kernels.itemsize, place,
                        score_at(p, chain.marginals, place) - chain.weight)
         w.step = first
     else:
         first, stop = w.step, min(w.step + job.steps, chain.length)
         job.forward(chain, first, stop)
         if labels and p.totals:
-            w.true_score += score_path(p, chain, labels, first, stop, job.shifts, chain.peaks)
+            w.true_score += score_path(
+                p, chain, labels, first, stop, job.scores.shifts, chain.peaks
+            )
         w.step, w.going_back = stop, stop == chain.length
     return stop - first
 
@@ -228,7 +227,7 @@ cdef void add_tables(const Job* job) noexcept nogil:
     for part in range(1, job.parts):
         for i in range(tags * pitch):
             total[i] += job.tables[part * pitch * pitch + i]
-    for i in range(0 if job.shifts.spoiled else tags):
+    for i in range(0 if job.spoiled else tags):
         for j in range(tags):
             count = total[i * pitch + j]
             if p.method == SCALED_SUMS:
@@ -237,7 +236,7 @@ cdef void add_tables(const Job* job) noexcept nogil:
 
 
 cdef void plan(Job* job, Problem* p) noexcept nogil:
-    cdef const CrfKernels* kernels = &p.model.kernels.crf
+    cdef const CrfKernels* kernels = &p.kernels.crf
     cdef double nanoseconds = estimate_nanoseconds(p)
     cdef Py_ssize_t moves = p.model.tags * p.model.tags
     memset(job, 0, sizeof(Job))
@@ -259,6 +258,18 @@ cdef void plan(Job* job, Problem* p) noexcept nogil:
     job.worker_count = team_size(nanoseconds, min(job.parts, p.batch.sequences))
 
 
+cdef void lay_out(Job* job, Arena* arena) noexcept nogil:
+    cdef const Problem* p = job.problem
+    cdef Scores* s = &job.scores
+    s.tags, s.pitch = p.model.tags, round_up(p.model.tags, max(p.kernels.vlen, <int>TAG_UNIT))
+    cdef Py_ssize_t row = s.pitch * p.kernels.itemsize
+    s.leaving, s.arriving = reserve(arena, s.pitch * row), reserve(arena, s.pitch * row)
+    s.start, s.end, s.ceilings = reserve(arena, row), reserve(arena, row), reserve(arena, row)
+    job.workers = <Worker*>reserve(arena, job.worker_count * sizeof(Worker))
+    if p.moves:
+        job.tables = <double*>reserve(arena, job.parts * s.pitch * s.pitch * sizeof(double))
+
+
 cdef Status solve(Problem* p) noexcept nogil:
     cdef Job job
     cdef Arena arena = Arena(NULL, 0)
@@ -267,17 +278,14 @@ cdef Status solve(Problem* p) noexcept nogil:
     if p.batch.sequences == 0:
         return DONE
     plan(&job, p)
-    for turn in range(2):
-        lay_out_scores(&job.scores, &arena, &p.model)
-        job.workers = <Worker*>reserve(&arena, job.worker_count * sizeof(Worker))
-        if p.moves:
-            job.tables = <double*>reserve(
-                &arena, job.parts * job.scores.pitch * job.scores.pitch * sizeof(double)
-            )
-        if turn == 0 and not allocate(&arena):
-            return OUT_OF_MEMORY
+    lay_out(&job, &arena)
+    if not allocate(&arena):
+        return OUT_OF_MEMORY
+    lay_out(&job, &arena)
     memset(job.workers, 0, job.worker_count * sizeof(Worker))
-    job.shifts = fill_scores(&job.scores, &p.model, p.method == SCALED_SUMS)
+    p.kernels.crf.prepare(&job.scores, &p.model, p.method == SCALED_SUMS)
+    cdef Shifts shifts = job.scores.shifts
+    job.spoiled = isnan(shifts.transitions) or isnan(shifts.start) or isnan(shifts.end)
     cdef Status status = run_team(run_workers, &job, job.worker_count, False, True)
     if status == DONE and job.out_of_memory:
         status = OUT_OF_MEMORY

@@ -11,6 +11,7 @@ from seqkern._base.parallel cimport ChunkTask, run_interruptible_chunks, team_si
 from seqkern._base.platform cimport FLUSH_TINY_RESULTS
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.ragged.batch cimport length_of
+from seqkern._engine.ragged.rows cimport copy_row
 from seqkern._engine.ragged.shares cimport count_positions, position_of, sequences_before
 from seqkern._simd.pool_table cimport MAX, SUM, Pieces
 
@@ -19,6 +20,10 @@ cdef double BYTES_PER_NANOSECOND = 48
 # A piece is about one thread's turn of work, with enough rows that its result is small beside it.
 cdef Py_ssize_t PIECE_BYTES = 256 * 1024
 cdef Py_ssize_t LEAST_PIECE_ROWS = 64
+# Enough to cover the latency of memory, yet small beside the first cache.
+cdef Py_ssize_t BYTES_AHEAD = 8192
+# A prefetch costs as much as a load, and gains nothing on a table in the second cache.
+cdef Py_ssize_t CACHED_TABLE_BYTES = 1 << 20
 
 cdef struct Job:
     Pooling pooling
@@ -43,6 +48,8 @@ cdef Job new_job(const Pooling* pooling) noexcept nogil:
     memset(&job, 0, sizeof(job))
     job.pooling, job.row_bytes = pooling[0], pooling.bags.width * pooling.kernels.itemsize
     job.piece_rows = max(LEAST_PIECE_ROWS, PIECE_BYTES // max(job.row_bytes, 64))
+    if pooling.bags.index and pooling.bags.last_value_row * job.row_bytes > CACHED_TABLE_BYTES:
+        job.pooling.bags.rows_ahead = 2 + BYTES_AHEAD // max(job.row_bytes, 256)
     return job
 
 
@@ -103,7 +110,8 @@ cdef void join_pieces(const Job* job, Py_ssize_t sequence) noexcept nogil:
     memcpy(job.partial + slots[0] * job.row_bytes, out, job.row_bytes)
     cdef Bags results = Bags(
         mode=MAX if job.pooling.bags.mode == MAX else SUM, values=job.partial,
-        width=job.pooling.bags.width, offsets=&slots[0], rows=slots[1], index=NULL, weights=NULL,
+        width=job.pooling.bags.width, offsets=&slots[0], rows=slots[1], index=NULL,
+        last_value_row=slots[1] - 1, rows_ahead=0, weights=NULL,
     )
     cdef Pieces whole = Pieces(first=0, stop=1, skip=0, most_rows=slots[1])
     job.pooling.kernels.pooling.pool(&results, &whole, out)
@@ -137,19 +145,22 @@ cdef Status spread(const Pooling* pooling, Spreading spreading) noexcept nogil:
 
 
 cdef void route_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Until the gradients replace them, `amounts` are the maxima."""
     cdef const Job* job = <const Job*>task
     cdef const Pooling* p = &job.pooling
     cdef Routing r = job.routing
     cdef Py_ssize_t width = p.bags.width, size = job.row_bytes, sequence, column, row
     cdef int64_t* places
-    for sequence in range(sequences_before(&p.batch, first), sequences_before(&p.batch, stop)):
+    cdef Pieces whole = Pieces(first=sequences_before(&p.batch, first), skip=0,
+                               stop=sequences_before(&p.batch, stop), most_rows=p.batch.longest)
+    p.kernels.pooling.pool(&p.bags, &whole, r.amounts + whole.first * size)
+    for sequence in range(whole.first, whole.stop):
         places = r.places + sequence * width
-        if length_of(&p.batch, sequence) == 0:  # it adds 0 to the first number
+        if length_of(&p.batch, sequence) == 0:  # it adds its zeros to the first number
             memset(places, 0, width * sizeof(int64_t))
-            memset(r.amounts + sequence * size, 0, size)
             continue
-        p.kernels.pooling.find_maxima(&p.bags, sequence, places)
-        memcpy(r.amounts + sequence * size, r.grad + sequence * size, size)
+        p.kernels.pooling.find_maxima(&p.bags, sequence, r.amounts + sequence * size, places)
+        copy_row(r.amounts + sequence * size, r.grad + sequence * size, size)
         for column in range(width):
             row = r.target_rows[places[column]] if r.target_rows else places[column]
             places[column] = row * width + column
