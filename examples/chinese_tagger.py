@@ -15,13 +15,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import seqkern as sk
 
 DEFAULT_TEXT = ["我们明天去北京参观博物馆。", "这个程序不需要安装飞桨。"]
-# Sequences that the CRF advances together: enough for long loops; more gained nothing.
-CRF_LANES = 128
 
 
 def model_folder() -> Path:
@@ -51,40 +48,14 @@ def build_stack(parameters: Mapping[str, np.ndarray]) -> sk.GRUStack:
     return sk.GRUStack([(gru(0), gru(1)), (gru(2), gru(3))])
 
 
-def viterbi(emission: np.ndarray, offsets: np.ndarray, crf: np.ndarray) -> np.ndarray:
-    """Each row's tag on its sequence's best path. `crf` is start, end, then [from, to] scores."""
-    start, end, transition = crf[0], crf[1], crf[2:]
-    arriving = transition.T.copy()
-    scores, bounds, _ = sk.to_time_major(emission, offsets)
-    steps = [scores[first:last] for first, last in pairwise(bounds.tolist())]
-    if not steps:
-        return np.empty(0, np.intp)
-    steps[0] += start
-    # Adding rows laid out in full is three times as fast as broadcasting rows this short.
-    tiled = np.tile(transition, min(CRF_LANES, len(steps[0])))
-    for before, now in pairwise(steps):
-        for first in range(0, len(now), CRF_LANES):
-            lanes = now[first : first + CRF_LANES]
-            sums = before[first : first + len(lanes)].T.repeat(len(transition), axis=1)
-            sums += tiled[:, : lanes.size]
-            lanes += sums.max(axis=0).reshape(lanes.shape)
-    # Finding only the winners' predecessors afterwards is cheaper than an argmax for every tag.
-    tags = [np.empty(0, np.intp)]
-    for now in reversed(steps):
-        going = len(tags[-1])
-        now[:going] += arriving[tags[-1]]
-        now[going:] += end
-        tags.append(now.argmax(axis=1))
-    return sk.from_time_major(np.concatenate(tags[::-1]), offsets)
-
-
 class Tagger:
     def __init__(self, folder: Path, precision: str = "full") -> None:
         parameters = load_parameters(folder)
         stack = build_stack(parameters).with_precision(precision)
         self.encoder = stack.with_embedding(parameters["word_emb"])
-        self.output_weight, self.output_bias = parameters["fc_4.w_0"], parameters["fc_4.b_0"]
-        self.crf = parameters["crfw"]
+        self.head = sk.Dense(parameters["fc_4.w_0"].T, parameters["fc_4.b_0"])
+        crf = parameters["crfw"]
+        self.crf = {"start": crf[0], "end": crf[1], "transitions": crf[2:]}
 
         vocabulary = read_numbering(folder / "word.dic")
         characters = {ord(entry): i for entry, i in vocabulary.items() if len(entry) == 1}
@@ -98,11 +69,12 @@ class Tagger:
         self.begins = np.char.endswith(names, "-B")
         self.other = numbering["O"]
 
+    def ids_of(self, text: str) -> np.ndarray:
+        return self.ids[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+
     def tag_characters(self, text: str, offsets: np.ndarray) -> np.ndarray:
-        code_points = np.frombuffer(text.encode("utf-32-le"), "<u4")
-        emission = self.encoder(self.ids[code_points], offsets).y @ self.output_weight
-        emission += self.output_bias
-        return viterbi(emission, offsets, self.crf)
+        y = self.encoder(self.ids_of(text), offsets).y
+        return sk.crf.decode(self.head(y), offsets, **self.crf).tags
 
     def __call__(self, sentences: list[str]) -> list[list[tuple[str, str]]]:
         """Each sentence's (word, class) pairs. Its words add up to the sentence."""
@@ -154,11 +126,9 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8")  # the locale's encoding may have no Chinese
 
     start = time.perf_counter()
-    # NumPy's BLAS threads spin after each product, on the cores that the GRU needs.
-    with threadpool_limits(1, user_api="blas"):
-        for first in range(0, len(sentences), args.batch):
-            for pairs in tag(sentences[first : first + args.batch]):
-                print("".join(f"{word}\t{name}\n" for word, name in pairs))
+    for first in range(0, len(sentences), args.batch):
+        for pairs in tag(sentences[first : first + args.batch]):
+            print("".join(f"{word}\t{name}\n" for word, name in pairs))
     rate = sum(map(len, sentences)) / (time.perf_counter() - start)
     print(f"{rate:,.0f} characters a second", file=sys.stderr)
 

@@ -1,18 +1,17 @@
-"""The Chinese tagger beside the same program with its GRUs in well-batched NumPy."""
+"""The Chinese tagger beside the same program in well-batched NumPy."""
 
-import copy
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 import seqkern as sk
 from examples import chinese_tagger
-from seqkern.recurrent import GRUOutput
 
 from ..timing import Table, race
 from ..workloads import lognormal_lengths
+from .crf import numpy_viterbi
 
 
 class NumpyDirection:
@@ -51,25 +50,30 @@ class NumpyDirection:
             y[first:last] = h
 
 
-class NumpyEncoder:
-    """What EmbeddedGRU does. It reorders the batch once, and projects the table beforehand."""
+class NumpyTagger(chinese_tagger.Tagger):
+    """Its GRUs reorder the batch once, and project the table beforehand."""
 
-    def __init__(self, stack: sk.GRUStack, table: np.ndarray) -> None:
-        self.size = stack.hidden_size
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        parameters = chinese_tagger.load_parameters(folder)
+        stack, table = chinese_tagger.build_stack(parameters), parameters["word_emb"]
+        self.size, self.weight = stack.hidden_size, self.head.weights[0].T.copy()
         self.layers = [
             [NumpyDirection(gru, None if depth else table) for gru in pair]
             for depth, pair in enumerate(stack.layers)
         ]
 
-    def __call__(self, ids: np.ndarray, offsets: np.ndarray) -> GRUOutput:
-        x, bounds, _ = sk.to_time_major(ids, offsets)
+    def tag_characters(self, text: str, offsets: np.ndarray) -> np.ndarray:
+        x, bounds, _ = sk.to_time_major(self.ids_of(text), offsets)
         steps = list(pairwise(bounds.tolist()))
         for pair in self.layers:
             y = np.empty((len(x), 2 * self.size), np.float32)
             for direction, half in zip(pair, np.hsplit(y, 2), strict=True):
                 direction(x, steps, half)
             x = y
-        return GRUOutput(sk.from_time_major(x, offsets), None)
+        emissions = x @ self.weight
+        emissions += self.head.weights[1]
+        return numpy_viterbi(sk.from_time_major(emissions, offsets), offsets, **self.crf)
 
 
 def sentences(count: int) -> list[str]:
@@ -84,15 +88,10 @@ def sentences(count: int) -> list[str]:
 
 def tagger(threads: int) -> Table:
     folder = chinese_tagger.model_folder()
-    parameters = chinese_tagger.load_parameters(folder)
-    ours = chinese_tagger.Tagger(folder)
-    theirs = copy.copy(ours)
-    theirs.encoder = NumpyEncoder(chinese_tagger.build_stack(parameters), parameters["word_emb"])
-    pools, text = ThreadpoolController(), sentences(512)
+    ours, theirs, text = chinese_tagger.Tagger(folder), NumpyTagger(folder), sentences(512)
 
     def run(model: chinese_tagger.Tagger, count: int, size: int) -> list[list[tuple[str, str]]]:
-        with pools.limit(limits=1 if model is ours else threads, user_api="blas"):
-            return [pairs for i in range(0, count, size) for pairs in model(text[i : i + size])]
+        return [pairs for i in range(0, count, size) for pairs in model(text[i : i + size])]
 
     table = Table("examples/chinese_tagger.py, from text to tagged words")
     for count, size in ((32, 1), (256, 32), (512, 512)):

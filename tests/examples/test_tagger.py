@@ -1,29 +1,11 @@
-import itertools
-
-import numpy as np
 import pytest
 
 import chinese_tagger
-import seqkern as sk
 from support import run_python
 
 from .scripts import ASCII_LOCALE, EXAMPLES, needs_files_of
 
 needs_jieba = needs_files_of("jieba")
-
-
-def test_viterbi_finds_each_best_path(rng):
-    crf = rng.standard_normal((5, 3))
-    lengths = rng.integers(0, 5, 3 * chinese_tagger.CRF_LANES)
-    emission, offsets = rng.standard_normal((lengths.sum(), 3)), sk.offsets_from_lengths(lengths)
-    tags = chinese_tagger.viterbi(emission, offsets, crf)
-    for rows, got in zip(sk.split(emission, offsets), sk.split(tags, offsets), strict=True):
-        if len(rows):
-            paths = np.array(list(itertools.product(range(3), repeat=len(rows))))
-            scores = crf[0, paths[:, 0]] + crf[1, paths[:, -1]]
-            scores += rows[range(len(rows)), paths].sum(1)
-            scores += crf[2 + paths[:, :-1], paths[:, 1:]].sum(1)
-            assert got.tolist() == paths[scores.argmax()].tolist()
 
 
 @needs_jieba

@@ -56,9 +56,28 @@ def test_softmax_and_its_gradient(rng, lengths, width, dtype, scale):
     assert_close(got, reference.softmax_grad(grad, probs, offsets))
 
 
-def test_a_softmax_wider_than_the_columns_in_hand(rng):
-    scores = rng.normal(size=(40, 2500)).astype(np.float32)
-    assert_close(sk.sequence_softmax(scores, [0, 3, 40]), reference.softmax(scores, [0, 3, 40]))
+@pytest.mark.parametrize("width", [80, 90, 112, 128, 129, 1025, 4097, 8200])
+def test_rows_wider_than_the_columns_in_hand(rng, width):
+    x, offsets, index = (
+        rng.standard_normal((70, width), np.float32),
+        [0, 3, 70],
+        np.arange(70)[::-1],
+    )
+    assert_close(sk.sequence_softmax(x, offsets), reference.softmax(x, offsets))
+    for mode in MODES:
+        assert_close(sk.sequence_pool(x, offsets, mode), reference.pool(x, offsets, mode))
+        bags = sk.sequence_pool(x[index], offsets, mode, index=index)
+        assert_same(bags, sk.sequence_pool(x, offsets, mode))
+
+
+@pytest.mark.parametrize("width", [5, 100, 300])
+def test_a_bag_over_a_table_large_enough_to_prefetch(rng, width):
+    table = rng.standard_normal((400_000 // width, width), np.float32)
+    bag = {"index": rng.integers(0, len(table), 200), "weights": rng.random(200)}
+    offsets, grad = [0, 3, 199, 200], table[:3]
+    assert_close(sk.sequence_pool(table, offsets, **bag), reference.pool(table, offsets, **bag))
+    got = sk.sequence_pool_grad(grad, table, offsets, **bag).weights
+    assert_close(got, reference.pool_grad(grad, table, offsets, **bag)[1])
 
 
 @pytest.mark.parametrize("kind", [*MODES, "weighted"])
