@@ -97,12 +97,10 @@ cdef class TagScores:
         return self
 
     cdef Problem problem(self, Method method, Results results):
-        cdef Model model = Model(
-            tags=self.transitions.shape[0], transitions=PyArray_BYTES(self.transitions),
-            start=data_of(self.start), end=data_of(self.end),
-        )
         return Problem(
-            kernels=kernels_for(cnp.PyArray_TYPE(self.transitions)), method=method, model=model,
+            kernels=kernels_for(cnp.PyArray_TYPE(self.transitions)), method=method,
+            model=Model(tags=self.transitions.shape[0], transitions=PyArray_BYTES(self.transitions),
+                        start=data_of(self.start), end=data_of(self.end)),
             batch=self.offsets.batch, emissions=PyArray_BYTES(self.emissions),
             labels=<int64_t*>data_of(self.labels),
             weights=data_of(results.weights), path=<int64_t*>data_of(results.path),

@@ -165,7 +165,7 @@ cdef bint rises(const int64_t* rows, Py_ssize_t count) noexcept:
     return True
 
 
-cdef Gradient read_gradient(value, str name, ndarray param, Rule rule, sparse_type):
+cdef Gradient new_gradient(value, str name, ndarray param, Rule rule, sparse_type):
     cdef Gradient gradient = Gradient.__new__(Gradient)
     cdef Shape shape
     gradient.name = name
@@ -223,7 +223,7 @@ cdef class Stepper:
             raise ValueError(f"grads has {len(grads)} entries, but params has {len(self.params)}; "
                              "give None for a parameter without a gradient")
         cdef list gradients = [
-            None if grad is None else read_gradient(grad, name, param, self.rule, self.sparse_type)
+            None if grad is None else new_gradient(grad, name, param, self.rule, self.sparse_type)
             for grad, name, param in zip(grads, self.names, self.params)
         ]
         cdef Gradient gradient

@@ -18,7 +18,6 @@ from seqkern._bind.arguments cimport (
     checked_copy,
     data_of,
     int64_data,
-    is_blank,
     is_ready,
     kernels_for,
     read_flag,
@@ -32,12 +31,11 @@ from seqkern._bind.ragged cimport Offsets, as_rows, read_offsets, shape_with_row
 from seqkern._bind.results cimport (
     INT64,
     Shape,
-    as_tuple,
     dtype_for,
-    has_shape,
     new_array,
     new_vector,
     raise_for,
+    read_gradient,
     row_width,
 )
 from seqkern._engine.ragged cimport pooling
@@ -52,10 +50,9 @@ cdef tuple MODES = ("sum", "mean", "max")
 
 
 cdef ndarray read_grad(grad, const Shape* shape, int kind):
-    cdef ndarray array = as_array(grad, "grad")
-    if not has_shape(array, shape) and not (is_blank(array) and shape.dims[0] == 0):
-        raise ValueError(f"grad must have shape {as_tuple(shape)}, not {shape_of(array)}")
-    return as_real(array, "grad", kind)
+    if grad is None:
+        raise TypeError("grad must be an array, not None")
+    return read_gradient(grad, "grad", shape, kind)
 
 
 @cython.final

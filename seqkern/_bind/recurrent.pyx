@@ -290,7 +290,8 @@ cdef class Network:
         memset(&run, 0, sizeof(run))
         run.layers, run.layer_count = self.stack.layers, self.stack.layer_count
         run.batch, run.interruptible = call.batch, True
-        run.x, run.x_stride = PyArray_BYTES(call.x), self.inputs * size
+        run.x = PyArray_BYTES(call.x)
+        run.x_stride = cnp.PyArray_ITEMSIZE(call.x) if self.tokens else self.inputs * size
         run.y, run.y_stride = data_of(y), self.outputs * size
         for i in range(len(call.initial)):
             if call.initial[i] is not None:

@@ -262,3 +262,13 @@ def test_a_stack_of_mixed_directions_stores_rows_by_group(rng, form, ragged):
     tracemalloc.stop()
     assert_all_same(final, expected[1])
     assert peak - sum(array.nbytes for array in arrays_in(final)) < expected.y.nbytes / 3
+
+
+def test_an_embedded_stack_finds_each_group_of_sequences_its_tokens(rng):
+    """A batch this large goes through a bidirectional stack a group of sequences at a time."""
+    sk.set_num_threads(1)
+    stack, table = random_stack(rng, ["both"] * 2, 7, 32), rng.standard_normal((50, 7), np.float32)
+    ids = rng.integers(0, 50, (1000, 40))
+    offsets = np.arange(0, ids.size + 1, 40)
+    got = stack.with_embedding(table)(ids.ravel(), offsets)
+    assert_close(got.y, stack(table[ids.ravel()], offsets).y)
