@@ -76,9 +76,8 @@ cdef class PathLists:
         return self.nodes[self.entries + NODES_AHEAD:].view(UINT8)[:self.entries]
 
     def flat(self):
-        """Copies of the nodes, the bits and their offsets."""
-        offsets = self.offsets[:self.paths.samples + 1]
-        return self.nodes[:self.entries].copy(), self.bits().astype(INT64), offsets.copy()
+        """Copies of the nodes and the bits."""
+        return self.nodes[:self.entries].copy(), self.bits().astype(INT64)
 
     def lengths(self):
         return np.diff(self.offsets[:self.paths.samples + 1])

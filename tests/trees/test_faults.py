@@ -120,6 +120,13 @@ def test_signals_are_heard_among_ten_million_classes(rng, name):
     assert longest_wait_for_signals(calls[name]) < 0.5
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no interval timer")
+def test_signals_are_heard_while_clustering(rng):
+    sk.set_num_threads(1)
+    vectors = rng.random((200_000, 64), np.float32)
+    assert longest_wait_for_signals(lambda: sk.CodeTree.cluster(vectors)) < 0.5
+
+
 def test_small_calls_keep_the_gil():
     x, weight, tree = np.ones((1, 8)), np.ones((15, 8)), sk.CodeTree.balanced(16)
     turns, done = [0], threading.Event()
