@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+import seqkern as sk
 from examples import text_classifier as example
 
 from ..timing import Table, fastest, race
@@ -48,22 +49,31 @@ def serving(threads: int) -> Table:
     network, words = example.train(samples, epochs=1)
     stored = example.convert(network, words)
     ours = {name: example.Classifier(stored, each) for name, each in PRECISIONS.items()}
-    session = onnx_session(exported(network), threads)
+    sessions = [onnx_session(exported(network), count) for count in {1, threads}]
 
-    def run_onnx(buckets: list[Bucket]) -> list[np.ndarray]:
+    def run_onnx(session: Any, buckets: list[Bucket]) -> list[np.ndarray]:
         feeds = ({"ids": ids, "lengths": lengths} for ids, lengths in buckets)
         return [session.run(None, feed)[0].argmax(1) for feed in feeds]
 
-    def run(model: example.Classifier, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def run(
+        model: example.Classifier, ids: np.ndarray, offsets: np.ndarray, team: int = threads
+    ) -> np.ndarray:
+        sk.set_num_threads(team)
         return model.logits(ids, offsets).argmax(1)
 
     table = Table("examples/text_classifier.py, from token ids to answers")
-    table.note = "ONNX Runtime gets its best size of sorted batches, and batching is not timed."
+    table.note = (
+        "ONNX Runtime gets its best thread count and size of sorted batches; batching is free."
+    )
     for count in (1, 32, 256, 1024):
         chosen = np.random.default_rng(0).choice(len(samples), count, replace=False)
         ids, offsets = example.token_ids([samples[i][0] for i in chosen], ours["seqkern"].numbers)
         calls = {name: partial(run, model, ids, offsets) for name, model in ours.items()}
-        calls["ONNX Runtime"] = fastest(partial(run_onnx, b) for b in bucketings(ids, offsets))
+        calls["ONNX Runtime"] = fastest(
+            partial(run_onnx, session, b) for b in bucketings(ids, offsets) for session in sessions
+        )
+        if threads > 1:
+            calls["seqkern, one thread"] = partial(calls["seqkern"], team=1)
         order, answers = np.argsort(-np.diff(offsets), kind="stable"), calls["seqkern"]()
         np.testing.assert_array_equal(np.concatenate(calls["ONNX Runtime"]()), answers[order])
         seconds = race(calls, rounds=3)

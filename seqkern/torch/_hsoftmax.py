@@ -123,7 +123,7 @@ class HierarchicalSoftmax(torch.nn.Module):
         """
         inputs, labels = self._inputs(x), as_indices(labels, "labels", IndexError)
         shape = x.shape[:-1]
-        if labels.shape != shape and labels.shape != (*shape, 1):
+        if not is_tracing() and labels.shape != shape and labels.shape != (*shape, 1):
             raise ValueError(
                 f"labels must have shape {tuple(shape)}, one for each row of x, "
                 f"not {tuple(labels.shape)}"
