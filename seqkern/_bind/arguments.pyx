@@ -266,7 +266,10 @@ cdef double read_clip(value) except -1:
         return INFINITY
     if not isinstance(value, numbers.Real) or type(value) is bool or not value > 0:
         raise ValueError(f"preactivation_clip must be a positive number or None, not {value!r}")
-    return INFINITY if value > sys.float_info.max else value
+    try:
+        return value
+    except OverflowError:  # an integer past the largest float
+        return INFINITY
 
 
 cdef int read_precision(value) except -1:

@@ -28,7 +28,7 @@ from seqkern._bind.arguments cimport (
     shape_of,
     take_gil,
 )
-from seqkern._bind.results cimport dtype_for, new_vector, raise_for
+from seqkern._bind.results cimport dtype_for, new_matrix, raise_for
 from seqkern._engine.rnn.cell cimport (
     BIAS_HH,
     BIAS_IH,
@@ -264,10 +264,11 @@ def embedding_table(BoundLayer bound not None, table):
 def embedded_layer(BoundLayer bound not None, ndarray table not None):
     """The same layer, fed by ids into a table from embedding_table()."""
     cdef BoundLayer result = new_layer(bound.kind, bound.layer.inputs)
-    cdef Py_ssize_t tokens = table.shape[0]
+    cdef Py_ssize_t tokens = table.shape[0], columns = bound.layer.input.columns
     table = as_type(table, bound.kind)
-    cdef ndarray input_rows = new_vector(
-        tokens * bound.layer.input.columns + CACHE_LINE, dtype_for(bound.kind)
+    # The spare rows let the first begin on a cache line.
+    cdef ndarray input_rows = new_matrix(
+        tokens + 1 + CACHE_LINE // columns, columns, dtype_for(bound.kind)
     )
     cdef char* start = PyArray_BYTES(input_rows) + -<size_t>PyArray_BYTES(input_rows) % CACHE_LINE
     cdef const char* embeddings = PyArray_BYTES(table)

@@ -147,6 +147,14 @@ def test_bad_calls_write_nothing(rng, changes, error, message):
     assert (out == 7).all()
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("clip", "kept"), [(np.float32(3), 3), (np.float16(3), 3), (10**400, None), (np.inf, None)]
+)
+def test_a_clip_may_be_any_positive_number(rng, clip, kept):
+    assert random_gru(rng, 1, 1, preactivation_clip=clip).preactivation_clip == kept
+
+
 def test_a_result_of_several_arrays_is_not_taken_for_one(rng):
     model = random_gru(rng, 2, 2).with_embedding(np.ones((9, 2)))
     with pytest.raises(TypeError, match=r"x is a whole Ragged\(values, offsets\)"):

@@ -210,6 +210,14 @@ def test_no_input_columns(rng, form, sequences):
     assert_all_close(layer(x, offsets), reference.run(layer, x, offsets))
 
 
+@each_cell
+def test_countless_rows_of_no_width_are_refused(rng, form):
+    stack, x = random_stack(rng, ["both"] * 2, 0, 16, form=form), np.empty((2**60, 0), np.float32)
+    for call in stack, stack.final_state, stack.vjp, stack.with_embedding:
+        with pytest.raises(MemoryError):
+            call(x)
+
+
 @each_form
 @pytest.mark.parametrize("hidden", [5, 20])
 def test_nan_stays_in_its_sequence(rng, form, hidden):

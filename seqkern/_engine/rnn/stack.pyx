@@ -4,7 +4,7 @@ The arguments describe the whole stack: `y` is the last level's, and `saved`, `g
 states have a part for each layer in turn.
 """
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport PTRDIFF_MAX, int64_t
 
 from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
 from seqkern._base.parallel cimport thread_limit
@@ -49,6 +49,8 @@ cdef bint allocate_levels(
     cdef Py_ssize_t widest = 0, i
     for i in range(stack.level_count - 1):
         widest = max(widest, stack.level_widths[i] * output_bytes(stack.layers))
+    if <double>count * rows * widest > PTRDIFF_MAX // 2:  # rows of no width can be that many
+        return False
     arena[0] = Arena(NULL, count * round_up(rows * widest, CACHE_LINE))
     if count and not allocate(arena):
         return False
