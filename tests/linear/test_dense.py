@@ -101,6 +101,14 @@ def test_long_sums_stay_accurate():
     np.testing.assert_allclose([gradients.weight[0], gradients.bias], 400_000, rtol=1e-5)
 
 
+def test_gradients_that_are_summed_in_several_rounds():
+    sk.set_num_threads(1)  # its one task is then long enough to stop on the way, for Ctrl-C
+    x, grad = np.ones((1000, 3000)), np.arange(1000.0)[:, None] + np.zeros(191)
+    gradients = sk.Dense(np.zeros((191, 3000)), np.zeros(191)).vjp(x).backward(grad)
+    assert (gradients.weight == 499_500).all()
+    assert (gradients.bias == 499_500).all()
+
+
 def test_gradients_are_those_at_the_values_of_the_call(rng):
     dense, x = random_dense(rng, 5, 3, activation="tanh"), rng.standard_normal((4, 5), np.float32)
     y, backward = dense.vjp(x)

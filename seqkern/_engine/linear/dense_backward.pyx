@@ -9,7 +9,8 @@ from libc.string cimport memset
 from seqkern._base.arena cimport Arena, allocate, release, reserve, round_up
 from seqkern._base.parallel cimport run_chunks, run_interruptible_chunks, team_size
 from seqkern._base.platform cimport FLUSH_SUBNORMALS
-from seqkern._base.status cimport DONE, OUT_OF_MEMORY
+from seqkern._base.signals cimport poll_signals
+from seqkern._base.status cimport DONE, OUT_OF_MEMORY, RAISED
 from seqkern._engine.linear cimport sums
 from seqkern._engine.linear.dense cimport (
     DenseLayer,
@@ -26,6 +27,8 @@ from seqkern._simd.table cimport FULL, Strided
 cdef Py_ssize_t BLOCK_ROWS = 192
 # Outputs in one task. Each task packs its rows of x again, which then costs a few percent.
 cdef Py_ssize_t BAND_OUTPUTS = 192
+# A task cannot pause for Ctrl-C, so it takes its blocks in rounds of about this long.
+cdef double ROUND_NANOSECONDS = 2e7
 
 cdef enum:
     MOST_PARTS = 64  # enough for a large machine
@@ -35,6 +38,7 @@ cdef struct Job:
     const char* grad  # of the activation's argument
     Py_ssize_t parts
     Py_ssize_t bands
+    Py_ssize_t first_block, stop_block  # of each part, in this round
     Sum weight_sums[MOST_PARTS]
     Sum bias_sums[MOST_PARTS]
     char* zeros
@@ -69,7 +73,7 @@ cdef void sum_band(const Job* job, Py_ssize_t part, Py_ssize_t band, int thread)
     p.left_stride, p.zeros, p.fetching = run.outputs * size, job.zeros, NULL
     p.first, p.stop = run.outputs * band // job.bands, run.outputs * (band + 1) // job.bands
     p.panels = job.panels + thread * job.panel_bytes
-    for block in range(blocks_in(job, part)):
+    for block in range(job.first_block, min(job.stop_block, blocks_in(job, part))):
         row = first_row(job, part) + block * BLOCK_ROWS
         p.count = min(BLOCK_ROWS, first_row(job, part + 1) - row)
         p.left = job.grad + row * p.left_stride
@@ -85,6 +89,19 @@ cdef void sum_bands(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) n
     cdef Py_ssize_t i
     for i in range(first, stop):
         sum_band(job, i // job.bands, i % job.bands, thread)
+
+
+cdef Status sum_in_rounds(Job* job, double nanoseconds, int threads) noexcept nogil:
+    cdef Py_ssize_t tasks = job.parts * job.bands, blocks = blocks_in(job, 0)
+    cdef Py_ssize_t rounds = min(blocks, 1 + <Py_ssize_t>(nanoseconds / tasks / ROUND_NANOSECONDS))
+    cdef Py_ssize_t i
+    for i in range(rounds):
+        job.first_block, job.stop_block = blocks * i // rounds, blocks * (i + 1) // rounds
+        if i and poll_signals() != DONE or run_interruptible_chunks(
+            sum_bands, job, tasks, nanoseconds / tasks / rounds, threads, FLUSH_SUBNORMALS
+        ) != DONE:
+            return RAISED
+    return DONE
 
 
 cdef void add_up_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
@@ -146,10 +163,7 @@ cdef Status run_dense_backward(const DenseBackward* run) noexcept nogil:
     lay_out_job(&job, &arena, threads)
     if run.activation != IDENTITY:
         run_chunks(pass_activation, &job, numbers, 1 << 16, team_size(numbers / 2.0, numbers))
-    cdef Py_ssize_t tasks = job.parts * job.bands
-    cdef Status status = run_interruptible_chunks(
-        sum_bands, &job, tasks, nanoseconds / tasks, threads, FLUSH_SUBNORMALS
-    )
+    cdef Status status = sum_in_rounds(&job, nanoseconds, threads)
     if status == DONE:
         run_chunks(add_up_parts, &job, run.outputs, 16, team_size(
             (job.parts - 1) * run.outputs * (run.inputs / 4.0), run.outputs

@@ -9,7 +9,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
-from seqkern._base.parallel cimport run_chunks, team_size
+from seqkern._base.parallel cimport must_return, run_chunks, team_size
+from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear cimport sums
 from seqkern._engine.linear.fetching cimport also_fetch, begin_fetching
@@ -62,6 +63,8 @@ from seqkern._simd.table cimport Kernels, Product, Strided
 cdef Py_ssize_t BLOCK_ROWS = 192
 # A share of whole sequences has its own weight gradients, which cost about this many rows to add.
 cdef Py_ssize_t LEAST_ROWS = 48
+# Packing more weights than this takes a good part of the time that Ctrl-C may wait.
+cdef Py_ssize_t SLOW_TO_PACK = 4 << 20
 
 cdef enum:
     # A worker's sums are those of the input weights, then each stage's, then the unit sums.
@@ -96,6 +99,7 @@ cdef struct Worker:
     int64_t* block_rows  # the plan's, kept while the next block is planned
     Py_ssize_t visits
     Py_ssize_t blocks  # finished so far
+    int sums_left  # to add the present block to, once its steps are taken
     char* block_unit_sums
     Sum sums[MOST_SUMS]
 
@@ -119,6 +123,7 @@ cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job, bint first) no
     cdef int i
     reserve(arena, sizeof(Worker))
     w.job, w.run, w.cell, w.size, w.blocks = job, job.run, cell, layer.kernels.itemsize, 0
+    w.sums_left = 0
     w.span, w.gradient_stride = cell.layout.span * w.size, gradient_bytes(layer)
     w.row_stride = max(w.span, round_up(layer.inputs, layer.kernels.vlen) * w.size)
     for i in range(cell.stage_count + 2):
@@ -256,23 +261,32 @@ cdef inline void add_outer_products(
     sums.add_outer_products(total, w.blocks, &products)
 
 
-cdef void finish_block(Worker* w) noexcept nogil:
-    cdef const Backward* run = w.run
+cdef void add_block_to(Worker* w, int index) noexcept nogil:
+    """One of the worker's sums."""
     cdef const Cell* cell = w.cell
-    cdef const int64_t* rows = w.block_rows
-    cdef int index
-    if run.grad_x:
-        write_grad_x(w)
-    take_rows(w.rows, w.row_stride, run.x, run.x_stride, rows, w.visits,
-              run.layer.inputs * w.size, False)
-    add_outer_products(w, 0, 0, w.rows, w.row_stride)
-    add_outer_products(w, 1, cell.layout.gradient_at[0], w.previous, cell.state_count * w.span)
-    for index in range(1, cell.stage_count):
-        take_saved(w, w.rows, w.row_stride, cell.stages[index].source, rows)
-        add_outer_products(w, 1 + index, cell.layout.gradient_at[index], w.rows, w.row_stride)
-    if w.share.writes:
-        sums.add_block(&w.sums[cell.stage_count + 1], w.blocks, w.block_unit_sums)
-    w.blocks += 1
+    if index == 0:
+        take_rows(w.rows, w.row_stride, w.run.x, w.run.x_stride, w.block_rows, w.visits,
+                  w.run.layer.inputs * w.size, False)
+        add_outer_products(w, 0, 0, w.rows, w.row_stride)
+    elif index == 1:
+        add_outer_products(w, 1, cell.layout.gradient_at[0], w.previous, cell.state_count * w.span)
+    elif index <= cell.stage_count:
+        take_saved(w, w.rows, w.row_stride, cell.stages[index - 1].source, w.block_rows)
+        add_outer_products(w, index, cell.layout.gradient_at[index - 1], w.rows, w.row_stride)
+    elif w.share.writes:
+        sums.add_block(&w.sums[index], w.blocks, w.block_unit_sums)
+
+
+cdef bint finish_block(Worker* w) noexcept nogil:
+    """False if it must pause first. In a wide layer, each sum takes a tenth of a second."""
+    while w.sums_left:
+        # A lockstep team pauses only after a barrier, so its threads never stop at different sums.
+        if must_return(w.share.thread, w.visits * w.run.layer.row_nanoseconds / 2):
+            return False
+        add_block_to(w, w.cell.stage_count + 2 - w.sums_left)
+        w.sums_left -= 1
+        w.blocks += w.sums_left == 0
+    return True
 
 
 cdef bint work(Share* share) noexcept nogil:
@@ -286,14 +300,18 @@ cdef bint work(Share* share) noexcept nogil:
         )
     if w.visits == 0:
         plan_next_block(w)
-    while share.plan.visits:
+    while finish_block(w):
+        if share.plan.visits == 0:
+            return True
         if share.step == 0:
             begin_block(w)
         if not walk_block(share, w.run.layer, states, take_step, False):
-            return False
+            break
         plan_next_block(w)
-        finish_block(w)
-    return True
+        if w.run.grad_x:
+            write_grad_x(w)
+        w.sums_left = w.cell.stage_count + 2
+    return False
 
 
 cdef inline int summing_shares(const Job* job) noexcept nogil:
@@ -400,7 +418,9 @@ cdef Status run_backward(const Backward* run) noexcept nogil:
         pass_over_empty(&run.batch, run.grad_final[i], run.grad_initial[i],
                         state_width(&layer.cell, i) * layer.kernels.itemsize)
     begin_workers(&job)
-    cdef Status status = run_shares(&job.sharing, work, True)
+    cdef Status status = poll_signals() if largest_matrix(layer) > SLOW_TO_PACK else DONE
+    if status == DONE:
+        status = run_shares(&job.sharing, work, True)
     if status == DONE:
         # Adding runs at about 4 numbers a nanosecond.
         run_chunks(add_up_shares, &job, job.sharing.shares, 1, team_size(
