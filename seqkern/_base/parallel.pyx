@@ -167,6 +167,7 @@ cdef void close_region(const Region* region) noexcept nogil:
     cdef double now = seconds_now()
     recent_loss = max(0, recent_loss + (now - region.start) - 1e-9 * region.work_nanoseconds)
     if recent_loss > TOLERATED_LOSS:
+        # Most of the loss is remembered, so that the next try gives up at its first bad region.
         alone_until, recent_loss = now + SECONDS_ALONE, 0.9 * TOLERATED_LOSS
 
 
@@ -244,7 +245,8 @@ cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nog
     cdef Region region = open_region(0)
     cdef HostedTeam hosted = HostedTeam(task=task, job=job, team=team)
     team.start = region.start
-    team.pause_time += region.start + POLL_SECONDS
+    if team.pause_time != INFINITY:
+        team.pause_time = region.start + POLL_SECONDS
     if host_pool():
         region.size = run_on_host(join_hosted_team, &hosted, size, team.lockstep)
     else:
@@ -288,10 +290,10 @@ cdef Status run_team(
 
 
 cdef enum:
-    MOST_STRETCHES = 64  # larger teams share them, which keeps the search for work short
+    MOST_PORTIONS = 64  # larger teams share them, which keeps the search for work short
 
 # The chunks that one thread takes first.
-cdef struct Stretch:
+cdef struct Portion:
     int64_t next
     int64_t stop
     char gap[CACHE_LINE]
@@ -301,41 +303,41 @@ cdef struct Chunks:
     void* job
     Py_ssize_t size
     double pause_time
-    int stretch_count
-    Stretch stretches[MOST_STRETCHES]
+    int portion_count
+    Portion portions[MOST_PORTIONS]
 
 
 cdef void divide(
     Chunks* chunks, ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size, int threads
 ) noexcept nogil:
     cdef Py_ssize_t total = (count + size - 1) // size
-    cdef int parts = min(threads, MOST_STRETCHES), i
-    chunks.task, chunks.job, chunks.size, chunks.stretch_count = task, job, size, parts
+    cdef int parts = min(threads, MOST_PORTIONS), i
+    chunks.task, chunks.job, chunks.size, chunks.portion_count = task, job, size, parts
     chunks.pause_time = INFINITY
     for i in range(parts):
-        chunks.stretches[i].next = total * i // parts * size
-        chunks.stretches[i].stop = min(count, total * (i + 1) // parts * size)
+        chunks.portions[i].next = total * i // parts * size
+        chunks.portions[i].stop = min(count, total * (i + 1) // parts * size)
 
 
 cdef void take_chunks(Chunks* chunks, int thread) noexcept nogil:
-    """Each thread begins on its own stretch, where an earlier pass left lines in its cache."""
+    """Each thread begins on its own portion, where an earlier pass left lines in its cache."""
     cdef int64_t first
-    cdef Stretch* stretch
+    cdef Portion* portion
     cdef int i
-    for i in range(chunks.stretch_count):
-        stretch = &chunks.stretches[(thread + i) % chunks.stretch_count]
-        while shared_read(&stretch.next) < stretch.stop:
-            first = shared_add(&stretch.next, chunks.size)
-            if first < stretch.stop:
-                chunks.task(chunks.job, first, min(stretch.stop, first + chunks.size), thread)
+    for i in range(chunks.portion_count):
+        portion = &chunks.portions[(thread + i) % chunks.portion_count]
+        while shared_read(&portion.next) < portion.stop:
+            first = shared_add(&portion.next, chunks.size)
+            if first < portion.stop:
+                chunks.task(chunks.job, first, min(portion.stop, first + chunks.size), thread)
             if chunks.pause_time != INFINITY and seconds_now() > chunks.pause_time:
                 return
 
 
 cdef bint any_left(const Chunks* chunks) noexcept nogil:
     cdef int i
-    for i in range(chunks.stretch_count):
-        if chunks.stretches[i].next < chunks.stretches[i].stop:
+    for i in range(chunks.portion_count):
+        if chunks.portions[i].next < chunks.portions[i].stop:
             return True
     return False
 

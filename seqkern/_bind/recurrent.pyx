@@ -429,7 +429,7 @@ cdef class Network:
         # The caller may refill its arrays before the backward pass, so they are copied. x goes
         # behind the saved rows: glibc returns freed memory to the system, to be faulted in again
         # at the next step, once it is twice the largest block.
-        tape.saved = new_vector(saved_size + cnp.PyArray_SIZE(call.x), self.dtype)
+        tape.saved = new_vector(saved_size + call.batch.rows * self.inputs, self.dtype)
         tape.saved[saved_size:] = call.x.ravel()
         call.x, call.given_x = tape.saved[saved_size:], None
         for initial in call.initial:

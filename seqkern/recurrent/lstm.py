@@ -175,12 +175,12 @@ class _OfFeatures(_Calls):
 class LSTM(_OfFeatures, Layer[LSTMWeights]):
     """One LSTM layer in one direction. It copies and prepares its weights once, and is immutable.
 
-    With gate activation ``f`` and activation ``g``::
+    With gate activation ``f``, activation ``g``, and ``b`` the sum of both biases::
 
-        i = f(Wi x + bi + Ui h + ci + pi * c)
-        k = f(Wf x + bf + Uf h + cf + pf * c)
-        c = k * c + i * g(Wg x + bg + Ug h + cg)
-        o = f(Wo x + bo + Uo h + co + po * c)
+        i = f(Wi x + Ui h + bi + pi * c)
+        k = f(Wf x + Uf h + bf + pf * c)
+        c = k * c + i * g(Wg x + Ug h + bg)
+        o = f(Wo x + Uo h + bo + po * c)
         h = o * g(c), times weight_hr if there is one
 
     Parameters

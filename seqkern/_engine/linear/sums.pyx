@@ -54,7 +54,7 @@ cdef inline Py_ssize_t in_stretch(const Sum* total, Py_ssize_t blocks) noexcept 
 cdef inline void settle(
     const Sum* total, Py_ssize_t blocks, Py_ssize_t first, Py_ssize_t stop
 ) noexcept nogil:
-    """Call it after adding one more than `blocks`."""
+    """If the block just added ends a stretch, move the running sum into the settled one."""
     if in_stretch(total, blocks + 1) == 0:
         add_rows(total, total.settled, total.stride, total.running, first, stop,
                  blocks >= BLOCKS_PER_STRETCH)

@@ -2,8 +2,8 @@ from seqkern._base.status cimport Status
 from seqkern._engine.linear.fetching cimport also_fetch, begin_fetching
 from seqkern._engine.ragged.batch cimport Batch, is_mapped
 from seqkern._engine.rnn.layer cimport FEATURES, TOKENS, Layer, output_bytes, tiles_for
-from seqkern._engine.rnn.schedule cimport Plan
-from seqkern._engine.rnn.sharing cimport Share
+from seqkern._engine.rnn.schedule cimport Plan, plan_block
+from seqkern._engine.rnn.sharing cimport Share, ShareTask
 from seqkern._engine.rnn.walk cimport States
 from seqkern._simd.cell_table cimport MOST_STATES
 
@@ -12,8 +12,8 @@ cdef struct Forward:
     const Layer* layers
     Py_ssize_t layer_count
     Batch batch
-    const char* x
-    Py_ssize_t x_stride
+    const char* x  # what the first layer is fed
+    Py_ssize_t x_stride  # for tokens, the size of an id
     States initial[MOST_STATES]
     States final[MOST_STATES]  # out; may be `initial` itself
     char* y  # out, or NULL
@@ -39,3 +39,16 @@ cdef inline void fetch_for_block(Share* share, const Forward* run) noexcept nogi
                    run.x_stride, run.x_stride)
     also_fetch(&share.fetcher, run.y, run.y_stride, output_bytes(last))
     also_fetch(&share.fetcher, run.saved, saved_bytes, saved_bytes)
+
+
+cdef inline bint take_blocks(Share* share, const Forward* run, ShareTask run_layer) noexcept nogil:
+    """Take each block through all the layers. After a pause, it goes on where it stopped."""
+    while share.step or plan_block(&share.plan):
+        if share.step == 0:
+            fetch_for_block(share, run)
+        while share.layer_index < run.layer_count:
+            if not run_layer(share):
+                return False
+            share.layer_index += 1
+        share.layer_index = 0
+    return True

@@ -14,7 +14,7 @@ from seqkern._engine.ragged.rows cimport copy_rows, put_rows, take_rows
 from seqkern._engine.rnn cimport transposed
 from seqkern._engine.rnn.cell cimport Cell, Stage, state_width
 from seqkern._engine.rnn.layer cimport FEATURES, TOKENS, layer_workspace, output_bytes, uses_blas
-from seqkern._engine.rnn.schedule cimport Step, fill_queue, lay_out_plan, plan_block
+from seqkern._engine.rnn.schedule cimport Step, fill_queue, lay_out_plan
 from seqkern._engine.rnn.sharing cimport (
     Share,
     Sharing,
@@ -34,7 +34,6 @@ cdef Py_ssize_t BLOCK_ROWS = 64
 cdef struct Worker:
     Share share
     const Forward* run
-    Py_ssize_t depth  # the layer that is on the block
     char* features  # per visit: a row of x, then the output of each layer in turn
     Py_ssize_t feature_stride
     char* input_rows  # per visit
@@ -55,16 +54,16 @@ cdef void lay_out_worker(
     """A `share` of NULL only reserves the memory."""
     cdef Worker sizing
     cdef Worker* w = <Worker*>share if share else &sizing
-    cdef Py_ssize_t workspace = 0, features = 8, lane = 0, depth
+    cdef Py_ssize_t workspace = 0, features = 8, lane = 0, index
     cdef Py_ssize_t size = run.layers.kernels.itemsize
     cdef const Layer* layer
-    for depth in range(run.layer_count):
-        layer = &run.layers[depth]
+    for index in range(run.layer_count):
+        layer = &run.layers[index]
         workspace = max(workspace, layer_workspace(layer, sharing.capacity))
         features = max(features, layer.inputs * size, layer.cell.layout.span * size)
         lane = max(lane, layer.cell.layout.lane_width * size)
     reserve(arena, sizeof(Worker))
-    w.run, w.depth, w.feature_stride, w.layer_bytes = run, 0, features, sharing.lanes * lane
+    w.run, w.feature_stride, w.layer_bytes = run, features, sharing.lanes * lane
     w.workspace = reserve(arena, workspace)
     lay_out_plan(&w.share.plan, arena, sharing.lanes, sharing.capacity)
     w.features = reserve(arena, sharing.capacity * features)
@@ -91,7 +90,7 @@ cdef void find_input_rows(Worker* w) noexcept nogil:
     cdef Py_ssize_t visits = w.share.plan.visits, stride = w.input_stride, i
     cdef int64_t* tokens = <int64_t*>w.features
     if layer.feed == FEATURES:
-        if w.depth == 0:
+        if w.share.layer_index == 0:
             take_rows(w.features, w.feature_stride, run.x, run.x_stride, rows, visits,
                       layer.inputs * layer.kernels.itemsize, True)
         affine(w, &layer.input, layer.input_bias, w.features, w.feature_stride, visits,
@@ -143,7 +142,7 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
             )
     cdef const char* output = slot_of(w, cell.states[0])
     cdef const int64_t* rows = share.plan.rows + share.visit
-    if w.depth + 1 < w.run.layer_count:
+    if share.layer_index + 1 < w.run.layer_count:
         copy_rows(w.features + share.visit * w.feature_stride, w.feature_stride, output, stride,
                   step.live, output_bytes(layer))
     elif share.writes:
@@ -154,37 +153,30 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
             save_rows(w, rows, step.live)
 
 
-cdef bint run_layer(Worker* w) noexcept nogil:
-    """Take layer w.depth through the block, or through the rest of it."""
-    cdef const Layer* layer = &w.run.layers[w.depth]
+cdef bint run_layer(Share* share) noexcept nogil:
+    """Take the share's present layer through the block, or through the rest of it."""
+    cdef Worker* w = <Worker*>share
+    cdef Py_ssize_t index = share.layer_index
+    cdef const Layer* layer = &w.run.layers[index]
     cdef LaneState states[MOST_STATES]
     cdef int i
-    w.layer, w.lanes = layer, w.all_lanes + w.depth * w.layer_bytes
+    w.layer, w.lanes = layer, w.all_lanes + index * w.layer_bytes
     w.lane_stride = layer.cell.layout.lane_width * layer.kernels.itemsize
     w.input_stride = layer.cell.layout.input_width * layer.kernels.itemsize
     # Zero times an infinite weight is NaN, which skipping the product would hide.
     w.skips_zeros = w.run.initial[0].data == NULL and layer.matrices[0].finite
     for i in range(layer.cell.state_count):
         states[i] = lane_state(
-            &w.share, layer, i, slot_of(w, layer.cell.states[i]), w.lane_stride,
-            from_layer(w.run.initial[i], w.depth), from_layer(w.run.final[i], w.depth),
+            share, layer, i, slot_of(w, layer.cell.states[i]), w.lane_stride,
+            from_layer(w.run.initial[i], index), from_layer(w.run.final[i], index),
         )
-    if w.share.step == 0:
+    if share.step == 0:
         find_input_rows(w)
-    return walk_block(&w.share, layer, states, take_step, False)
+    return walk_block(share, layer, states, take_step, False)
 
 
 cdef bint work(Share* share) noexcept nogil:
-    cdef Worker* w = <Worker*>share
-    while share.step or plan_block(&share.plan):
-        if share.step == 0:
-            fetch_for_block(share, w.run)
-        while w.depth < w.run.layer_count:
-            if not run_layer(w):
-                return False
-            w.depth += 1
-        w.depth = 0
-    return True
+    return take_blocks(share, (<Worker*>share).run, run_layer)
 
 
 cdef Status run_forward(const Forward* run) noexcept nogil:
@@ -193,10 +185,10 @@ cdef Status run_forward(const Forward* run) noexcept nogil:
     cdef Arena arena = Arena(NULL, 0), one_share = Arena(NULL, 0)
     cdef const Layer* layer
     cdef double row_nanoseconds = 0
-    cdef Py_ssize_t depth, least_rows = 1, widest = 0
+    cdef Py_ssize_t index, least_rows = 1, widest = 0
     cdef int i
-    for depth in range(run.layer_count):
-        layer = &run.layers[depth]
+    for index in range(run.layer_count):
+        layer = &run.layers[index]
         row_nanoseconds += layer.row_nanoseconds
         widest = max(widest, layer.cell.layout.lane_width * layer.kernels.itemsize)
         if uses_blas(layer):
@@ -219,11 +211,12 @@ cdef Status run_forward(const Forward* run) noexcept nogil:
         one_share.position = <size_t>share
         lay_out(share, &one_share, run, &sharing)
         begin_share(share, &sharing, i)
-    for depth in range(run.layer_count if sharing.queue.count < run.batch.sequences else 0):
-        layer = &run.layers[depth]
+    cdef bint any_empty = sharing.queue.count < run.batch.sequences
+    for index in range(run.layer_count if any_empty else 0):
+        layer = &run.layers[index]
         for i in range(layer.cell.state_count):
             pass_over_empty(
-                &run.batch, from_layer(run.initial[i], depth), from_layer(run.final[i], depth),
+                &run.batch, from_layer(run.initial[i], index), from_layer(run.final[i], index),
                 state_width(&layer.cell, i) * layer.kernels.itemsize,
             )
     cdef Status status = run_shares(

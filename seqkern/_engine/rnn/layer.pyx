@@ -38,7 +38,11 @@ cdef void point_at_arrays(Layer* layer, const char** arrays) noexcept nogil:
 
 
 cdef void estimate_cost(Layer* layer) noexcept nogil:
-    """200 bytes of weights a nanosecond. A gate's activation costs as much as 16 more inputs."""
+    """Set row_nanoseconds and recurrent_bytes.
+
+    A product gets through about 200 bytes of weights a nanosecond, and a gate's activation costs as
+    much as 16 more inputs.
+    """
     cdef const Cell* cell = &layer.cell
     cdef const Stage* stage
     cdef Py_ssize_t size = layer.kernels.itemsize, weights = 0, depth = 16

@@ -25,7 +25,6 @@ cdef struct Sharing:
 # One share, and how far it has come. It begins that share's scratch memory.
 cdef struct Share:
     Sharing* sharing
-    int index
     Thread* thread
     Plan plan
     bint finished
@@ -33,6 +32,7 @@ cdef struct Share:
     bint odd_step
     Fetcher fetcher
     Fetching* fetching  # the fetcher's, or NULL if the rows will be in the cache anyway
+    Py_ssize_t layer_index  # forwards: the layer that is on the block
     # the next step of the block
     Py_ssize_t step
     Py_ssize_t visit

@@ -64,8 +64,9 @@ cdef void lay_out_sharing(
 
 cdef void begin_share(Share* share, Sharing* sharing, int index) noexcept nogil:
     """For a share whose plan is laid out."""
-    share.sharing, share.index, share.finished, share.odd_step = sharing, index, False, False
-    share.writes, share.step = index == 0 or not sharing.split_products, 0
+    share.sharing, share.finished, share.odd_step = sharing, False, False
+    share.writes = index == 0 or not sharing.split_products
+    share.layer_index = share.step = 0
     share.fetcher.fetching.left = 0
     share.fetching = &share.fetcher.fetching if sharing.fetches_ahead else <Fetching*>NULL
     if sharing.split_products:

@@ -19,9 +19,10 @@ from seqkern._engine.rnn.layer cimport output_bytes
 from seqkern._engine.rnn.walk cimport from_layer
 from seqkern._simd.cell_table cimport MOST_STATES
 
-# A stack of mixed directions stores rows between its levels, so it takes the batch in groups. A
-# group has at least these bytes of one layer's output, and these sequences for each thread's lanes.
+# A stack of mixed directions stores rows between its levels, so it takes the batch in groups of
+# sequences. In a group, one layer's output is at least this large.
 cdef Py_ssize_t GROUP_BYTES = 4 << 20
+# A group also has this many sequences for each thread, to keep its lanes full.
 cdef Py_ssize_t GROUP_SEQUENCES = 128
 
 

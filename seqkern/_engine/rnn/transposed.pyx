@@ -13,9 +13,9 @@ from seqkern._base.arena cimport reserve
 from seqkern._engine.ragged.batch cimport Batch
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.cell cimport Cell, Stage, stage_outputs, state_width
-from seqkern._engine.rnn.forward cimport fetch_for_block
+from seqkern._engine.rnn.forward cimport take_blocks
 from seqkern._engine.rnn.layer cimport FEATURES, TOKENS, Layer, multiplies_in_float
-from seqkern._engine.rnn.schedule cimport Step, lay_out_plan, plan_block
+from seqkern._engine.rnn.schedule cimport Step, lay_out_plan
 from seqkern._engine.rnn.walk cimport LaneState, from_layer, lane_state, walk_block
 from seqkern._simd.cell_table cimport MOST_GATES, MOST_SLOTS, MOST_STATES, CellLayout
 from seqkern._simd.table cimport FULL, Kernels, Panels, Product, Strided, Transposing
@@ -33,7 +33,6 @@ cdef int64_t passes = 0
 cdef struct Worker:
     Share share
     const Forward* run
-    Py_ssize_t depth  # the layer that is on the block
     Py_ssize_t unit_bytes  # one number in every lane
     char* features  # one step's x; in a stack, each step's output from the layer below
     Py_ssize_t step_bytes  # of those
@@ -52,12 +51,12 @@ def count_passes() -> int:
     return passes
 
 
-cdef inline Py_ssize_t parts_of(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
+cdef inline Py_ssize_t divide_up(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
     return (count + size - 1) // size
 
 
 cdef void add_costs(const Layer* layer, double* plain, double* transposed) noexcept nogil:
-    """Of one row, for a layer's products and activations."""
+    """Add what one row costs in a layer's products and activations, for each kind of lane."""
     cdef const Cell* cell = &layer.cell
     cdef const Stage* stage
     cdef double vlen = layer.kernels.vlen, gates = cell.gates + cell.state_count - 1
@@ -81,7 +80,7 @@ cdef double steps_for(const Batch* batch, Py_ssize_t lanes) noexcept nogil:
     """Sequences of one length go in whole waves. The more they differ, the better they pack."""
     cdef double mean = <double>batch.rows / batch.sequences, evenness = mean / batch.longest
     cdef double packed = <double>batch.rows / lanes
-    cdef double in_waves = parts_of(batch.sequences, lanes) * mean
+    cdef double in_waves = divide_up(batch.sequences, lanes) * mean
     return max(batch.longest, packed + evenness * (in_waves - packed))
 
 
@@ -91,17 +90,17 @@ cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
     cdef const Batch* batch = &run.batch
     cdef const Cell* cell = &run.layers.cell
     cdef const Kernels* kernels = run.layers.kernels
-    cdef Py_ssize_t vlen = kernels.vlen, depth, vectors, lanes, best = 0
+    cdef Py_ssize_t vlen = kernels.vlen, index, vectors, lanes, best = 0
     cdef double plain = 0, transposed = 0, cost
     if sharing.split_products or 2 * batch.sequences < vlen or batch.rows == 0:
         return False
-    for depth in range(run.layer_count):
-        if not multiplies_in_float(&run.layers[depth]) or numbers_fed(&run.layers[depth]) == 0:
+    for index in range(run.layer_count):
+        if not multiplies_in_float(&run.layers[index]) or numbers_fed(&run.layers[index]) == 0:
             return False
-        add_costs(&run.layers[depth], &plain, &transposed)
+        add_costs(&run.layers[index], &plain, &transposed)
     transposed += PER_TRANSPOSE * (
-        parts_of(numbers_fed(run.layers), vlen) + parts_of(state_width(cell, 0), vlen)
-        + (parts_of(cell.layout.saved_width, vlen) if run.saved else 0)
+        divide_up(numbers_fed(run.layers), vlen) + divide_up(state_width(cell, 0), vlen)
+        + (divide_up(cell.layout.saved_width, vlen) if run.saved else 0)
     )
     if run.saved and cell.layout.saved_width < cell.layout.lane_width:
         plain += PER_TRANSPOSE * cell.slots  # each slot is a short copy
@@ -136,8 +135,9 @@ cdef void widen(
         layout.gate_at[i] = cell.gate_at[i] * lanes
     for i in range(MOST_SLOTS):
         layout.lane_at[i] = cell.saved_at[i] * lanes
-    for i in range(layer.cell.unit_weight_rows * cell.hidden):
+    if layer.cell.unit_weight_rows:
         layout.unit_weights = unit_weights
+    for i in range(layer.cell.unit_weight_rows * cell.hidden):
         copy_rows(unit_weights + i * lanes * size, size, layer.weights.unit_weights + i * size, 0,
                   lanes, size)
 
@@ -146,17 +146,17 @@ cdef void lay_out_worker(
     Share* share, Arena* arena, const Forward* run, const Sharing* sharing
 ) noexcept nogil:
     """A `share` of NULL only reserves the memory."""
-    cdef Py_ssize_t features = 0, slots = 0, depth
+    cdef Py_ssize_t features = 0, slots = 0, index
     cdef const Layer* layer
     cdef Worker sizing
     cdef Worker* w = <Worker*>share if share else &sizing
-    for depth in range(run.layer_count):
-        layer = &run.layers[depth]
+    for index in range(run.layer_count):
+        layer = &run.layers[index]
         features = max(features, layer.inputs)
         slots = max(slots, layer.cell.layout.saved_width
                     + layer.cell.unit_weight_rows * layer.cell.layout.hidden)
     reserve(arena, sizeof(Worker))
-    w.run, w.depth, w.unit_bytes = run, 0, sharing.lanes * run.layers.kernels.itemsize
+    w.run, w.unit_bytes = run, sharing.lanes * run.layers.kernels.itemsize
     w.step_bytes = features * w.unit_bytes if run.layer_count > 1 else 0
     w.layer_bytes = slots * w.unit_bytes
     lay_out_plan(&w.share.plan, arena, sharing.lanes, sharing.capacity)
@@ -169,10 +169,10 @@ cdef void lay_out_worker(
     if share == NULL:
         return
     memset(w.features, 0, arena.position - <size_t>w.features)  # idle lanes are computed too
-    for depth in range(run.layer_count):
-        layer = &run.layers[depth]
-        widen(&w.layouts[depth], layer, sharing.lanes,
-              w.all_lanes + depth * w.layer_bytes + layer.cell.layout.saved_width * w.unit_bytes)
+    for index in range(run.layer_count):
+        layer = &run.layers[index]
+        widen(&w.layouts[index], layer, sharing.lanes,
+              w.all_lanes + index * w.layer_bytes + layer.cell.layout.saved_width * w.unit_bytes)
 
 
 cdef inline char* slot_of(const Worker* w, int slot) noexcept nogil:
@@ -219,7 +219,7 @@ cdef void find_input_rows(Worker* w, char* features, Py_ssize_t live) noexcept n
             w.tokens[i] = (<const int64_t*>w.run.x)[t.rows[i]]
         t.data, t.rows = <char*>layer.table, w.tokens
         t.stride = layer.input.columns * layer.kernels.itemsize
-    if w.depth == 0:
+    if w.share.layer_index == 0:
         layer.kernels.rows_to_columns(&t)
     if layer.feed == FEATURES:
         affine(w, &layer.weights.input, layer.input_bias, features, layer.inputs, w.input_rows,
@@ -244,10 +244,10 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
                    slot_of(w, stage.source), cell.widths[stage.source],
                    slot_of(w, stage.target + block), together * width)
         if stage.kernels.forward:
-            stage.kernels.forward(&w.layouts[w.depth], w.input_rows, w.lanes, 1)
+            stage.kernels.forward(&w.layouts[share.layer_index], w.input_rows, w.lanes, 1)
     cdef char* output = slot_of(w, cell.states[0])
     cdef Transposing t
-    if w.depth + 1 < w.run.layer_count:
+    if share.layer_index + 1 < w.run.layer_count:
         memcpy(features, output, state_width(cell, 0) * w.unit_bytes)
         return
     if w.run.y:
@@ -259,29 +259,22 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
         layer.kernels.columns_to_rows(&t)
 
 
-cdef bint run_layer(Worker* w) noexcept nogil:
-    """Take layer w.depth through the block, or through the rest of it."""
-    cdef const Layer* layer = &w.run.layers[w.depth]
+cdef bint run_layer(Share* share) noexcept nogil:
+    """Take the share's present layer through the block, or through the rest of it."""
+    cdef Worker* w = <Worker*>share
+    cdef Py_ssize_t index = share.layer_index
+    cdef const Layer* layer = &w.run.layers[index]
     cdef LaneState states[MOST_STATES]
     cdef int i
-    w.layer, w.lanes = layer, w.all_lanes + w.depth * w.layer_bytes
+    w.layer, w.lanes = layer, w.all_lanes + index * w.layer_bytes
     for i in range(layer.cell.state_count):
         states[i] = lane_state(
-            &w.share, layer, i, slot_of(w, layer.cell.states[i]), layer.kernels.itemsize,
-            from_layer(w.run.initial[i], w.depth), from_layer(w.run.final[i], w.depth),
+            share, layer, i, slot_of(w, layer.cell.states[i]), layer.kernels.itemsize,
+            from_layer(w.run.initial[i], index), from_layer(w.run.final[i], index),
         )
         states[i].unit_stride = w.unit_bytes
-    return walk_block(&w.share, layer, states, take_step, True)
+    return walk_block(share, layer, states, take_step, True)
 
 
 cdef bint work(Share* share) noexcept nogil:
-    cdef Worker* w = <Worker*>share
-    while share.step or plan_block(&share.plan):
-        if share.step == 0:
-            fetch_for_block(share, w.run)
-        while w.depth < w.run.layer_count:
-            if not run_layer(w):
-                return False
-            w.depth += 1
-        w.depth = 0
-    return True
+    return take_blocks(share, (<Worker*>share).run, run_layer)
