@@ -1,8 +1,8 @@
 """How well each tree predicts, beside a full and a sampled softmax in PyTorch.
 
-Every model has the same encoder and the same number of epochs. Its output's learning rate and its
-best epoch were chosen on the validation split, and it is scored on the test split. Times are CPU
-seconds. The three tables take about a quarter of an hour.
+Every model has the same encoder and the same number of epochs. Its best epoch is chosen on the
+validation split, and scored on the test split. The learning rates come from short trials on the
+validation split. Times are CPU seconds. The three tables take about a quarter of an hour.
 """
 
 import copy
