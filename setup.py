@@ -45,6 +45,9 @@ if X86:
     VNNI_FLAGS["avx512"] = flags_for("x86_64", "-mavx512vnni")
 if ARM:
     VNNI_FLAGS["baseline"] = flags_for("arm64", "-march=armv8.2-a+dotprod")
+if CHECKED and (only := os.environ.get("SEQKERN_TARGET")):  # a checked kernel is slow to build
+    TARGETS = {only: TARGETS[only]}
+    VNNI_FLAGS = {name: flags for name, flags in VNNI_FLAGS.items() if name == only}
 
 # Without contraction, only an explicit fma() fuses, so every inlined copy of a loop rounds alike.
 FLAGS = ["-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
