@@ -1,5 +1,5 @@
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, final
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ def is_transformed() -> bool: ...
 def as_array(tensor: Tensor | None) -> Any: ...
 def as_arrays(tensors: Iterable[Tensor | None]) -> list[Any]: ...
 
+@final
 class Snapshot:
     def __init__(
         self,
