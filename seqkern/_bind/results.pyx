@@ -10,6 +10,7 @@ from seqkern._bind.arguments cimport arithmetic_type, as_array, as_real, as_type
 cnp.import_array()
 
 INT64, FLOAT32, FLOAT64 = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.float64)
+cdef size_t HUGE_PAGE_BYTES = 2 << 20
 
 
 cdef tuple as_tuple(const Shape* shape):
@@ -53,7 +54,13 @@ cdef ndarray new_array(const Shape* shape, cnp.dtype dtype):
 cdef ndarray new_zeros_if_free(const Shape* shape, cnp.dtype dtype):
     """Zeros from FRESH_BYTES on. The caller's threads clear a smaller array faster."""
     cdef ndarray array = new_array(shape, dtype)
-    return array if cnp.PyArray_NBYTES(array) < FRESH_BYTES else np.zeros(shape_of(array), dtype)
+    cdef Py_ssize_t size = cnp.PyArray_NBYTES(array)
+    if size < FRESH_BYTES:
+        return array
+    # Ends that lie outside whole huge pages take 512 small faults, a quarter of the time for 64 MB.
+    array = np.zeros(size + 2 * HUGE_PAGE_BYTES, np.uint8)
+    start = HUGE_PAGE_BYTES - <size_t>PyArray_BYTES(array) % HUGE_PAGE_BYTES
+    return np.ndarray(as_tuple(shape), dtype, array, start)
 
 
 cdef ndarray new_matrix(Py_ssize_t rows, Py_ssize_t columns, cnp.dtype dtype):
