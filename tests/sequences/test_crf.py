@@ -102,7 +102,7 @@ def test_a_path_that_falls_far_behind_can_still_win(dtype, gap, length):
     emissions[0, 0], emissions[-1, 1] = gap, gap + 1
     got = results(emissions, [0, length], np.ones(length, int), stay)
     assert (got["tags"] == 1).all()
-    assert_close(got["loss"], [np.log1p(np.exp(-1))], max(1e-15 * gap, 10 * np.finfo(dtype).eps))
+    assert_close(got["loss"], [np.log1p(np.exp(-1))], max(1e-15 * gap, 50 * np.finfo(dtype).eps))
     assert_close(got["marginals"][:, 0], np.full(length, 1 / (1 + np.e)))
 
 

@@ -30,7 +30,7 @@ def test_a_crf_stops_within_a_sequence(name, threads):
 @needs_timer
 def test_a_crf_resumes_where_it_paused(rng):
     sk.set_num_threads(2)
-    emissions, offsets = random_batch(rng, [700, 3, 500, 300], 1200)
+    emissions, offsets = random_batch(rng, [2000, 3, 1500, 500], 1200)
     transitions = rng.standard_normal((1200, 1200), np.float32)
     backward = sk.crf.vjp(emissions, offsets, emissions.argmax(1), transitions).backward
     with ThreadPoolExecutor(1) as pool:  # only the main thread pauses

@@ -20,7 +20,7 @@ from seqkern._simd.crf_table cimport TAG_UNIT, Chain, ChainPass, CrfKernels, Sco
 # Steps between two looks for Ctrl-C. These many stay in the first cache, and keep a float32 sum of
 # moves accurate; with thousands of tags, fewer already take milliseconds.
 cdef Py_ssize_t MOST_STEPS = 64
-cdef Py_ssize_t MOVES_PER_LOOK = 1 << 22
+cdef double NANOSECONDS_PER_RANGE = 20e6
 cdef double NANOSECONDS_PER_PART = 10e3
 # A part that counts moves must also clear and add up a table of them, which these rows repay.
 cdef Py_ssize_t ROWS_PER_TABLE = 256
@@ -56,10 +56,14 @@ cdef struct Job:
     int64_t out_of_memory
 
 
-cdef double estimate_nanoseconds(const Problem* p) noexcept nogil:
+cdef double step_nanoseconds(const Problem* p) noexcept nogil:
     cdef double moves = <double>p.model.tags * p.model.tags
-    cdef double each = 20 + (2 * moves if p.method == LOG_SUMS else 0.3 * moves / p.kernels.vlen)
-    return each * (1 + (p.marginals != NULL) + (p.moves != NULL)) * count_positions(&p.batch)
+    return 20 + (2 * moves if p.method == LOG_SUMS else 0.3 * moves / p.kernels.vlen)
+
+
+cdef double estimate_nanoseconds(const Problem* p) noexcept nogil:
+    cdef int passes = 1 + (p.marginals != NULL) + (p.moves != NULL)
+    return passes * step_nanoseconds(p) * count_positions(&p.batch)
 
 
 cdef inline double score_at(const Problem* p, const char* scores, Py_ssize_t i) noexcept nogil:
@@ -248,8 +252,8 @@ cdef void plan(Job* job, Problem* p) noexcept nogil:
         job.forward, job.backward = logspace.sum_forward, logspace.sum_backward
     if not p.path and not p.marginals:
         job.backward = NULL
-    job.problem, job.steps = p, max(1, min(MOST_STEPS, MOVES_PER_LOOK // moves))
-    job.step_nanoseconds = nanoseconds / count_positions(&p.batch)
+    job.problem, job.step_nanoseconds = p, step_nanoseconds(p)
+    job.steps = max(1, min(MOST_STEPS, <Py_ssize_t>(NANOSECONDS_PER_RANGE / job.step_nanoseconds)))
     job.parts = <Py_ssize_t>min(nanoseconds / NANOSECONDS_PER_PART, 4.0 * p.batch.sequences)
     if p.moves:
         job.parts = min(job.parts, p.batch.rows // ROWS_PER_TABLE, MOST_TABLES,
