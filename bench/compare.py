@@ -13,12 +13,12 @@ from pathlib import Path
 
 # section: the function in bench/peers that measures it
 SECTIONS = {
-    "gru": "gru.batches",
-    "lstm": "gru.lstm_batches",
-    "rates": "gru.rates",
-    "widths": "gru.widths",
-    "step": "gru.steps",
-    "streams": "gru.streams",
+    "gru": "recurrent.batches",
+    "lstm": "recurrent.lstm_batches",
+    "rates": "recurrent.rates",
+    "widths": "recurrent.widths",
+    "step": "recurrent.steps",
+    "streams": "recurrent.streams",
     "dense": "dense.dense",
     "gru_unit": "paddle_ops.gru_unit",
     "layout": "layout.copies",

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import seqkern as sk
-from reference import gru as gru_reference
 from reference import layouts
+from reference import recurrent as cell_reference
 from reference import sequences as sequence_reference
 from reference import trees as tree_reference
 from reference.sequences import pieces
@@ -161,8 +161,7 @@ def gru_calls(rng, real, size):
 
     def run(model, x, offsets, h0=None):
         pieces(x, offsets)
-        runner = gru_reference.run if isinstance(model, sk.GRU) else gru_reference.run_stack
-        return runner(model, x, offsets, h0 if h0 is None or h0.size else None)
+        return cell_reference.run(model, x, offsets, h0 if h0 is None or h0.size else None)
 
     def step(x, h, out):
         rows = np.atleast_2d(x)
@@ -267,7 +266,7 @@ def lstm_and_dense_calls(rng, real, size):
 
     def run(model, x, offsets, *state):
         pieces(x, offsets)
-        return gru_reference.run(model, x, offsets, tuple(each for each in state if each.size))
+        return cell_reference.run(model, x, offsets, tuple(each for each in state if each.size))
 
     def streams(x, index, target):
         states = np.zeros((len(target), lstm.output_size)), target.astype(float)

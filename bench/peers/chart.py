@@ -2,29 +2,28 @@
 
 from pathlib import Path
 
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from ..timing import Table
 
 
 def draw(table: Table, cpu: str, path: Path) -> None:
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    axes, cases = figure.subplots(), list(table.seconds)
-    names = list(table.seconds[cases[0]])
-    width = 0.8 / len(names)
+    """Each contender's speed over that of the first."""
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    axes, cases = figure.subplots(), list(table.seconds.values())
+    names = list(cases[0])
+    width = 0.85 / len(names)
     for i, name in enumerate(names):
-        speeds = [
-            table.speedups[case] * table.seconds[case]["seqkern"] / table.seconds[case][name]
-            for case in cases
-        ]
-        places = [j - 0.4 + (i + 0.5) * width for j in range(len(cases))]
-        color = "#1f6fb4" if name == "seqkern" else str(0.8 - 0.2 * (i % 3))
+        speeds = [seconds[names[0]] / seconds[name] for seconds in cases]
+        places = [j - 0.425 + (i + 0.5) * width for j in range(len(cases))]
+        color = colormaps["Blues"](0.2 + 0.7 * i / len(names)) if i else "0.7"
         bars = axes.bar(places, speeds, width, label=name, color=color)
-        if name == "seqkern":
-            axes.bar_label(bars, fmt="%.1fx")
-    axes.set_xticks(range(len(cases)), cases)
-    axes.set(title=f"{table.title} ({cpu})", ylabel="speed over the best peer's")
-    axes.margins(y=0.1)
+        if i:
+            axes.bar_label(bars, fmt="%.1f", fontsize=8)
+    axes.set_xticks(range(len(cases)), list(table.seconds), fontsize=9)
+    axes.set(title=f"{table.title} ({cpu})", ylabel=f"speed over {names[0]}'s")
+    axes.margins(y=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, ncols=len(names), loc="upper left")
     figure.savefig(path, dpi=110)

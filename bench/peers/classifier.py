@@ -13,7 +13,7 @@ import seqkern as sk
 from examples import text_classifier as example
 
 from ..timing import Table, fastest, race
-from .gru import Bucket, bucketings, onnx_session
+from .recurrent import Bucket, bucketings, onnx_session
 
 PRECISIONS = {"seqkern": "full", "seqkern int16": "int16", "seqkern int8": "int8"}
 

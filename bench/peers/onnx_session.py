@@ -56,7 +56,7 @@ def recurrent_share(case: models.Case, threads: int) -> str:
     for (operator, _), microseconds in best.items():
         times[operator] += microseconds * (operator != "If")  # its nodes count on their own
     recurrent = times["GRU"] + times["LSTM"]
-    return f"{recurrent / times.total():.0%}" if recurrent else "no such node"
+    return f"{recurrent / times.total():.0%}" if recurrent else "no node"
 
 
 def whole_models(threads: int) -> Table:
@@ -83,6 +83,7 @@ def whole_models(threads: int) -> Table:
             error = np.abs(results[name] - results[PLAIN]).max()
             row[name] = f"{seconds[PLAIN] / seconds[name]:.2f}x ({error:.0e})"
         table.rows.append(row)
+        table.seconds[f"{case.name}\nrecurrent: {row['recurrent share']}"] = seconds
     return table
 
 

@@ -16,7 +16,7 @@ from examples import chinese_tagger, g2p
 from ..timing import Table, duration, fastest, geometric_mean, race
 from ..workloads import RAGGED, WORKLOADS, layer_of
 from .examples import english_words
-from .gru import (
+from .recurrent import (
     Bucket,
     Peer,
     bucketings,
@@ -26,7 +26,7 @@ from .gru import (
     last_states,
     onnx_model,
     onnx_peer,
-    torch_gru,
+    torch_layer,
     torch_peer,
 )
 from .tagger import sentences
@@ -40,7 +40,7 @@ def rms(got: np.ndarray, exact: np.ndarray) -> str:
 
 def quantized_torch(weights: list[np.ndarray]) -> torch.nn.Module:
     with warnings.catch_warnings(action="ignore"):  # deprecated, but still PyTorch's only int8
-        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch_gru(weights)))[0]
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch_layer(weights)))[0]
 
 
 def onnx_int8(weights: list[np.ndarray]) -> bytes:

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import itertools
 import mmap
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from examples import speaker_embedding as speaker
 from ..peak import Peak
 from ..timing import Table, race
 from ..workloads import RAGGED, lognormal_lengths
-from .gru import packed
+from .recurrent import packed
 
 
 class Tagger(nn.Module):
@@ -78,6 +79,21 @@ def frozen_ratios(seconds: dict[str, float]) -> dict[str, str]:
     return {name: f"{seconds['PyTorch'] / seconds[f'seqkern {name}']:.2f}x" for name in names}
 
 
+@torch.inference_mode()
+def recurrent_share(model: nn.Module, layers: nn.Module, x: Any) -> str:
+    """Of the unchanged model's time."""
+    times: list[float] = []
+
+    def clock(*_: object) -> None:
+        times.append(time.perf_counter())
+
+    with layers.register_forward_pre_hook(clock), layers.register_forward_hook(clock):
+        for _ in range(3):
+            clock(), model(x), clock()
+    before, inside, after = np.diff(np.reshape(times, (3, 4))).min(axis=0)
+    return f"{inside / (before + inside + after):.0%}"
+
+
 def whole_models(threads: int) -> Table:
     peak, table = Peak(threads), Table("PyTorch models, in inference")
     table.note = "`seqkern` is after `accelerate`. Taggers have two bidirectional layers."
@@ -92,6 +108,7 @@ def whole_models(threads: int) -> Table:
         layers = next(each for each in model.modules() if isinstance(each, nn.RNNBase))
         flop = 2 * len(x.data) * sum(w.numel() for w in layers.parameters() if w.dim() == 2)
         more = {"of peak": peak.share(flop, seconds["seqkern"]), "int16 error": f"{error:.0e}"}
+        more["recurrent share"] = recurrent_share(model, layers, x)
         table.add(case, seconds, **frozen_ratios(seconds), **more)
     return table
 

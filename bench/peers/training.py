@@ -13,7 +13,7 @@ import seqkern.torch
 from ..peak import Peak
 from ..timing import Call, Table, fastest, geometric_mean, race
 from ..workloads import RAGGED, WORKLOADS, Workload, flop_of, gru_weights, normal
-from .gru import bucketings, packed, torch_gru, training_step
+from .recurrent import bucketings, packed, torch_layer, training_step
 
 
 def through_module(module: torch.nn.GRU, batches: list[torch.Tensor | PackedSequence]) -> Call:
@@ -52,7 +52,7 @@ def batches(threads: int, cell: str = "GRU") -> Table:
     peak, table = Peak(threads), Table(f"{cell} training")
     for name, workload in WORKLOADS.items():
         weights, x, offsets = workload.build(cell=cell)
-        theirs, ours = torch_gru(weights), torch_gru(weights, getattr(seqkern.torch, cell))
+        theirs, ours = torch_layer(weights), torch_layer(weights, getattr(seqkern.torch, cell))
         padded = ([torch.tensor(rows) for rows, _ in each] for each in bucketings(x, offsets))
         calls = {
             "seqkern": training_step(weights, x, offsets),
@@ -78,7 +78,7 @@ def small_calls(threads: int) -> Table:
     for steps, batch, width in ((1, 1, 16), (1, 1, 256), (1, 6, 256), (1, 32, 512), (10, 4, 100)):
         weights, x = gru_weights(width, width), torch.randn(steps, batch, width)
         kinds = {"seqkern": seqkern.torch.GRU, "PyTorch": torch.nn.GRU}
-        modules = {name: torch_gru(weights, kind) for name, kind in kinds.items()}
+        modules = {name: torch_layer(weights, kind) for name, kind in kinds.items()}
         case = f"{steps} x {batch} x {width}"
         with torch.inference_mode():
             table.add(case, race({name: partial(m, x) for name, m in modules.items()}, rounds=2))
@@ -93,7 +93,7 @@ def scaling(threads: int) -> Table:
         weights, x, offsets = Workload(16, length, 0.3, 3 * length, 64, 64).build()
         calls = {"seqkern": training_step(weights, x, offsets)}
         if length <= 500:
-            calls["PyTorch, packed"] = through_module(torch_gru(weights), [packed(x, offsets)])
+            calls["PyTorch, packed"] = through_module(torch_layer(weights), [packed(x, offsets)])
         times = {name: f"{t / len(x) * 1e6:.2f} µs" for name, t in race(calls, rounds=2).items()}
         table.rows.append({"median length": str(length), **times})
     return table

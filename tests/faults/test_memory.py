@@ -15,7 +15,7 @@ import pytest
 import seqkern as sk
 from faults.test_interrupt import delay_in_stopping
 from public_calls import FAMILIES, calls_of
-from reference import gru as reference
+from reference import recurrent as reference
 from support import assert_close, assert_same, random_batch, random_gru, random_stack, run_code
 
 unchecked = pytest.mark.skipif(

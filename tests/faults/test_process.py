@@ -23,7 +23,7 @@ import numpy as np
 def work(threads=2):
     "Start teams of each kind, and check their results."
     import seqkern as sk
-    from reference import gru as reference
+    from reference import recurrent as reference
     from support import assert_close, random_gru
     sk.set_num_threads(threads)
     rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from reference.gru import ACTIVATIONS
+from reference.recurrent import ACTIVATIONS
 from support import (
     assert_all_close,
     assert_all_same,

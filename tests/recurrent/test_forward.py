@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from reference import gru as reference
+from reference import recurrent as reference
 from seqkern._engine.rnn import transposed
 from support import (
     arrays_in,

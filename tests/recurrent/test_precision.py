@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from reference import gru as reference
+from reference import recurrent as reference
 from support import (
     arrays_in,
     assert_all_close,

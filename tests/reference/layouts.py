@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from reference.gru import ACTIVATIONS
+from reference.recurrent import ACTIVATIONS
 
 
 def walk(step, x, offsets, width, reverse):

@@ -13,9 +13,9 @@ from seqkern.convert import from_torch
 
 from ...workloads import CELLS, cell_weights, gru_weights, layer_of, normal
 from ..dense import dense_calls
-from ..gru import onnx_model, onnx_session, packed, step_calls, torch_gru, training_step
 from ..paddle_ops import unit_calls
 from ..precision import INTEGERS, quantized_torch
+from ..recurrent import onnx_model, onnx_session, packed, step_calls, torch_layer, training_step
 from ..training import through_module
 from .draws import Draw, Rng, draw_array, draw_dtype, draw_indices, draw_offsets, spread
 
@@ -35,8 +35,8 @@ def sequences(rng: Rng, threads: int) -> Draw:
         weights[2:] = [np.zeros_like(weights[2])] * 2
     batch, offsets = draw_offsets(rng, most_rows, 300)
     form, x = draw_array(rng, (offsets[-1], inputs), dtype)
-    layer, module, rows = layer_of(weights), torch_gru(weights), packed(x, offsets)
-    ours = torch_gru(weights, getattr(seqkern.torch, cell))
+    layer, module, rows = layer_of(weights), torch_layer(weights), packed(x, offsets)
+    ours = torch_layer(weights, getattr(seqkern.torch, cell))
     table, ids = normal((1000, inputs), dtype), draw_indices(rng, 1000, len(x))
 
     peers, lengths = [inference(partial(module, rows))], np.diff(offsets).astype(np.int32)
@@ -60,7 +60,9 @@ def sequences(rng: Rng, threads: int) -> Draw:
         # No peer still has this operator, so they run the whole layer, without its input product.
         calls["dynamic_gru"] = [
             partial(sk.dynamic_gru, x @ weights[0].T, offsets, weights[1].T.copy()),
-            inference(partial(torch_gru(gru_weights(1, hidden, dtype)), packed(x[:, :1], offsets))),
+            inference(
+                partial(torch_layer(gru_weights(1, hidden, dtype)), packed(x[:, :1], offsets))
+            ),
         ]
     if dtype == "float32":
         peers.append(inference(partial(quantized_torch(weights), rows)))

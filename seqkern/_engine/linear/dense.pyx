@@ -44,8 +44,8 @@ cdef struct Job:
 
 
 cdef bint dots_win(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
-    """The tile takes a multiply-add per input; adding up a dot product's vector costs about ten."""
-    return depth >= kernels.vlen > width and width * (depth // kernels.vlen + 10) < depth
+    """The tile takes a multiply-add per input; adding up a dot product's vector costs about 14."""
+    return depth >= kernels.vlen > width and width * (depth // kernels.vlen + 14) < depth
 
 
 cdef void lay_out_dense(

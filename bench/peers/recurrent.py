@@ -34,7 +34,7 @@ Peer = tuple[Call, np.ndarray]
 ONNX_GATE_ORDER = {"GRU": [1, 0, 2], "LSTM": [0, 3, 1, 2]}
 
 
-def torch_gru(weights: list[np.ndarray], kind: type | None = None) -> torch.nn.Module:
+def torch_layer(weights: list[np.ndarray], kind: type | None = None) -> torch.nn.Module:
     kind = kind or getattr(torch.nn, cell_of(weights))
     module = kind(weights[0].shape[1], weights[1].shape[1], dtype=torch.tensor(weights[0]).dtype)
     for parameter, value in zip(module.parameters(), weights, strict=True):
@@ -137,13 +137,13 @@ def float_peers(
     weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray, threads: int
 ) -> dict[str, Peer]:
     return {
-        "PyTorch": torch_peer(torch_gru(weights), x, offsets),
+        "PyTorch": torch_peer(torch_layer(weights), x, offsets),
         "ONNX Runtime": onnx_peer(onnx_model(weights), x, offsets, threads),
     }
 
 
 def exact_states(weights: list[np.ndarray], x: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    module = torch_gru([w.astype(np.float64) for w in weights])
+    module = torch_layer([w.astype(np.float64) for w in weights])
     return last_h(run_each(module, [packed(x.astype(np.float64), offsets)])[0])
 
 
@@ -153,7 +153,7 @@ def batch_table(title: str, cell: str, workloads: dict[str, Workload], threads: 
         weights, x, offsets = workload.build(cell=cell)
         layer, peers = layer_of(weights), float_peers(weights, x, offsets, threads)
         calls = {"seqkern": partial(layer, x, offsets)} | {k: v[0] for k, v in peers.items()}
-        calls["PyTorch, packed"] = partial(run_each, torch_gru(weights), [packed(x, offsets)])
+        calls["PyTorch, packed"] = partial(run_each, torch_layer(weights), [packed(x, offsets)])
         seconds, exact = race(calls), exact_states(weights, x, offsets)
         states = last_h(layer(x, offsets)), *(state for _, state in peers.values())
         errors = ", ".join(f"{abs(h - exact).max():.0e}" for h in states)
@@ -213,7 +213,7 @@ def step_calls(weights: list[np.ndarray], x: np.ndarray, h: np.ndarray, threads:
     feed = {"x": x[None], "h0": h[None]}
     if cell == "LSTM":
         state, tensor, feed["c0"] = (h, h), (tensor, tensor), h[None]
-    module = torch_gru(weights, getattr(torch.nn, f"{cell}Cell")).requires_grad_(False)
+    module = torch_layer(weights, getattr(torch.nn, f"{cell}Cell")).requires_grad_(False)
     calls = {
         "seqkern": partial(layer_of(weights).step, x, state),
         "PyTorch": partial(module, torch.from_numpy(x), tensor),

@@ -73,6 +73,3 @@ def run(model, x, offsets, state=None):
     else:
         y, final = run_layer(model, x, offsets, initial)
     return y, final[0] if len(final) == 1 else tuple(final)
-
-
-run_stack = run
