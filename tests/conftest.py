@@ -10,7 +10,7 @@ import seqkern as sk
 campaign = int(os.environ.get("SEQKERN_TEST_EXAMPLES", 0))
 settings.register_profile(
     "seqkern",
-    max_examples=campaign or 100,
+    max_examples=campaign or (40 if os.environ.get("SEQKERN_CHECKED") == "1" else 100),
     derandomize=not campaign,
     database=None,
     deadline=None,

@@ -67,7 +67,10 @@ cdef void lay_out_matrix(
     Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,
     int count, bint in_place, Precision precision=FULL,
 ) noexcept nogil:
-    """Choose a back end and reserve its memory. The weights must outlive the matrix."""
+    """Choose a back end and reserve its memory. The weights must outlive the matrix.
+
+    Unless it is `in_place`, any smaller matrix fits that memory too, whichever back end it gets.
+    """
     matrix.kernels, matrix.depth, matrix.width, matrix.count = kernels, depth, width, count
     matrix.columns = count * round_up(width, kernels.vlen)
     if not integers.repay(depth, count * width):
@@ -76,7 +79,8 @@ cdef void lay_out_matrix(
     if (in_place or only_blas) and precision == FULL:
         if depth * width * count >= LEAST_FOR_BLAS and max(depth, width) <= MOST_FOR_BLAS:
             matrix.backend = BLAS
-            return
+            if in_place:
+                return
     matrix.formats.panels[<int>FULL] = Panels(
         data=reserve(arena, depth * matrix.columns * kernels.itemsize), depth=depth,
         columns=matrix.columns, scales=NULL, offsets=NULL,
