@@ -1,6 +1,7 @@
 """Fast GRUs and LSTMs on ragged batches, with the layers around them, for NumPy on a CPU."""
 
 import importlib
+from typing import TYPE_CHECKING
 
 from seqkern import _fork  # noqa: F401 (it must look before _core loads OpenMP)
 
@@ -14,7 +15,7 @@ except ModuleNotFoundError as error:
         )
     raise
 
-from seqkern import bitcode, convert, crf, hsoftmax, optim
+from seqkern import bitcode, crf, hsoftmax, optim
 from seqkern.arrow import from_arrow
 from seqkern.code_tree import CodeTree, Paths
 from seqkern.dense import Dense
@@ -39,6 +40,17 @@ from seqkern.ragged import (
 )
 from seqkern.recurrent import GRU, LSTM, EmbeddedGRU, EmbeddedLSTM, GRUStack, LSTMStack
 from seqkern.runtime import get_num_threads, info, set_num_threads
+
+if TYPE_CHECKING:
+    from seqkern import convert
+else:
+
+    def __getattr__(name):
+        # Most programs convert nothing, and would pay a few milliseconds for the import.
+        if name == "convert":
+            return importlib.import_module("seqkern.convert")
+        raise AttributeError(f"module 'seqkern' has no attribute {name!r}")
+
 
 __version__ = "0.2.0"
 

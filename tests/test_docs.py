@@ -7,14 +7,17 @@ import os
 import pkgutil
 import re
 import runpy
+import warnings
 
 import numpy as np
 import pytest
 
+import g2p
 import seqkern as sk
 from support import TESTS, optional
 
 MODULES = [f"seqkern.{m.name}" for m in pkgutil.iter_modules(sk.__path__) if m.name[0] != "_"]
+MODULES.remove("seqkern.trees")  # it only reads old pickles
 if not importlib.util.find_spec("torch"):
     MODULES.remove("seqkern.torch")
 if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
@@ -50,7 +53,9 @@ def docstrings():
 
 def test_everything_public_has_an_example():
     run = {test.docstring for test in docstrings()}
-    assert [t for t in public_things() if not inspect.ismodule(t) and t.__doc__ not in run] == []
+    missing = [t for t in public_things() if not inspect.ismodule(t) and t.__doc__ not in run]
+    # The named results are shown by the calls that return them.
+    assert [t for t in missing if not hasattr(t, "_fields")] == []
 
 
 @pytest.mark.parametrize("test", docstrings(), ids=lambda test: test.name)
@@ -63,13 +68,28 @@ def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
+def readers_own_model():
+    """The README assumes a PyTorch model, and its export in model.onnx."""
+    torch, _, _ = map(optional, ["torch", "onnx", "onnxruntime"])
+    model = torch.nn.LSTM(4, 8)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (torch.ones(3, 1, 4),), "model.onnx", dynamo=False)
+    return model
+
+
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
+    if page.name == "README.md":
+        namespace["model"] = readers_own_model()
     for block in python_blocks(page):
         need_imports(block)
         exec(compile(block, page.name, "exec"), namespace)
+    if page.name == "README.md":
+        said = [[g2p.PHONEMES[i] for i in word] for word in np.transpose(namespace["phonemes"][1:])]
+        assert said == [["K", "AE1", "T"], ["SH", "UW1", "Z"]]
+        assert namespace["session"].replaced
 
 
 def test_the_reference_is_current():
@@ -81,7 +101,14 @@ def test_the_reference_is_current():
     assert written == GENERATOR["reference"](), "run python docs/make_reference.py"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, TESTS.parent / "CHANGELOG.md"], ids=lambda page: page.name
+)
 def test_links(page):
-    for target in re.findall(r"\]\(([\w./]+\.\w+)[#)]", page.read_text("utf-8")):
-        assert (page.parent / target).exists(), target
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
+    for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", prose):
+        file = page.parent / (target or page.name)
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -21,7 +21,7 @@ def draw(table: Table, cpu: str, path: Path) -> None:
         bars = axes.bar(places, speeds, width, label=name, color=color)
         if i:
             axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.set_xticks(range(len(cases)), list(table.seconds), fontsize=9)
+    axes.set_xticks(range(len(cases)), [c.replace(", ", "\n") for c in table.seconds], fontsize=9)
     axes.set(title=f"{table.title} ({cpu})", ylabel=f"speed over {names[0]}'s")
     axes.margins(y=0.25)
     axes.spines[["top", "right"]].set_visible(False)

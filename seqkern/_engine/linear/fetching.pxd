@@ -9,8 +9,8 @@ from seqkern._simd.table cimport Fetching
 
 cdef enum:
     MOST_FETCHED = 3
-    # Most of a smaller batch is probably in the second cache already.
-    CACHED_BYTES = 2 << 20
+    # A smaller batch is probably in a cache already, and fetching would cost a narrow layer 5%.
+    CACHED_BYTES = 4 << 20
 
 cdef struct RowArray:
     const char* data

@@ -148,7 +148,7 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
     elif share.writes:
         if w.run.y:
             put_rows(w.run.y, w.run.y_stride, rows, output, stride, step.live, output_bytes(layer),
-                     False)
+                     not share.fetching)
         if w.run.saved:
             save_rows(w, rows, step.live)
 

@@ -31,8 +31,9 @@ cdef void choose_sharing(
     Py_ssize_t row_bytes, Py_ssize_t block_rows, Py_ssize_t least_rows,
 ) noexcept nogil:
     """A row reads and writes `row_bytes`. A share of whole sequences must get `least_rows`."""
-    # The first row waits for the weights, so it takes about four times as long.
-    cdef int threads = team_size((batch.rows + 3) * row_nanoseconds, batch.rows + MOST_SPLITS)
+    # One wide step would gain from a team in a tight loop, but a stream's threads fall asleep
+    # between frames, and waking them costs more. So its wait for the weights is not counted.
+    cdef int threads = team_size(batch.rows * row_nanoseconds, batch.rows + MOST_SPLITS)
     cdef Py_ssize_t full_lanes = batch.rows // max(1, batch.longest)
     cdef int by_sequence = max(
         1, min(threads, batch.sequences, full_lanes + 1, batch.rows // least_rows)
