@@ -1,6 +1,7 @@
-from seqkern._types import Activation
+from seqkern._types import Activation, Precision
 
 ACTIVATIONS: tuple[Activation, ...]
+PRECISIONS: tuple[Precision, ...]
 
 def read_flag(value: object, name: str) -> bool: ...
 def read_activation(value: object, name: str, numbered: bool) -> int: ...
