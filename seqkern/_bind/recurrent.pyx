@@ -425,6 +425,7 @@ cdef class Network:
         cdef Tape tape = Tape.__new__(Tape)
         cdef Call call = self.read_sequences(x, offsets, self.parts_of(state, "state"))
         cdef State initial
+        cdef ndarray y = self.new_y(call, None)  # first: it refuses rows whose sizes would overflow
         cdef Py_ssize_t saved_size = self.saved_size(call)
         # The caller may refill its arrays before the backward pass, so they are copied. x goes
         # behind the saved rows: glibc returns freed memory to the system, to be faulted in again
@@ -436,7 +437,6 @@ cdef class Network:
             if initial is not None and initial.states.data:
                 initial.array, initial.given = own_copy(initial.array, initial.given), None
                 initial.states.data = PyArray_BYTES(initial.array)
-        cdef ndarray y = self.new_y(call, None)
         cdef tuple final = self.new_states(call)
         tape.network, tape.call = self, call
         self.execute(call, y, final, tape.saved)
