@@ -13,7 +13,9 @@ REFILL = """
 
         def refill():
             while True:
-                for part[...] in (wrong, right):
+                for value in (np.full_like(right, wrong), right):
+                    # An assignment may move single bytes, and so show numbers in between.
+                    np.bitwise_or(value, value, out=part)
                     time.sleep(1e-4)
 
         threading.Thread(target=refill, daemon=True).start()
