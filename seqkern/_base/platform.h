@@ -7,9 +7,12 @@
 #define yield_cpu() SwitchToThread()
 #define sleep_briefly() Sleep(1)
 #define seconds_now() (GetTickCount64() * 1e-3)
+#define process_id() GetCurrentProcessId()
 #else
 #include <sched.h>
 #include <time.h>
+#include <unistd.h>
+#define process_id() getpid()
 #define yield_cpu() sched_yield()
 #define sleep_briefly() nanosleep(&(struct timespec){0, 100000}, NULL)
 static inline double seconds_now(void) {
@@ -23,12 +26,14 @@ static inline double seconds_now(void) {
 #define prefetch(p) __builtin_prefetch(p, 0, 3)
 #define prefetch_far(p) __builtin_prefetch(p, 0, 2)
 #define shared_add(p, n) __atomic_fetch_add(p, n, __ATOMIC_ACQ_REL)
+#define shared_replace(p, old, n) __sync_bool_compare_and_swap(p, old, n)
 #define shared_read(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define shared_write(p, n) __atomic_store_n(p, n, __ATOMIC_RELEASE)
 #else
 #define prefetch(p) PreFetchCacheLine(PF_TEMPORAL_LEVEL_1, p)
 #define prefetch_far(p) PreFetchCacheLine(PF_TEMPORAL_LEVEL_1, p)
 #define shared_add(p, n) InterlockedExchangeAdd64(p, n)
+#define shared_replace(p, old, n) (InterlockedCompareExchange64(p, n, old) == (old))
 #define shared_read(p) ReadAcquire64(p)
 #define shared_write(p, n) WriteRelease64(p, n)
 #endif

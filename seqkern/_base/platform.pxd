@@ -6,11 +6,13 @@ cdef extern from "seqkern/_base/platform.h" nogil:
     void sleep_briefly()
     void spin_pause()
     double seconds_now()
+    int64_t process_id()
 
     void prefetch(const void* address)
     void prefetch_far(const void* address)  # as far as the second-level cache
 
     int64_t shared_add(int64_t* counter, int64_t amount)  # atomic; returns the old value
+    bint shared_replace(int64_t* counter, int64_t old, int64_t new)  # false if it was not `old`
     int64_t shared_read(const int64_t* counter)
     void shared_write(int64_t* counter, int64_t value)
 

@@ -3,6 +3,7 @@ from numpy cimport ndarray
 
 from seqkern._engine.rnn.layer cimport Layer
 from seqkern._engine.rnn.walk cimport States
+from seqkern._simd.table cimport Precision
 
 
 @cython.final
@@ -19,7 +20,7 @@ cdef class BoundLayer:
 
 
 cdef BoundLayer new_layer(int kind, Py_ssize_t inputs)
-cdef BoundLayer borrowed_layer(str cell, list weights)
+cdef BoundLayer borrowed_layer(str cell, list weights, Precision precision)
 cdef States as_states(
     ndarray states, str name, Py_ssize_t layers, Py_ssize_t sequences, Py_ssize_t width
 ) except *

@@ -7,7 +7,7 @@ from numpy cimport NPY_FLOAT32, PyArray_BYTES
 
 from seqkern._bind.arguments import ACTIVATIONS, PRECISIONS
 
-from seqkern._base.arena cimport CACHE_LINE, release
+from seqkern._base.arena cimport CACHE_LINE
 from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
     KERNELS32,
@@ -47,6 +47,7 @@ from seqkern._engine.rnn.layer cimport (
     largest_matrix,
     point_at_arrays,
     prepare_layer,
+    release_layer,
 )
 from seqkern._engine.rnn.lstm cimport describe_lstm
 from seqkern._engine.rnn.stack cimport saved_numbers
@@ -65,7 +66,7 @@ cdef class BoundLayer:
 
     def __dealloc__(self):
         if self.owns_memory:
-            release(&self.layer.memory)
+            release_layer(&self.layer)
 
     @property
     def dtype(self):
@@ -224,14 +225,14 @@ def make_lstm(
     return finish(bound, arrays, gate_activation, activation, preactivation_clip, reverse)
 
 
-cdef BoundLayer borrowed_layer(str cell, list weights):
+cdef BoundLayer borrowed_layer(str cell, list weights, Precision precision):
     """PyTorch's cell on the caller's weights, not yet prepared."""
     cdef list arrays = read_arrays(weights)
     cdef BoundLayer bound
     if cell == "lstm":
-        bound = read_lstm(arrays, FULL)
+        bound = read_lstm(arrays, precision)
     elif cell == "gru" and arrays[WEIGHT_HR] is None:
-        bound = read_gru(arrays, FULL, True, True)
+        bound = read_gru(arrays, precision, True, True)
     else:
         raise ValueError(f"cell must be 'lstm', or 'gru' with no weight_hr, not {cell!r}")
     attach(bound, arrays)

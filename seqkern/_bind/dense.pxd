@@ -9,7 +9,7 @@ from seqkern._engine.linear.dense cimport DenseLayer
 cdef class BoundDense:
     cdef DenseLayer layer
     cdef int kind
-    cdef object kept  # what BLAS may read in place
+    cdef object kept  # what BLAS, or a finer format, may yet read
     cdef readonly tuple weights
     cdef readonly str activation, precision
 

@@ -12,7 +12,12 @@ class DenseTape:
 @final
 class BoundDense:
     def __new__(
-        cls, weight: ArrayLike, bias: ArrayLike | None, activation: str, precision: str
+        cls,
+        weight: ArrayLike,
+        bias: ArrayLike | None,
+        activation: str,
+        precision: str,
+        borrows: bool = False,
     ) -> BoundDense: ...
     @property
     def weights(self) -> tuple[Array, Array | None]: ...

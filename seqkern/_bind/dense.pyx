@@ -8,7 +8,6 @@ from numpy cimport NPY_FLOAT32, PyArray_BYTES
 
 from seqkern._bind.arguments import ACTIVATIONS, PRECISIONS
 
-from seqkern._base.arena cimport release
 from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
     arithmetic_type,
@@ -43,10 +42,10 @@ from seqkern._engine.linear.dense cimport (
     dense_nanoseconds,
     dense_product,
     prepare_dense,
+    release_dense,
     run_dense,
 )
 from seqkern._engine.linear.dense_backward cimport DenseBackward, run_dense_backward
-from seqkern._engine.linear.matrix cimport BLAS
 from seqkern._simd.cell_table cimport IDENTITY, Activation
 from seqkern._simd.table cimport FULL, Precision, Strided
 
@@ -59,7 +58,9 @@ cdef Py_ssize_t rows_of(const Shape* shape) noexcept:
 
 @cython.final
 cdef class BoundDense:
-    def __cinit__(self, weight, bias, activation, precision):
+    """A prepared dense layer. Unless it `borrows` its weights, it has its own copy of them."""
+
+    def __cinit__(self, weight, bias, activation, precision, bint borrows=False):
         cdef ndarray w = as_array(weight, "weight")
         cdef ndarray b = None if bias is None else as_array(bias, "bias")
         cdef int kind = arithmetic_type(w, "weight")
@@ -69,7 +70,9 @@ cdef class BoundDense:
             raise ValueError(f"weight must have shape (out, in) with out >= 1, not {shape_of(w)}")
         if b is not None and shape_of(b) != (w.shape[0],):
             raise ValueError(f"bias must have shape ({w.shape[0]},), not {shape_of(b)}")
-        w, b = frozen_copy(w, "weight", kind), None if b is None else frozen_copy(b, "bias", kind)
+        if not borrows:
+            w = frozen_copy(w, "weight", kind)
+            b = None if b is None else frozen_copy(b, "bias", kind)
         self.weights, self.kind = (w, b), kind if chosen == FULL else NPY_FLOAT32
         self.activation, self.precision = ACTIVATIONS[curve], PRECISIONS[chosen]
         w, b = as_type(w, self.kind), None if b is None else as_type(b, self.kind)
@@ -83,10 +86,10 @@ cdef class BoundDense:
         take_gil(python)
         if not prepared:
             raise MemoryError("no memory for the prepared weights")
-        self.layer.activation, self.kept = curve, w if self.layer.matrix.backend == BLAS else None
+        self.layer.activation, self.kept = curve, w
 
     def __dealloc__(self):
-        release(&self.layer.memory)
+        release_dense(&self.layer)
 
     @property
     def dtype(self):

@@ -32,6 +32,9 @@ class Network:
         self, x: ArrayLike, offsets: ArrayLike | Offsets | None, state: object
     ) -> tuple[Array, Any, Tape]: ...
 
+def prepare_borrowed(
+    cell: str, directions: int, weights: Sequence[Array | None], precision: str
+) -> Network: ...
 def run_borrowed(
     cell: str,
     directions: int,

@@ -25,6 +25,7 @@ from seqkern._bind.arguments cimport (
     is_blank,
     own_copy,
     read_integers,
+    read_precision,
     refuse_results,
     release_gil_for,
     shape_of,
@@ -58,7 +59,7 @@ from seqkern._engine.rnn.layer cimport TOKENS, Layer, largest_matrix
 from seqkern._engine.rnn.stack cimport Stack, run_stack, run_stack_backward, saved_numbers
 from seqkern._engine.rnn.streams cimport run_streams
 from seqkern._engine.rnn.walk cimport States
-from seqkern._simd.table cimport FULL
+from seqkern._simd.table cimport FULL, Precision
 
 cnp.import_array()
 
@@ -558,15 +559,36 @@ cdef bint blas_suits(layers, const Batch* batch) except -1:
     return blas_beats_packing(largest, batch.rows, batch.longest)
 
 
-cdef Network borrowed_network(str cell, int directions, list weights):
+cdef Network borrowed_network(str cell, int directions, list weights, Precision precision=FULL):
     """PyTorch's layers, from five arrays each. They are not prepared."""
     if directions not in (1, 2) or not weights or len(weights) % (5 * directions):
         raise ValueError(f"{len(weights)} weights do not make layers of {directions} directions")
-    cdef list layers = [borrowed_layer(cell, weights[i:i + 5]) for i in range(0, len(weights), 5)]
+    cdef list layers = [
+        borrowed_layer(cell, weights[i:i + 5], precision) for i in range(0, len(weights), 5)
+    ]
     for i in range(1, len(layers) if directions == 2 else 0, 2):
         (<BoundLayer>layers[i]).layer.reverse = True
     levels = [layers[i:i + directions] for i in range(0, len(layers), directions)]
     return Network(levels, stacked=True, batch_first=False)
+
+
+cdef int prepare_network(Network network, bint in_place) except -1:
+    cdef BoundLayer bound
+    network.row_nanoseconds = 0
+    for i, bound in enumerate(network.bound):
+        bound.prepare(in_place)
+        (<Layer*>network.stack.layers)[i] = bound.layer
+        network.row_nanoseconds += bound.layer.row_nanoseconds
+    return 0
+
+
+def prepare_borrowed(str cell, int directions, weights, precision):
+    """Prepare PyTorch's layers with no copy of their weights, which later calls may read."""
+    cdef Network network = borrowed_network(
+        cell, directions, list(weights), <Precision>read_precision(precision)
+    )
+    prepare_network(network, False)
+    return network
 
 
 cdef tuple one_for_each_state(Network network, states, str name):
@@ -584,11 +606,7 @@ def run_borrowed(str cell, int directions, weights, x, offsets, states, out, bin
     cdef Call call = network.read_sequences(
         x, offsets, one_for_each_state(network, states, "states")
     )
-    cdef bint in_place = blas_suits(network.bound, &call.batch)
-    cdef BoundLayer bound
-    for i, bound in enumerate(network.bound):
-        bound.prepare(in_place)
-        (<Layer*>network.stack.layers)[i] = bound.layer
+    prepare_network(network, blas_suits(network.bound, &call.batch))
     cdef ndarray y = network.new_y(call, out[0])
     cdef ndarray saved = new_vector(network.saved_size(call), network.dtype) if save else None
     final = [network.new_state(call, i, out[1 + i]) for i in range(network.cell.state_count)]

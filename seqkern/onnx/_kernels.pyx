@@ -144,7 +144,7 @@ cdef class ProductKernel(Kernel):
 
     @property
     def uses_integers(self):
-        return self.bound.layer.matrix.formats.coarsest != FULL
+        return self.bound.layer.matrix.precision != FULL
 
 
 @cython.final

@@ -1,6 +1,10 @@
 """The integer products, which Dense and the cells share, and their error bound."""
 
+import os
 import pickle
+import sys
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from support import run_code, seeds
+from support import assert_same, run_code, seeds
 
 # docs/numerics.md states these.
 BOUNDS = {"int16": 2e-3, "int8": 0.1}
@@ -72,3 +76,45 @@ def test_every_target_finds_the_same_sums(rng, tmp_path):
     """
     for target in sk.info()["targets"]:
         run_code(code, SEQKERN_TARGET=target, SEQKERN_VNNI="0")
+
+
+def test_a_finer_format_is_made_when_a_row_first_needs_it(rng):
+    weight, x = rng.normal(size=(512, 512)).astype("f") / 23, rng.normal(size=(4, 512)).astype("f")
+    tracemalloc.start()
+    dense, sizes = sk.Dense(weight, precision="int8"), []
+    for scale in (1, 1, 1e4, 1e4):
+        dense(x * scale)
+        sizes.append(tracemalloc.get_traced_memory()[0] / weight.nbytes)
+    del dense
+    sizes.append(tracemalloc.get_traced_memory()[0] / weight.nbytes)
+    tracemalloc.stop()
+    # Its own copy and int8; then int16 and float32 too; then nothing.
+    np.testing.assert_allclose(sizes, [1.25, 1.25, 2.75, 2.75, 0], atol=0.04)
+
+
+@each_precision
+def test_threads_that_need_a_finer_format_at_once_get_the_same_bits(rng, precision):
+    weight = rng.normal(size=(700, 300)) / 17
+    x = rng.normal(size=(200, 300)) * 10.0 ** rng.integers(0, 5, (200, 1))
+    expected = sk.Dense(weight, precision=precision)(x)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(5):
+            for result in pool.map(sk.Dense(weight, precision=precision), [x] * 4):
+                assert_same(result, expected)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or os.environ.get("SEQKERN_CHECKED") == "1",
+    reason="caps the memory of glibc's allocator",
+)
+def test_a_row_is_still_right_with_no_memory_for_its_format():
+    run_code("""
+        import resource, numpy as np, seqkern as sk
+        sk.set_num_threads(1)
+        weight = np.random.default_rng(0).standard_normal((4099, 8192), "f")
+        dense, x = sk.Dense(weight, np.ones(4099), precision="int8"), 1e4 * weight[:2]
+        expected = 1 + np.einsum("ik,jk", x, weight, dtype=float)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**24, -1))
+        assert np.allclose(dense(x), expected, rtol=1e-6)
+    """)

@@ -30,6 +30,7 @@ cdef bint prepare_dense(
     DenseLayer* layer, const Kernels* kernels, Strided weight, Py_ssize_t inputs,
     Py_ssize_t outputs, const char* bias, Precision precision,
 ) noexcept nogil
+cdef void release_dense(DenseLayer* layer) noexcept nogil
 cdef double dense_nanoseconds(const Matrix* matrix, Py_ssize_t rows) noexcept nogil
 cdef Status run_dense(const DenseProduct* dense) noexcept nogil
 

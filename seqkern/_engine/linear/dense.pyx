@@ -20,6 +20,7 @@ from seqkern._engine.linear.matrix cimport (
     lay_out_matrix,
     multiply,
     plain_product,
+    release_matrix,
     weight_bytes,
     workspace_bytes,
 )
@@ -66,7 +67,7 @@ cdef bint prepare_dense(
 ) noexcept nogil:
     """With no activation yet. False if out of memory.
 
-    The weight must outlive the layer, and the caller must release layer.memory.
+    The weight must outlive the layer, and the caller must call release_dense() either way.
     """
     cdef Py_ssize_t size = kernels.itemsize, column
     layer.memory, layer.activation = Arena(NULL, 0), IDENTITY
@@ -74,7 +75,8 @@ cdef bint prepare_dense(
     if not allocate(&layer.memory):
         return False
     lay_out_dense(layer, kernels, inputs, outputs, precision)
-    fill_matrix(&layer.matrix, &weight, True)
+    if not fill_matrix(&layer.matrix, &weight, True):
+        return False
     memset(layer.bias, 0, layer.matrix.columns * size)
     if bias:
         memcpy(layer.bias, bias, outputs * size)
@@ -84,6 +86,12 @@ cdef bint prepare_dense(
         copy_rows(layer.dots.data + column * round_up(inputs, kernels.vlen) * size, size,
                   weight.data + column * weight.column_stride, weight.depth_stride, inputs, size)
     return True
+
+
+cdef void release_dense(DenseLayer* layer) noexcept nogil:
+    if layer.memory.allocation:
+        release_matrix(&layer.matrix)
+        release(&layer.memory)
 
 
 cdef double dense_nanoseconds(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:

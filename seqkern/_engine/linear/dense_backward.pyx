@@ -17,6 +17,7 @@ from seqkern._engine.linear.dense cimport (
     DenseProduct,
     dense_product,
     prepare_dense,
+    release_dense,
     run_dense,
 )
 from seqkern._engine.linear.sums cimport OuterProducts, Sum
@@ -142,7 +143,7 @@ cdef Status write_grad_x(const DenseBackward* run, const char* grad) noexcept no
         return OUT_OF_MEMORY
     cdef DenseProduct product = dense_product(&layer, grad, run.rows, run.grad_x, True)
     cdef Status status = run_dense(&product)
-    release(&layer.memory)
+    release_dense(&layer)
     return status
 
 

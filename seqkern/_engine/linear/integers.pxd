@@ -1,19 +1,34 @@
+from libc.stdint cimport int64_t
+
 from seqkern._base.arena cimport Arena
+from seqkern._simd.cell_table cimport MOST_GATES
 from seqkern._simd.table cimport Kernels, Panels, Precision, Product, Strided
 
-# One integer form of a matrix. A row's squared error, as a share of the squared bound, is
+# A row's squared error, as a share of the squared bound, is
 # per_scale * (the row's scale)^2 + per_squares * (its squared norm).
 cdef struct ErrorModel:
     float per_scale
     float per_squares
 
-# A matrix in every precision from float32 to `coarsest`.
+# A matrix in one precision.
+cdef struct Format:
+    int64_t state  # for claim(): it is made when a row first needs it
+    Arena memory
+    Panels panels
+    ErrorModel error
+
+# A matrix in integers, and in each finer format that its rows have needed.
 cdef struct Formats:
+    const Kernels* kernels
     Precision coarsest
-    Panels panels[3]  # by precision
-    ErrorModel errors[3]
+    Py_ssize_t depth
+    Py_ssize_t width  # of a block
+    Py_ssize_t columns  # with the padding
+    int count
+    Strided blocks[MOST_GATES]  # float32, with contiguous columns
+    bint finite
     float* factors  # per input: the integer weights are divided by it, and the rows multiplied
-    char* scratch  # for filling
+    Format formats[3]  # by precision
 
 
 cdef inline bint repay(Py_ssize_t depth, Py_ssize_t columns) noexcept nogil:
@@ -22,11 +37,11 @@ cdef inline bint repay(Py_ssize_t depth, Py_ssize_t columns) noexcept nogil:
     return 32 <= depth <= 65536 and columns >= 48 and depth * columns >= 6144
 
 
-cdef void lay_out(Formats* formats, Arena* arena) noexcept nogil
-cdef void fill(
-    const Kernels* kernels, Formats* formats, const Strided* blocks, int count, Py_ssize_t width
+cdef Formats* reserve_formats(Arena* arena, Py_ssize_t depth) noexcept nogil
+cdef bint fill(
+    Formats* formats, const Kernels* kernels, Precision coarsest, const Strided* blocks, int count,
+    Py_ssize_t depth, Py_ssize_t width,
 ) noexcept nogil
+cdef void release_formats(Formats* formats) noexcept nogil
 cdef Py_ssize_t bounded_workspace(const Formats* formats, Py_ssize_t rows) noexcept nogil
-cdef void multiply_bounded(
-    const Kernels* kernels, const Formats* formats, const Product* p
-) noexcept nogil
+cdef void multiply_bounded(Formats* formats, const Product* p) noexcept nogil

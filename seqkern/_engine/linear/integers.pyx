@@ -3,13 +3,15 @@
 Weights are scaled per output, and rows as they come. Each input is first multiplied by the RMS of
 its weights, so a feature's units do not matter. A row's rounding error is known before its product;
 if that is over the bound, the row takes the next finer format. So its bits depend on it alone.
+Most models never need the finer formats, so each is made when a row first takes it.
 """
 
-from libc.math cimport fabs, sqrt
+from libc.math cimport fabs, isfinite, sqrt
 from libc.stdint cimport int8_t, int32_t, int64_t
 from libc.string cimport memset
 
-from seqkern._base.arena cimport CACHE_LINE, reserve, round_up
+from seqkern._base.arena cimport CACHE_LINE, allocate, release, reserve, round_up
+from seqkern._base.once cimport claim, finish
 from seqkern._engine.ragged.rows cimport copy_rows, put_rows, take_rows
 from seqkern._simd.table cimport FULL, INT8, INT16, Quantizing, words_for
 
@@ -21,6 +23,7 @@ cdef double LEAST_WEIGHT = 1e-9
 cdef enum:
     # Rows that take a finer format together: a few tiles, in little scratch memory.
     RETRY_ROWS = 24
+    SPARE_FACTORS = 32  # the zeros that Quantizing.factors ends with
 
 cdef struct Workspace:
     Quantizing job
@@ -33,7 +36,7 @@ cdef struct Workspace:
 cdef Quantizing lay_out_rows(
     const Formats* formats, Precision precision, Py_ssize_t rows, Arena* arena
 ) noexcept nogil:
-    cdef Py_ssize_t depth = formats.panels[<int>FULL].depth
+    cdef Py_ssize_t depth = formats.depth
     cdef Quantizing q
     q.rows, q.depth, q.factors, q.zero_point, q.least_extent = rows, depth, formats.factors, 0, 0
     q.word_stride = round_up(4 * words_for(precision, depth), CACHE_LINE)
@@ -46,13 +49,12 @@ cdef Quantizing lay_out_rows(
 cdef inline Workspace lay_out_workspace(
     const Formats* formats, Precision precision, Py_ssize_t rows, Arena* arena
 ) noexcept nogil:
-    cdef const Panels* panels = &formats.panels[<int>FULL]
     cdef Py_ssize_t retries = min(rows, <Py_ssize_t>RETRY_ROWS)
     cdef Workspace w
     w.job = lay_out_rows(formats, precision, rows, arena)
     w.retried = <int64_t*>reserve(arena, rows * sizeof(int64_t))
-    w.left = reserve(arena, retries * panels.depth * sizeof(float))
-    w.out = reserve(arena, retries * panels.columns * sizeof(float))
+    w.left = reserve(arena, retries * formats.depth * sizeof(float))
+    w.out = reserve(arena, retries * formats.columns * sizeof(float))
     w.finer = reserve(arena, 0)
     return w
 
@@ -65,42 +67,43 @@ cdef Py_ssize_t bounded_workspace(const Formats* formats, Py_ssize_t rows) noexc
     return arena.position
 
 
-cdef void lay_out(Formats* formats, Arena* arena) noexcept nogil:
-    """Add the integer formats to one whose float32 panels are laid out."""
-    cdef Panels full = formats.panels[<int>FULL]
-    cdef Arena one_row = Arena(NULL, 0)
+cdef Formats* reserve_formats(Arena* arena, Py_ssize_t depth) noexcept nogil:
+    """Reserve the struct, and its factors behind it. Each format has memory of its own."""
+    cdef Formats* formats = <Formats*>reserve(arena, sizeof(Formats))
+    reserve(arena, (depth + SPARE_FACTORS) * sizeof(float))
+    return formats
+
+
+cdef void release_formats(Formats* formats) noexcept nogil:
     cdef int precision
-    for precision in range(INT16, formats.coarsest + 1):
-        formats.panels[precision] = Panels(
-            data=reserve(arena, 4 * words_for(<Precision>precision, full.depth) * full.columns),
-            depth=full.depth, columns=full.columns,
-            scales=<float*>reserve(arena, full.columns * sizeof(float)),
-            offsets=<int32_t*>reserve(arena, full.columns * sizeof(int32_t)),
-        )
-    formats.factors = <float*>reserve(arena, (full.depth + 32) * sizeof(float))
-    reserve(&one_row, full.depth * sizeof(double))
-    reserve(&one_row, full.depth * sizeof(float))
-    lay_out_rows(formats, INT16, 1, &one_row)
-    formats.scratch = reserve(arena, one_row.position)
+    for precision in range(FULL, formats.coarsest + 1):
+        release(&formats.formats[precision].memory)
 
 
 cdef inline const float* weights_of(const Strided* block, Py_ssize_t column) noexcept nogil:
     return <const float*>(block.data + column * block.column_stride)
 
 
-cdef void find_rms(
-    const Strided* blocks, int count, Py_ssize_t width, Py_ssize_t depth, double* rms
-) noexcept nogil:
-    """Of each input's weights."""
+cdef bint find_factors(Formats* formats) noexcept nogil:
+    """Set each input's factor to the RMS of its weights. False if out of memory."""
+    cdef Py_ssize_t depth = formats.depth, width = formats.width, column, k
+    cdef Arena arena = Arena(NULL, depth * sizeof(double))
     cdef const float* weights
-    cdef Py_ssize_t column, k
-    memset(rms, 0, depth * sizeof(double))
-    for column in range(count * width):
-        weights = weights_of(&blocks[column // width], column % width)
+    if not allocate(&arena):
+        return False
+    cdef double* squares = <double*>reserve(&arena, 0)
+    memset(squares, 0, depth * sizeof(double))
+    for column in range(formats.count * width):
+        weights = weights_of(&formats.blocks[column // width], column % width)
         for k in range(depth):
-            rms[k] += <double>weights[k] * weights[k]
+            squares[k] += <double>weights[k] * weights[k]
+    memset(formats.factors, 0, (depth + SPARE_FACTORS) * sizeof(float))
+    formats.finite = True
     for k in range(depth):
-        rms[k] = <float>sqrt(rms[k] / (count * width))
+        formats.factors[k] = <float>sqrt(squares[k] / (formats.count * width))
+        formats.finite &= isfinite(squares[k]) != 0
+    release(&arena)
+    return True
 
 
 cdef float largest_pair(const float* weights, Py_ssize_t depth) noexcept nogil:
@@ -115,10 +118,11 @@ cdef float largest_pair(const float* weights, Py_ssize_t depth) noexcept nogil:
 
 
 cdef void fill_column(
-    const Kernels* kernels, Formats* formats, Precision precision, Quantizing q, Py_ssize_t column
+    Formats* formats, Precision precision, Quantizing q, Py_ssize_t column
 ) noexcept nogil:
-    cdef const Panels* panels = &formats.panels[<int>precision]
-    cdef ErrorModel* error = &formats.errors[<int>precision]
+    cdef const Kernels* kernels = formats.kernels
+    cdef const Panels* panels = &formats.formats[<int>precision].panels
+    cdef ErrorModel* error = &formats.formats[<int>precision].error
     cdef Py_ssize_t words = words_for(precision, panels.depth), k
     cdef Py_ssize_t panel = column - column % kernels.panel_columns
     cdef Py_ssize_t width = min(kernels.panel_columns, panels.columns - panel)
@@ -129,40 +133,101 @@ cdef void fill_column(
         q.least_extent = largest_pair(<const float*>q.source, panels.depth)
     kernels.quantize(precision, &q)
     copy_rows(panels.data + 4 * (panel * words + column - panel), 4 * width, q.words, 4, words, 4)
-    for k in range(4 * words if precision == INT8 else 0):
-        total += (<const int8_t*>q.words)[k]
+    if precision == INT8:
+        for k in range(4 * words):
+            total += (<const int8_t*>q.words)[k]
     panels.scales[column], panels.offsets[column] = q.scales[0], -kernels.zero_point * total
     error.per_scale = max(error.per_scale, q.squares[0] / allowed)
     error.per_squares = max(error.per_squares, q.scales[0] * q.scales[0] / allowed)
 
 
-cdef void fill(
-    const Kernels* kernels, Formats* formats, const Strided* blocks, int count, Py_ssize_t width
-) noexcept nogil:
-    """From finite float32 weights whose columns are contiguous."""
-    cdef Py_ssize_t depth = formats.panels[<int>FULL].depth, padded = round_up(width, kernels.vlen)
-    cdef Arena arena = Arena(NULL, <size_t>formats.scratch)
-    cdef double* rms = <double*>reserve(&arena, depth * sizeof(double))
-    cdef float* equalised = <float*>reserve(&arena, depth * sizeof(float))
-    cdef Quantizing q = lay_out_rows(formats, INT16, 1, &arena)
+cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
+    """Round the weights into one integer format's panels. False if out of memory."""
+    cdef Py_ssize_t depth = formats.depth, padded = formats.columns // formats.count, column, k
+    cdef Arena arena = Arena(NULL, 0)
+    cdef const float* rms = formats.factors
     cdef const float* weights
-    cdef Py_ssize_t column, k
-    cdef int precision
-    q.source, q.source_stride = <char*>equalised, 0
-    find_rms(blocks, count, width, depth, rms)
-    memset(formats.errors, 0, sizeof(formats.errors))
-    for k in range(depth + 32):
-        formats.factors[k] = k < depth  # the weights themselves come equalised
-    for column in range(count * padded):
+    cdef float* equalised
+    cdef float* ones
+    cdef Quantizing q
+    cdef bint sizing
+    for sizing in (True, False):
+        equalised = <float*>reserve(&arena, depth * sizeof(float))
+        ones = <float*>reserve(&arena, (depth + SPARE_FACTORS) * sizeof(float))
+        q = lay_out_rows(formats, precision, 1, &arena)
+        if sizing and not allocate(&arena):
+            return False
+    q.source, q.source_stride, q.factors = <char*>equalised, 0, ones
+    for k in range(depth + SPARE_FACTORS):
+        ones[k] = k < depth
+    formats.formats[<int>precision].error = ErrorModel(0, 0)
+    for column in range(formats.columns):
         # Padding repeats the last column, whose results there are never read.
-        weights = weights_of(&blocks[column // padded], min(column % padded, width - 1))
+        weights = weights_of(
+            &formats.blocks[column // padded], min(column % padded, formats.width - 1)
+        )
         for k in range(depth):
             equalised[k] = weights[k] / rms[k]
             equalised[k] = equalised[k] if rms[k] > 0 and fabs(equalised[k]) > LEAST_WEIGHT else 0
-        for precision in range(INT16, formats.coarsest + 1):
-            fill_column(kernels, formats, <Precision>precision, q, column)
-    for k in range(depth):
-        formats.factors[k] = rms[k]
+        fill_column(formats, precision, q, column)
+    release(&arena)
+    return True
+
+
+cdef bint make_format(Formats* formats, Precision precision) noexcept nogil:
+    """Allocate and fill one format. False if out of memory."""
+    cdef Format* made = &formats.formats[<int>precision]
+    cdef Py_ssize_t depth = formats.depth, columns = formats.columns
+    cdef bint sizing
+    cdef int i
+    made.memory = Arena(NULL, 0)
+    for sizing in (True, False):
+        made.panels = Panels(
+            data=reserve(&made.memory, 4 * words_for(precision, depth) * columns), depth=depth,
+            columns=columns, scales=<float*>reserve(&made.memory, columns * sizeof(float)),
+            offsets=<int32_t*>reserve(&made.memory, columns * sizeof(int32_t)),
+        )
+        if sizing and not allocate(&made.memory):
+            return False
+    if precision == FULL:
+        for i in range(formats.count):
+            formats.kernels.pack(
+                &made.panels, i * (columns // formats.count), formats.width, &formats.blocks[i]
+            )
+    elif not fill_integers(formats, precision):
+        release(&made.memory)
+        made.memory.allocation = NULL
+        return False
+    return True
+
+
+cdef inline bint has_format(Formats* formats, Precision precision) noexcept nogil:
+    """Make a format if no thread has yet. False if there is no memory for it."""
+    cdef int64_t* state = &formats.formats[<int>precision].state
+    if not claim(state):
+        return True
+    cdef bint made = make_format(formats, precision)
+    finish(state, made)
+    return made
+
+
+cdef bint fill(
+    Formats* formats, const Kernels* kernels, Precision coarsest, const Strided* blocks, int count,
+    Py_ssize_t depth, Py_ssize_t width,
+) noexcept nogil:
+    """Make the first format that rows will take. False if out of memory.
+
+    The weights must outlive the formats, and the caller must call release_formats().
+    """
+    cdef int i
+    memset(formats, 0, sizeof(Formats))
+    formats.kernels, formats.coarsest, formats.count = kernels, coarsest, count
+    formats.depth, formats.width = depth, width
+    formats.columns = count * round_up(width, kernels.vlen)
+    formats.factors = <float*>(<char*>formats + round_up(sizeof(Formats), CACHE_LINE))
+    for i in range(count):
+        formats.blocks[i] = blocks[i]
+    return find_factors(formats) and has_format(formats, coarsest if formats.finite else FULL)
 
 
 cdef inline bint is_within(ErrorModel error, const Quantizing* q, Py_ssize_t row) noexcept nogil:
@@ -172,33 +237,51 @@ cdef inline bint is_within(ErrorModel error, const Quantizing* q, Py_ssize_t row
 
 
 cdef void retry(
-    const Kernels* kernels, const Formats* formats, Precision precision, const Product* whole,
-    const Workspace* w,
+    Formats* formats, Precision precision, const Product* whole, const Workspace* w
 ) noexcept nogil:
     """Multiply the rows that are over the bound again, in the next finer format."""
-    cdef const Panels* panels = &formats.panels[<int>FULL]
     cdef Py_ssize_t count = 0, done = 0, row, skipped = whole.first * sizeof(float)
     cdef Product p = whole[0]
     for row in range(whole.rows):
         w.retried[count] = row
-        count += not is_within(formats.errors[<int>precision], &w.job, row)
-    p.left, p.left_stride, p.workspace = w.left, panels.depth * sizeof(float), w.finer
-    p.out, p.out_stride = w.out, panels.columns * sizeof(float)
+        count += not is_within(formats.formats[<int>precision].error, &w.job, row)
+    p.left, p.left_stride, p.workspace = w.left, formats.depth * sizeof(float), w.finer
+    p.out, p.out_stride = w.out, formats.columns * sizeof(float)
     while done < count:
         p.rows = min(<Py_ssize_t>RETRY_ROWS, count - done)
         take_rows(w.left, p.left_stride, whole.left, whole.left_stride, w.retried + done, p.rows,
                   p.left_stride, False)
-        multiply_in(kernels, formats, <Precision>(precision - 1), p)
+        multiply_in(formats, <Precision>(precision - 1), p)
         put_rows(whole.out + skipped, whole.out_stride, w.retried + done, w.out + skipped,
                  p.out_stride, p.rows, p.stop * sizeof(float) - skipped, False)
         done += p.rows
 
 
-cdef void multiply_in(
-    const Kernels* kernels, const Formats* formats, Precision precision, Product p
-) noexcept nogil:
+cdef void multiply_unpacked(const Formats* formats, const Product* p) noexcept nogil:
+    """Multiply by the weights where they lie. It is slow, but a product has no way to fail."""
+    cdef Py_ssize_t padded = formats.columns // formats.count, row, column, k
+    cdef const float* weights
+    cdef const float* left
+    cdef double total
+    for row in range(p.rows):
+        left = <const float*>(p.left + row * p.left_stride)
+        for column in range(p.first, p.stop):
+            total = (<const float*>p.start)[column]
+            if column % padded < formats.width:
+                weights = weights_of(&formats.blocks[column // padded], column % padded)
+                for k in range(formats.depth):
+                    total += <double>left[k] * weights[k]
+            (<float*>(p.out + row * p.out_stride))[column] = <float>total
+
+
+cdef void multiply_in(Formats* formats, Precision precision, Product p) noexcept nogil:
+    cdef const Kernels* kernels = formats.kernels
+    cdef const Format* own = &formats.formats[<int>precision]
+    if not has_format(formats, precision):
+        multiply_unpacked(formats, &p)
+        return
     if precision == FULL:
-        kernels.multiply[<int>FULL](&formats.panels[<int>FULL], &p)
+        kernels.multiply[<int>FULL](&own.panels, &p)
         return
     cdef Arena arena = Arena(NULL, <size_t>p.workspace)
     cdef Workspace w = lay_out_workspace(formats, precision, p.rows, &arena)
@@ -209,20 +292,18 @@ cdef void multiply_in(
     w.job.zero_point = kernels.zero_point if precision == INT8 else 0
     kernels.quantize(precision, &w.job)
     for row in range(p.rows):
-        within += is_within(formats.errors[<int>precision], &w.job, row)
+        within += is_within(own.error, &w.job, row)
     if within == 0:
         p.workspace = w.finer
-        multiply_in(kernels, formats, <Precision>(precision - 1), p)
+        multiply_in(formats, <Precision>(precision - 1), p)
         return
     packed.left, packed.left_stride = w.job.words, w.job.word_stride
     packed.left_scales = w.job.scales
-    kernels.multiply[<int>precision](&formats.panels[<int>precision], &packed)
+    kernels.multiply[<int>precision](&own.panels, &packed)
     if within < p.rows:
-        retry(kernels, formats, precision, &p, &w)
+        retry(formats, precision, &p, &w)
 
 
-cdef void multiply_bounded(
-    const Kernels* kernels, const Formats* formats, const Product* p
-) noexcept nogil:
+cdef void multiply_bounded(Formats* formats, const Product* p) noexcept nogil:
     """`start` must be a bias, and `out` apart from `left`."""
-    multiply_in(kernels, formats, formats.coarsest, p[0])
+    multiply_in(formats, formats.coarsest if formats.finite else FULL, p[0])

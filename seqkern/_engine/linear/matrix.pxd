@@ -2,7 +2,7 @@ from seqkern._base.arena cimport Arena
 from seqkern._engine.linear.blas cimport BLAS_COLUMNS
 from seqkern._engine.linear.integers cimport Formats
 from seqkern._simd.cell_table cimport MOST_GATES
-from seqkern._simd.table cimport Kernels, Precision, Product, Strided, words_for
+from seqkern._simd.table cimport Kernels, Panels, Precision, Product, Strided, words_for
 
 cdef enum Backend:
     TILE  # panels, and our register tile
@@ -17,7 +17,9 @@ cdef struct Matrix:
     Py_ssize_t width
     int count
     Strided blocks[MOST_GATES]
-    Formats formats
+    Precision precision
+    Panels panels  # in full precision
+    Formats* formats  # in any other; copies of the struct share them
     bint finite  # known to hold no infinity or NaN
 
 
@@ -41,7 +43,7 @@ cdef inline Py_ssize_t column_unit(const Matrix* matrix) noexcept nogil:
 
 cdef inline Py_ssize_t weight_bytes(const Matrix* matrix) noexcept nogil:
     """What a product reads of the matrix."""
-    cdef Py_ssize_t words = words_for(matrix.formats.coarsest, matrix.depth)
+    cdef Py_ssize_t words = words_for(matrix.precision, matrix.depth)
     return words * matrix.columns * matrix.kernels.itemsize
 
 
@@ -50,6 +52,7 @@ cdef void lay_out_matrix(
     Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,
     int count, bint in_place, Precision precision=*,
 ) noexcept nogil
-cdef void fill_matrix(Matrix* matrix, const Strided* blocks, bint threaded) noexcept nogil
+cdef bint fill_matrix(Matrix* matrix, const Strided* blocks, bint threaded) noexcept nogil
+cdef void release_matrix(Matrix* matrix) noexcept nogil
 cdef Py_ssize_t workspace_bytes(const Matrix* matrix, Py_ssize_t rows) noexcept nogil
 cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil

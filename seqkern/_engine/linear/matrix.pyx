@@ -15,7 +15,7 @@ from seqkern._base.platform cimport shared_add
 from seqkern._engine.linear cimport integers
 from seqkern._engine.linear.blas cimport GEMM_ROWS, GEMV_ROWS, Blas, BlasProduct
 from seqkern._engine.ragged.rows cimport copy_rows
-from seqkern._simd.table cimport FULL, Panels
+from seqkern._simd.table cimport FULL
 
 # Below this many weights, a BLAS call's fixed cost outweighs its arithmetic on a few rows.
 cdef Py_ssize_t LEAST_FOR_BLAS = 96 * 96
@@ -58,9 +58,9 @@ cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t ste
 
 cdef Py_ssize_t workspace_bytes(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:
     """What a product of that many rows needs in Product.workspace."""
-    if matrix.formats.coarsest == FULL:
+    if matrix.precision == FULL:
         return 0
-    return integers.bounded_workspace(&matrix.formats, rows)
+    return integers.bounded_workspace(matrix.formats, rows)
 
 
 cdef void lay_out_matrix(
@@ -75,18 +75,19 @@ cdef void lay_out_matrix(
     matrix.columns = count * round_up(width, kernels.vlen)
     if not integers.repay(depth, count * width):
         precision = FULL
-    matrix.formats.coarsest, matrix.backend = precision, TILE
-    if (in_place or only_blas) and precision == FULL:
+    matrix.precision, matrix.backend, matrix.formats = precision, TILE, NULL
+    if precision != FULL:
+        matrix.formats = integers.reserve_formats(arena, depth)
+        return
+    if in_place or only_blas:
         if depth * width * count >= LEAST_FOR_BLAS and max(depth, width) <= MOST_FOR_BLAS:
             matrix.backend = BLAS
             if in_place:
                 return
-    matrix.formats.panels[<int>FULL] = Panels(
+    matrix.panels = Panels(
         data=reserve(arena, depth * matrix.columns * kernels.itemsize), depth=depth,
         columns=matrix.columns, scales=NULL, offsets=NULL,
     )
-    if precision != FULL:
-        integers.lay_out(&matrix.formats, arena)
 
 
 cdef struct Filling:
@@ -105,36 +106,47 @@ cdef void fill_strips(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
         source = matrix.blocks[block]
         source.data += skipped * source.column_stride
         if not matrix.kernels.pack(
-            &matrix.formats.panels[<int>FULL], block * (matrix.columns // matrix.count) + skipped,
+            &matrix.panels, block * (matrix.columns // matrix.count) + skipped,
             min(STRIP_COLUMNS, matrix.width - skipped), &source,
         ):
             shared_add(&job.not_finite, 1)
 
 
-cdef void fill_matrix(Matrix* matrix, const Strided* blocks, bint threaded) noexcept nogil:
-    """Code that is already on a team's thread must not ask for `threaded`."""
+cdef bint fill_matrix(Matrix* matrix, const Strided* blocks, bint threaded) noexcept nogil:
+    """Prepare the weights. Code that is already on a team's thread must not ask for `threaded`.
+
+    Only integers allocate. They give False if out of memory, and need release_matrix() either way.
+    """
     cdef Filling job = Filling(matrix, (matrix.width + STRIP_COLUMNS - 1) // STRIP_COLUMNS, 0)
     cdef Py_ssize_t strips = matrix.count * job.strips, i
     cdef double nanoseconds = matrix.depth * matrix.columns / PACKED_PER_NANOSECOND
+    cdef bint filled
     for i in range(matrix.count):
         matrix.blocks[i] = blocks[i]
+    if matrix.precision != FULL:
+        filled = integers.fill(matrix.formats, matrix.kernels, matrix.precision, blocks,
+                               matrix.count, matrix.depth, matrix.width)
+        matrix.finite = matrix.formats.finite
+        return filled
     if matrix.backend == TILE:
         run_chunks(fill_strips, &job, strips, 1, team_size(nanoseconds, strips) if threaded else 1)
     matrix.finite = matrix.backend == TILE and not job.not_finite
-    if not matrix.finite:
-        matrix.formats.coarsest = FULL
-    if matrix.formats.coarsest != FULL:
-        integers.fill(matrix.kernels, &matrix.formats, blocks, matrix.count, matrix.width)
+    return True
+
+
+cdef void release_matrix(Matrix* matrix) noexcept nogil:
+    if matrix.precision != FULL:
+        integers.release_formats(matrix.formats)
 
 
 cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
     if product.rows == 0 or product.first >= product.stop:
         return
-    if matrix.formats.coarsest != FULL:
-        integers.multiply_bounded(matrix.kernels, &matrix.formats, product)
+    if matrix.precision != FULL:
+        integers.multiply_bounded(matrix.formats, product)
         return
     if matrix.backend == TILE and matrix.depth:
-        matrix.kernels.multiply[<int>FULL](&matrix.formats.panels[<int>FULL], product)
+        matrix.kernels.multiply[<int>FULL](&matrix.panels, product)
         return
     cdef Py_ssize_t size = matrix.kernels.itemsize, skipped = product.first * size
     if product.start != product.out and not product.add_to_out:

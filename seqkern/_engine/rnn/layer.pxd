@@ -41,6 +41,7 @@ cdef struct Layer:
 cdef void point_at_arrays(Layer* layer, const char** arrays) noexcept nogil
 cdef void estimate_cost(Layer* layer) noexcept nogil
 cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil
+cdef void release_layer(Layer* layer) noexcept nogil
 cdef Status embed_layer(
     Layer* layer, const char* embeddings, Py_ssize_t tokens, char* table
 ) noexcept nogil
@@ -66,8 +67,7 @@ cdef inline bint multiplies_in_float(const Layer* layer) noexcept nogil:
     """Whether all its products go to the float tile."""
     cdef int last = layer.cell.stage_count - 1
     return not uses_blas(layer) and FULL == max(
-        layer.input.formats.coarsest, layer.matrices[0].formats.coarsest,
-        layer.matrices[last].formats.coarsest,
+        layer.input.precision, layer.matrices[0].precision, layer.matrices[last].precision
     )
 
 

@@ -2,9 +2,14 @@
 
 from libc.string cimport memcpy, memset
 
-from seqkern._base.arena cimport allocate, reserve, round_up
+from seqkern._base.arena cimport allocate, release, reserve, round_up
 from seqkern._engine.linear.dense cimport DenseProduct, run_dense
-from seqkern._engine.linear.matrix cimport fill_matrix, lay_out_matrix, workspace_bytes
+from seqkern._engine.linear.matrix cimport (
+    fill_matrix,
+    lay_out_matrix,
+    release_matrix,
+    workspace_bytes,
+)
 from seqkern._engine.rnn.cell cimport BIAS_HH, BIAS_IH, UNIT_WEIGHTS, WEIGHT_HH, WEIGHT_IH, Stage
 from seqkern._simd.cell_table cimport IDENTITY
 from seqkern._simd.table cimport FULL, INT8
@@ -47,7 +52,7 @@ cdef void estimate_cost(Layer* layer) noexcept nogil:
     cdef const Stage* stage
     cdef Py_ssize_t size = layer.kernels.itemsize, weights = 0, depth = 16
     cdef int index
-    if layer.memory.allocation and layer.matrices[0].formats.coarsest != FULL:
+    if layer.memory.allocation and layer.matrices[0].precision != FULL:
         size = 1 if layer.precision == INT8 else 2
     for index in range(cell.stage_count):
         stage = &cell.stages[index]
@@ -94,12 +99,13 @@ cdef void copy_padded(
 cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil:
     """Complete a layer whose fields up to `weights` are set. False if out of memory.
 
-    The weights must outlive the layer, and the caller must release layer.memory.
+    The weights must outlive the layer, and after success the caller must call release_layer().
     """
     cdef const Cell* cell = &layer.cell
     cdef const Weights* weights = &layer.weights
     cdef Py_ssize_t hidden = cell.layout.hidden
     cdef int index, block
+    cdef bint filled = True
     layer.memory = Arena(NULL, 0)
     lay_out_layer(layer, in_place)
     if not allocate(&layer.memory):
@@ -107,9 +113,9 @@ cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil:
     lay_out_layer(layer, in_place)
     copy_padded(layer, layer.input_bias, 0, weights.input_bias, layer.input.width)
     if layer.feed == FEATURES:
-        fill_matrix(&layer.input, &weights.input, True)
+        filled = fill_matrix(&layer.input, &weights.input, True)
     for index in range(cell.stage_count):
-        fill_matrix(&layer.matrices[index], weights.blocks[index], True)
+        filled &= fill_matrix(&layer.matrices[index], weights.blocks[index], True)
         for block in range(cell.stages[index].blocks):
             copy_padded(layer, layer.biases[index], block, weights.biases[index][block],
                         layer.matrices[index].width)
@@ -117,7 +123,18 @@ cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil:
         copy_padded(layer, <char*>cell.layout.unit_weights, block,
                     weights.unit_weights + block * hidden * layer.kernels.itemsize, hidden)
     estimate_cost(layer)
-    return True
+    if not filled:
+        release_layer(layer)
+    return filled
+
+
+cdef void release_layer(Layer* layer) noexcept nogil:
+    cdef int index
+    if layer.feed == FEATURES:
+        release_matrix(&layer.input)
+    for index in range(layer.cell.stage_count):
+        release_matrix(&layer.matrices[index])
+    release(&layer.memory)
 
 
 cdef Py_ssize_t layer_workspace(const Layer* layer, Py_ssize_t rows) noexcept nogil:
