@@ -9,7 +9,6 @@ from seqkern._bind.pooling import *
 from seqkern._bind.ragged import *
 from seqkern._bind.recurrent import *
 from seqkern._bind.softmax import *
-from seqkern._bind.tensors import *
 from seqkern._bind.trees import *
 
 TARGET: str

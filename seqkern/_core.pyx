@@ -17,7 +17,6 @@ from seqkern._bind.pooling import *  # no-cython-lint
 from seqkern._bind.ragged import *  # no-cython-lint
 from seqkern._bind.recurrent import *  # no-cython-lint
 from seqkern._bind.softmax import *  # no-cython-lint
-from seqkern._bind.tensors import *  # no-cython-lint
 from seqkern._bind.trees import *  # no-cython-lint
 
 from seqkern._base.platform cimport (

@@ -276,3 +276,7 @@ cdef int read_precision(value) except -1:
     if not isinstance(value, str) or value not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, not {value!r}")
     return PRECISIONS.index(value)
+
+
+def int64_copy(value, str name, too_large):
+    return np.array(read_integers(value, name, too_large), np.int64, order="C")

@@ -1,17 +1,14 @@
-"""Between tensors and arrays, and whether the kernels can serve a call at all."""
+"""Checks and casts of the tensors that the modules are given."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from seqkern import _core
-from seqkern.torch import _eager
 
 KERNEL_DTYPES = (torch.float32, torch.float64)
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def as_indices(value: Any, name: str, too_large: type[Exception] = ValueError) -> Tensor:
@@ -51,17 +48,13 @@ def cast(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
+def cast_each(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> tuple[Any, ...]:
+    return tuple([cast(tensor, dtype) for tensor, dtype in zip(tensors, dtypes, strict=False)])
+
+
 def loss_dtype(weight: Tensor) -> torch.dtype:
     """Under autocast, PyTorch's losses and softmaxes are at least float32."""
     return arithmetic_dtype(weight) if torch.is_autocast_enabled("cpu") else weight.dtype
-
-
-def wants_gradients(tensors: Iterable[Tensor | None]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
 
 
 def is_tracing() -> bool:
@@ -69,48 +62,8 @@ def is_tracing() -> bool:
     return torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,no-any-return]
 
 
-def is_mapped(tensor: Tensor) -> bool:
-    """Whether torch.vmap may hide an axis of it."""
-    return (
-        is_transformed()
-        and torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and any(
-            level.key() == torch._C._functorch.TransformType.Vmap
-            for level in torch._C._functorch.get_interpreter_stack()
-        )
+def refuse_scripting(module: torch.nn.Module) -> NoReturn:
+    raise TypeError(
+        f"torch.jit.script cannot compile seqkern's {type(module).__name__}; torch.jit.trace, "
+        "torch.export and torch.compile all take it, and follow the inputs that they are given"
     )
-
-
-def is_recording() -> bool:
-    """Whether something other than torch.compile must see each operator: a tracer or a mode."""
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.is_exporting()
-    return _eager.is_recording()
-
-
-def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def kernels_can_serve(tensors: Iterable[Tensor | None]) -> bool:
-    if is_recording() or is_transformed():
-        return False
-    for tensor in tensors:
-        if tensor is not None and not (
-            type(tensor) in PLAIN_TYPES
-            and tensor.is_cpu
-            and tensor.layout == torch.strided
-            and not tensor.is_nested
-        ):
-            return False
-    return True
-
-
-def as_pytorch_module(module: torch.nn.Module, kind: type[torch.nn.Module]) -> torch.nn.Module:
-    """For torch.jit.script: PyTorch's own class, on the same parameters and flags."""
-    if not type(module).forward.__module__.startswith("seqkern."):
-        return module
-    twin = object.__new__(kind)
-    twin.__dict__ = module.__dict__
-    return twin

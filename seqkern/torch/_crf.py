@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from seqkern import crf
+from seqkern.torch._arrays import as_arrays
 from seqkern.torch._bridge import (
     arithmetic_dtype,
     as_indices,
@@ -15,8 +17,9 @@ from seqkern.torch._bridge import (
     check_real,
     is_tracing,
     loss_dtype,
+    refuse_scripting,
 )
-from seqkern.torch._eager import as_arrays
+from seqkern.torch._internals import StateHooks
 from seqkern.torch._operator import Inputs, Operator
 from seqkern.torch._ragged import check_offsets, packing_of
 
@@ -113,9 +116,10 @@ class _Marginals(_Inference):
 
 
 _LOSS, _DECODE, _MARGINALS = _Loss(), _Decode(), _Marginals()
+_MASKS = "allowed", "allowed_start", "allowed_end"
 
 
-class CRF(torch.nn.Module):
+class CRF(StateHooks):
     """A linear-chain conditional random field over ragged batches; see `seqkern.crf`.
 
     Its parameters are named as pytorch-crf's, so that package's state dicts load.
@@ -123,12 +127,19 @@ class CRF(torch.nn.Module):
     Parameters
     ----------
     num_tags : int
+    allowed : (num_tags, num_tags) Tensor or array_like of bool, optional
+        Indexed [from, to]. A move that is not allowed scores -inf, while its parameter stays
+        finite, so weight decay is safe.
+    allowed_start, allowed_end : (num_tags,) Tensor or array_like of bool, optional
+        The tags that a sequence may begin and end with.
 
     Attributes
     ----------
     transitions : (num_tags, num_tags) Parameter
-        Indexed [from, to]. -inf forbids a move.
+        Indexed [from, to].
     start_transitions, end_transitions : (num_tags,) Parameter
+    allowed, allowed_start, allowed_end : Tensor or None
+        Buffers. Loading a state dict adopts the masks that it has, and keeps the others.
 
     Examples
     --------
@@ -137,9 +148,22 @@ class CRF(torch.nn.Module):
     >>> crf(emissions, [0, 2, 5], [3, 0, 1, 1, 2]).mean().backward()
     >>> crf.decode(emissions, [0, 2, 5]).tags.shape
     torch.Size([5])
+    >>> seqkern.torch.CRF(2, allowed_start=[False, True]).decode(torch.eye(2), [0, 2]).tags
+    tensor([1, 1])
     """
 
-    def __init__(self, num_tags: int) -> None:
+    allowed: Tensor | None
+    allowed_start: Tensor | None
+    allowed_end: Tensor | None
+
+    def __init__(
+        self,
+        num_tags: int,
+        *,
+        allowed: Tensor | ArrayLike | None = None,
+        allowed_start: Tensor | ArrayLike | None = None,
+        allowed_end: Tensor | ArrayLike | None = None,
+    ) -> None:
         super().__init__()
         if num_tags < 1:
             raise ValueError(f"num_tags must be at least 1, not {num_tags}")
@@ -147,7 +171,20 @@ class CRF(torch.nn.Module):
         self.start_transitions = torch.nn.Parameter(torch.empty(num_tags))
         self.end_transitions = torch.nn.Parameter(torch.empty(num_tags))
         self.transitions = torch.nn.Parameter(torch.empty(num_tags, num_tags))
+        for name, mask in zip(_MASKS, (allowed, allowed_start, allowed_end), strict=True):
+            self.register_buffer(name, None if mask is None else self._read_mask(mask, name))
         self.reset_parameters()
+
+    def _read_mask(self, given: Any, name: str) -> Tensor:
+        mask = (
+            given.detach().clone() if isinstance(given, Tensor) else torch.tensor(np.array(given))
+        )
+        if mask.dtype != torch.bool:
+            raise TypeError(f"{name} must hold booleans, True where allowed, not {mask.dtype}")
+        shape = (self.num_tags,) * (2 if name == "allowed" else 1)
+        if mask.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, not {tuple(mask.shape)}")
+        return mask.to(self.transitions.device)
 
     def reset_parameters(self) -> None:
         """Draw the parameters within 0.1 of zero.
@@ -244,10 +281,36 @@ class CRF(torch.nn.Module):
         check_offsets(offsets)
         tables = self.transitions, self.start_transitions, self.end_transitions
         dtype = arithmetic_dtype(tables[0])
-        return [cast(emissions, dtype), offsets, *[cast(table, dtype) for table in tables]]
+        masks = self.allowed, self.allowed_start, self.allowed_end
+        scores = [
+            cast(table if mask is None else torch.where(mask, table, -torch.inf), dtype)
+            for table, mask in zip(tables, masks, strict=True)
+        ]
+        return [cast(emissions, dtype), offsets, *scores]
 
     def _result(self, values: Tensor) -> Tensor:
         return cast(values, loss_dtype(self.transitions))  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return f"num_tags={self.num_tags}"
+
+    __prepare_scriptable__ = refuse_scripting
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name in _MASKS:
+            if not hasattr(self, name):  # in a pickle of format 2
+                self.register_buffer(name, None)
+
+    def _on_state_loading(self, state: dict[str, Any], prefix: str) -> str | None:
+        masks = {}
+        for name in _MASKS:
+            if (given := state.get(prefix + name, getattr(self, name))) is not None:
+                try:  # the mean of several checkpoints has them as floats
+                    masks[name] = self._read_mask(torch.as_tensor(given).bool(), name)
+                except (TypeError, ValueError) as error:
+                    return f"{prefix}{error}"
+                state[prefix + name] = torch.as_tensor(given).bool()
+        for name, mask in masks.items():
+            setattr(self, name, mask)
+        return None

@@ -1,116 +1,78 @@
 """The layers that freeze() makes: PyTorch's, with prepared weights beside their parameters.
 
-Each first tries the short way, for plain tensors outside any compiler. What the prepared weights
-cannot serve, such as gradients or tracing, runs on the parameters.
+What the prepared weights cannot serve, such as gradients or tracing, runs on the parameters.
 """
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from seqkern._types import Precision
-from seqkern.torch._bridge import (
-    KERNEL_DTYPES,
-    as_pytorch_module,
-    kernels_can_serve,
-    wants_gradients,
-)
+from seqkern.torch._bridge import as_indices
 from seqkern.torch._gru import GRU
-from seqkern.torch._layers import STATE_COUNTS
+from seqkern.torch._internals import StateHooks
+from seqkern.torch._loans import note_loan
 from seqkern.torch._lstm import LSTM
-from seqkern.torch._operator import Handle, Inputs
-from seqkern.torch._prepared import (
-    PREPARED_LAYERS,
-    PREPARED_LINEAR,
-    PreparedWeights,
-    make_dense,
-    make_stack,
-)
-from seqkern.torch._pytorch_layers import WEIGHT_KINDS
-from seqkern.torch._recurrent import Recurrent
+from seqkern.torch._prepared import Prepared, run_prepared
+from seqkern.torch._ragged import check_offsets
+from seqkern.torch._recurrent import drops_out, join_packed, sort_states
+from seqkern.torch._subclasses import Replacement
 
 
-class Frozen(torch.nn.Module):
-    _pytorch_class: ClassVar[Any]
-    precision: Precision
+class _PrecisionOf:
+    """Unlike a property, it gives way to a subclass's own attribute of that name."""
 
-    def prepare(self, precision: Precision) -> None:
-        self.precision, names = precision, self._weight_names()
-        weights = [name and getattr(self, name) for name in names]
-        self._prepared = Handle(PreparedWeights(self._maker(), names, weights))
+    def __get__(self, layer: "Frozen | None", kind: type) -> Any:
+        return self if layer is None else layer._seqkern_prepared.precision
 
-    def _weight_names(self) -> list[str | None]:
-        raise NotImplementedError
 
-    def _maker(self) -> Any:
-        raise NotImplementedError
+class Frozen(Replacement, StateHooks):
+    _seqkern_prepared: Prepared  # named so that no subclass has one
+    precision: Precision = _PrecisionOf()  # type: ignore[assignment]
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, precision={self.precision!r}"
+        return f"{super().extra_repr()}, precision={self._seqkern_prepared.precision!r}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        del state["_prepared"]
-        return state
+    def _on_state_saved(self, state: dict[str, Any], prefix: str) -> None:
+        for weight in self.parameters(recurse=False):
+            note_loan(weight)  # for `state[name].data`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "precision" in state and "_seqkern_prepared" not in state:  # a pickle of format 2
+            state["_seqkern_prepared"] = Prepared(state.pop("precision"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for weight in self.parameters():
-            # torch.load's memory cannot be watched for changes.
-            if not weight.untyped_storage().resizable() and not weight.is_shared():  # type: ignore[no-untyped-call]
-                weight.data = weight.data.clone()
-        self.prepare(self.precision)
-
-    def __prepare_scriptable__(self) -> torch.nn.Module:
-        return as_pytorch_module(self, self._pytorch_class)
+        # A shallow copy shares the Prepared, and its weights may be in use.
+        if self._seqkern_prepared.value.snapshot is None:
+            for weight in self.parameters():
+                # torch.load's memory looks like NumPy's, which is compared at every call.
+                if not weight.untyped_storage().resizable() and not weight.is_shared():  # type: ignore[no-untyped-call]
+                    weight.data = weight.data.clone()
 
 
-def _can_use_prepared(tensors: Inputs) -> bool:
-    return kernels_can_serve(tensors) and not wants_gradients(tensors)
+def _pair_in(hx: Any) -> Any:
+    """Give an LSTM's first states, or None for a form that must get PyTorch's error."""
+    if hx is None:
+        return None, None
+    is_pair = isinstance(hx, (tuple, list)) and len(hx) == 2 and hx[0] is not None
+    return tuple(hx) if is_pair else None
 
 
-def _can_use_prepared_as_they_are(tensors: Inputs) -> bool:
-    dtype = tensors[0].dtype if isinstance(tensors[0], Tensor) else None
-    return (
-        _can_use_prepared(tensors)
-        and dtype in KERNEL_DTYPES
-        and all(tensor is None or tensor.dtype == dtype for tensor in tensors)
-        and not torch.is_autocast_enabled("cpu")
-    )
-
-
-class _FrozenLayers(Frozen, Recurrent):
+class _FrozenLayers(Frozen, nn.RNNBase):
     def forward(self, input: Any, hx: Any = None, *, offsets: Any = None) -> Any:
-        if offsets is None and not is_dynamo_compiling() and not (self.training and self.dropout):
-            result = self._prepared.value.snapshot.call_layers(
-                self._parameters, input, hx, self._cell == "lstm", self.batch_first
-            )
-            if result is not None:
-                return result
-        return self._forward(input, hx, offsets)
-
-    def _weight_names(self) -> list[str | None]:
-        return [
-            next((name for name in names if name.startswith(kind)), None)
-            for names in self._all_weights
-            for kind in WEIGHT_KINDS
-        ]
-
-    def _maker(self) -> Any:
-        return partial(make_stack, self._cell, 2 if self.bidirectional else 1, self.precision)
-
-    def _run_layers(
-        self, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs, weights: Inputs
-    ) -> Sequence[Tensor]:
-        inputs = [x, offsets, batch_sizes, *states, *weights]
-        if self._drops_out() or not _can_use_prepared(inputs):
-            return super()._run_layers(x, offsets, batch_sizes, states, weights)
-        directions = 2 if self.bidirectional else 1
-        return PREPARED_LAYERS.on_kernels(inputs, self._cell, directions, self._prepared)
+        states = (hx,) if self.mode == "GRU" else _pair_in(hx)
+        if states is not None and not (self.training and drops_out(self)):
+            if type(input) is Tensor or not isinstance(input, PackedSequence):
+                if offsets is not None:
+                    check_offsets(offsets := as_indices(offsets, "offsets"))
+                results = run_prepared(self, (input, offsets, None) + states, self.batch_first)
+                if results is not None:
+                    return results if len(results) == 2 else (results[0], results[1:])
+            elif offsets is None:
+                inputs = input.data, None, input.batch_sizes, *sort_states(input, states)
+                if (results := run_prepared(self, inputs, False)) is not None:
+                    return join_packed(input, results)
+        return super().forward(input, hx, offsets=offsets)
 
 
 class FrozenGRU(_FrozenLayers, GRU):
@@ -121,67 +83,20 @@ class FrozenLSTM(_FrozenLayers, LSTM):
     pass
 
 
-class _FrozenCell(Frozen, torch.nn.RNNCellBase):
-    _cell: ClassVar[str]
-
-    def forward(self, input: Tensor, hx: Any = None) -> Any:
-        pair = self._cell == "lstm"
-        if not is_dynamo_compiling():
-            result = self._prepared.value.snapshot.call_cell(self._parameters, input, hx, pair)
-            if result is not None:
-                return result
-        count = STATE_COUNTS[self._cell]
-        states = [None] * count if hx is None else list(hx) if pair else [hx]
-        weights = [self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh, None]
-        if not (
-            _can_use_prepared_as_they_are([input, *states, *weights])
-            and input.dim() in (1, 2)
-            and input.shape[-1] == self.input_size
-            and (hx is None or [s.shape for s in states] == [self._state_shape(input)] * count)  # type: ignore[union-attr]
-        ):
-            return self._pytorch_class.forward(self, input, hx)
-        # One step of one layer.
-        x, *first = [t if t is None else t.reshape(1, -1, t.shape[-1]) for t in (input, *states)]
-        inputs = [x, None, None, *first, *weights]
-        _, *final = PREPARED_LAYERS.on_kernels(inputs, self._cell, 1, self._prepared)
-        final = [state.view(self._state_shape(input)) for state in final]
-        return (final[0], final[1]) if pair else final[0]
-
-    def _state_shape(self, input: Tensor) -> tuple[int, ...]:
-        return *input.shape[:-1], self.hidden_size
-
-    def _weight_names(self) -> list[str | None]:
-        return [*WEIGHT_KINDS[:-1], None]
-
-    def _maker(self) -> Any:
-        return partial(make_stack, self._cell, 1, self.precision)
+class FrozenGRUCell(Frozen, nn.GRUCell):
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        results = run_prepared(self, (input, None, None, hx), False)
+        return super().forward(input, hx) if results is None else results[0]
 
 
-class FrozenGRUCell(_FrozenCell, torch.nn.GRUCell):
-    _cell = "gru"
-    _pytorch_class = torch.nn.GRUCell
+class FrozenLSTMCell(Frozen, nn.LSTMCell):
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Tensor]:
+        states = _pair_in(hx)
+        results = states and run_prepared(self, (input, None, None) + states, False)
+        return super().forward(input, hx) if results is None else results
 
 
-class FrozenLSTMCell(_FrozenCell, torch.nn.LSTMCell):
-    _cell = "lstm"
-    _pytorch_class = torch.nn.LSTMCell
-
-
-class FrozenLinear(Frozen, torch.nn.Linear):
-    _pytorch_class = torch.nn.Linear
-
+class FrozenLinear(Frozen, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not is_dynamo_compiling():
-            result: Tensor = self._prepared.value.snapshot.call_linear(self._parameters, input)
-            if result is not None:
-                return result
-        inputs = [input, self.weight, self.bias]
-        if _can_use_prepared_as_they_are(inputs) and input.shape[-1:] == self.weight.shape[1:]:
-            return PREPARED_LINEAR.on_kernels(inputs, self._prepared)[0]
-        return torch.nn.functional.linear(*inputs)
-
-    def _weight_names(self) -> list[str | None]:
-        return ["weight", "bias"]
-
-    def _maker(self) -> Any:
-        return partial(make_dense, self.precision)
+        results = run_prepared(self, (input, None, None), False)
+        return super().forward(input) if results is None else results[0]

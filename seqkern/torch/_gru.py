@@ -7,10 +7,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqkern.torch._recurrent import Recurrent
+from seqkern.torch._recurrent import run_recurrent
+from seqkern.torch._subclasses import Replacement
 
 
-class GRU(Recurrent, torch.nn.GRU):
+class GRU(Replacement, torch.nn.GRU):
     """``torch.nn.GRU`` for the CPU, with the same constructor, parameters, inputs and outputs.
 
     It also takes a ragged batch, as ``module(values, h0, offsets=offsets)``. `values` is then
@@ -24,9 +25,6 @@ class GRU(Recurrent, torch.nn.GRU):
     >>> y.shape, h.shape
     (torch.Size([10, 32]), torch.Size([4, 2, 16]))
     """
-
-    _cell = "gru"
-    _pytorch_class = torch.nn.GRU
 
     def forward(
         self,
@@ -60,4 +58,5 @@ class GRU(Recurrent, torch.nn.GRU):
         >>> output.shape, h_n.shape
         (torch.Size([3, 5, 16]), torch.Size([1, 3, 16]))
         """
-        return self._forward(input, hx, offsets)  # type: ignore[no-any-return]
+        result = run_recurrent(self, input, hx, offsets)
+        return super().forward(input, hx) if result is None else result

@@ -15,7 +15,9 @@ from seqkern.torch._bridge import (
     check_real,
     is_tracing,
     loss_dtype,
+    refuse_scripting,
 )
+from seqkern.torch._internals import StateHooks
 from seqkern.torch._operator import Handle
 from seqkern.torch._tree_operators import TREE_LOG_PROBS, TREE_LOSS, TREE_TOPK
 
@@ -30,7 +32,7 @@ class TopK(NamedTuple):
     log_probs: Tensor
 
 
-class HierarchicalSoftmax(torch.nn.Module):
+class HierarchicalSoftmax(StateHooks):
     """An exact hierarchical softmax over the classes of a tree.
 
     Parameters
@@ -205,6 +207,8 @@ class HierarchicalSoftmax(torch.nn.Module):
             f"sparse={self.sparse}{ignored}"
         )
 
+    __prepare_scriptable__ = refuse_scripting
+
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         state["tree"] = state.pop("_tree").value
@@ -216,20 +220,17 @@ class HierarchicalSoftmax(torch.nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     # The links are no buffer: to_empty() would lose them, and weight averaging would round them.
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "tree_links"] = torch.from_numpy(self.tree.links.copy())
+    def _on_state_saved(self, state: dict[str, Any], prefix: str) -> None:
+        state[prefix + "tree_links"] = torch.from_numpy(self.tree.links.copy())
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        key, errors = prefix + "tree_links", arguments[-1]
-        links = state_dict.pop(key, None)  # from load_state_dict()'s own copy
-        if links is not None:
+    def _on_state_loading(self, state: dict[str, Any], prefix: str) -> str | None:
+        key = prefix + "tree_links"
+        if (links := state.pop(key, None)) is not None:
             try:
                 self.tree = self._tree_from(torch.as_tensor(links))
             except (TypeError, ValueError, IndexError) as error:
-                errors.append(f"{key} is not a tree for this module: {error}")
-                return
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
+                return f"{key} is not a tree for this module: {error}"
+        return None
 
     def _tree_from(self, links: Tensor) -> CodeTree:
         if links.shape != (self.tree.num_nodes, 2):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from seqkern import _core
-from seqkern.torch._bridge import is_tracing, is_transformed
-from seqkern.torch._eager import as_arrays
+from seqkern.torch._arrays import as_arrays
+from seqkern.torch._bridge import is_tracing
+from seqkern.torch._internals import is_transformed
 from seqkern.torch._operator import Inputs, Operator
 from seqkern.torch._pytorch_layers import WEIGHT_KINDS, run_by_packing, run_by_padding, run_layers
 
@@ -24,21 +25,21 @@ def split_inputs(inputs: Inputs, cell: str) -> tuple[Any, Any, Any, Inputs, Inpu
     return inputs[0], inputs[1], inputs[2], inputs[3:end], inputs[end:]
 
 
-def row_layout(offsets: Any, batch_sizes: Any) -> Any:
+def _row_layout(offsets: Any, batch_sizes: Any) -> Any:
     """What the kernels take as offsets."""
     return offsets if batch_sizes is None else _core.time_major_offsets(batch_sizes)
 
 
-def _state_shapes(inputs: Inputs, cell: str) -> list[tuple[int, int, int]]:
+def _state_shapes(inputs: Inputs, cell: str) -> list[tuple[int, ...]]:
     x, offsets, batch_sizes, states, weights = split_inputs(inputs, cell)
     if offsets is not None:
-        sequences = offsets.shape[0] - 1
+        sequences = [offsets.shape[0] - 1]
     elif batch_sizes is None:
-        sequences = x.shape[1]
+        sequences = x.shape[1:-1]  # none, for the (T, E) of one sequence
     else:
-        sequences = batch_sizes[0].item() if states[0] is None else states[0].shape[1]
+        sequences = [batch_sizes[0].item() if states[0] is None else states[0].shape[1]]
     layers, (gates, width) = len(weights) // len(WEIGHT_KINDS), weights[1].shape
-    return [(layers, sequences, width), (layers, sequences, gates // 4)][: len(states)]
+    return [(layers, *sequences, width), (layers, *sequences, gates // 4)][: len(states)]
 
 
 class Layers(Operator):
@@ -48,7 +49,7 @@ class Layers(Operator):
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
         x, offsets, batch_sizes, states, weights = split_inputs(as_arrays(inputs), options[0])
-        layout = row_layout(offsets, batch_sizes)
+        layout = _row_layout(offsets, batch_sizes)
         # In PyTorch's memory, so that the caller can resize them like any other tensors.
         results = self.empty_outputs(inputs, False, *options)
         out = as_arrays(results)
@@ -58,7 +59,7 @@ class Layers(Operator):
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
         cell, directions = options[:2]
         x, shapes = inputs[0], _state_shapes(inputs, cell)
-        layers, _, width = shapes[0]
+        layers, width = shapes[0][0], shapes[0][-1]
         outputs = [x.new_empty(shape) for shape in [(*x.shape[:-1], directions * width), *shapes]]
         if save:
             hidden, rows = shapes[-1][2], x.shape[0] * (x.shape[1] if x.dim() == 3 else 1)
@@ -72,7 +73,7 @@ class Layers(Operator):
     ) -> Sequence[Any]:
         cell, directions = options
         x, offsets, batch_sizes, states, weights = split_inputs(arrays, cell)
-        call = cell, directions, weights, x, row_layout(offsets, batch_sizes), states
+        call = cell, directions, weights, x, _row_layout(offsets, batch_sizes), states
         grad_x, grad_states, grad_weights = _core.backward_borrowed(
             *call, saved[0], grads[0], grads[1:], needed[0]
         )

@@ -7,10 +7,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from seqkern.torch._recurrent import Recurrent
+from seqkern.torch._recurrent import run_recurrent
+from seqkern.torch._subclasses import Replacement
 
 
-class LSTM(Recurrent, torch.nn.LSTM):
+class LSTM(Replacement, torch.nn.LSTM):
     """``torch.nn.LSTM`` for the CPU, with the same constructor, parameters, inputs and outputs.
 
     It also takes a ragged batch, as ``module(values, (h0, c0), offsets=offsets)``.
@@ -23,9 +24,6 @@ class LSTM(Recurrent, torch.nn.LSTM):
     >>> y.shape, h.shape, c.shape
     (torch.Size([10, 4]), torch.Size([1, 2, 4]), torch.Size([1, 2, 16]))
     """
-
-    _cell = "lstm"
-    _pytorch_class = torch.nn.LSTM
 
     def forward(
         self,
@@ -43,4 +41,5 @@ class LSTM(Recurrent, torch.nn.LSTM):
         >>> output.shape, c_n.shape
         (torch.Size([5, 3, 16]), torch.Size([1, 3, 16]))
         """
-        return self._forward(input, hx, offsets)  # type: ignore[no-any-return]
+        result = run_recurrent(self, input, hx, offsets)
+        return super().forward(input, hx) if result is None else result

@@ -1,38 +1,39 @@
 """One line for a whole PyTorch model."""
 
-import copy
-from typing import Any, TypeVar, get_args
+import warnings
+from collections.abc import Mapping
+from typing import Any, get_args
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from seqkern._core import read_flag
 from seqkern._types import Precision
-from seqkern.torch._bridge import kernels_can_serve
+from seqkern.torch._copying import Model, copy_of
 from seqkern.torch._frozen import FrozenGRU, FrozenGRUCell, FrozenLinear, FrozenLSTM, FrozenLSTMCell
 from seqkern.torch._gru import GRU
 from seqkern.torch._lstm import LSTM
+from seqkern.torch._prepared import Prepared, can_be_prepared, prepare
+from seqkern.torch._report import check_model, is_recurrent, obstacle_in, report
+from seqkern.torch._subclasses import Replacement, class_for
 
-Model = TypeVar("Model", bound=nn.Module)
-
-# By exact class, since a subclass may compute anything.
-_DROP_INS: dict[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM}
-_FROZEN: dict[type, Any] = {
-    GRU: FrozenGRU,
-    LSTM: FrozenLSTM,
+_DROP_INS: Mapping[type, type] = {nn.GRU: GRU, nn.LSTM: LSTM}
+_FROZEN: Mapping[type, type] = {
+    nn.GRU: FrozenGRU,
+    nn.LSTM: FrozenLSTM,
     nn.GRUCell: FrozenGRUCell,
     nn.LSTMCell: FrozenLSTMCell,
     nn.Linear: FrozenLinear,
 }
-_FROZEN |= {kind: kind for kind in _FROZEN.values()}
 # A smaller linear layer gains about a microsecond, which is not worth any rounding.
 _FEWEST_LINEAR_WEIGHTS = 1024
 
 
 def accelerate(model: Model) -> Model:
-    """Make every plain ``nn.GRU`` and ``nn.LSTM`` in a model seqkern's, in place.
+    """Make every ``nn.GRU`` and ``nn.LSTM`` in a model seqkern's, in place.
 
     Only their class changes, so parameters, hooks, optimisers and state dicts are untouched, and
-    the model trains as before. Subclasses, and layers with a replaced ``forward``, are left alone.
+    the model trains as before. A subclass's own code still runs, with seqkern as its ``super()``.
+    It warns if the model has recurrent layers and none was changed; `report` has the reasons.
 
     Parameters
     ----------
@@ -50,29 +51,38 @@ def accelerate(model: Model) -> Model:
     >>> isinstance(seqkern.torch.accelerate(model)[1], seqkern.torch.LSTM)
     True
     """
-    for layer in _layers_of(model):
-        if type(layer) in _DROP_INS:
-            layer.__class__ = _DROP_INS[type(layer)]
+    check_model(model)
+    for layer in model.modules():
+        if not isinstance(layer, Replacement) and (kind := _new_class(layer, _DROP_INS)):
+            layer.__class__ = kind
+    _warn_if_unchanged(model)
     return model
 
 
-def freeze(model: Model, precision: Precision = "full") -> Model:
-    """Copy a model for inference, with the weights of its recurrent and linear layers prepared.
+def freeze(model: Model, precision: Precision = "full", *, inplace: bool = False) -> Model:
+    """Ready a model for inference, with the weights of its recurrent and linear layers prepared.
 
-    That covers plain GRUs, LSTMs, their cells, and linear layers of 1,024 weights or more. They
-    keep their parameters, and prepare them again after any change. A call that needs gradients, or
-    is traced, runs on the parameters, in full precision.
+    That covers GRUs, LSTMs, their cells and subclasses, and plain linear layers of 1,024 weights
+    or more. They keep their parameters, and prepare them again after any change. A call that needs
+    gradients, or is traced, runs on the parameters, in full precision. It warns as `accelerate`
+    does.
 
     Parameters
     ----------
     model : torch.nn.Module
-        It is not changed.
     precision : {"full", "int16", "int8"}
+    inplace : bool
+        Change and return `model` itself. Otherwise it is left alone, and a copy is returned.
 
     Returns
     -------
     torch.nn.Module
         In evaluation mode, with no parameter that requires a gradient.
+
+    Raises
+    ------
+    TypeError
+        If the model cannot be copied, or its copy would still use the original.
 
     Examples
     --------
@@ -84,43 +94,44 @@ def freeze(model: Model, precision: Precision = "full") -> Model:
     """
     if precision not in get_args(Precision):
         raise ValueError(f"precision must be one of {get_args(Precision)}, not {precision!r}")
-    frozen = accelerate(_copy_of(model)).eval()
+    check_model(model)
+    frozen = model if read_flag(inplace, "inplace") else copy_of(model)
+    # All that can fail comes before any change.
+    changes: list[tuple[Any, type, Prepared | None]] = []
+    for layer in frozen.modules():
+        if (kind := _new_class(layer, _FROZEN)) and can_be_prepared(layer):
+            changes.append((layer, kind, prepare(layer, precision)))
+        elif not isinstance(layer, Replacement) and (kind := _new_class(layer, _DROP_INS)):
+            changes.append((layer, kind, None))
+    for layer, kind, prepared in changes:
+        if prepared is not None:
+            layer._seqkern_prepared = prepared
+        layer.__class__ = kind
+    frozen.eval()
     for parameter in frozen.parameters():
-        parameter.requires_grad = False
-    for layer in _layers_of(frozen):
-        if _can_freeze(layer):
-            layer.__class__ = _FROZEN[type(layer)]
-            layer.prepare(precision)
+        if parameter.is_leaf:
+            parameter.requires_grad = False
+    _warn_if_unchanged(frozen)
     return frozen
 
 
-def _layers_of(model: nn.Module) -> list[Any]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("model is TorchScript, whose layers cannot be replaced; pass its source")
-    return [layer for layer in model.modules() if "forward" not in vars(layer)]
+def _new_class(layer: Any, replacements: Mapping[type, type]) -> type | None:
+    """The class that a layer can be given, if any."""
+    ours = next((ours for kind, ours in replacements.items() if isinstance(layer, kind)), None)
+    if ours is FrozenLinear:
+        # The owners of PyTorch's own subclasses read the weights, and never call the layer.
+        is_plain = type(layer) in (nn.Linear, FrozenLinear) and "forward" not in vars(layer)
+        is_large = layer.in_features * layer.out_features >= _FEWEST_LINEAR_WEIGHTS
+        return ours if is_plain and is_large else None
+    return None if ours is None or obstacle_in(layer) else class_for(layer, ours)
 
 
-def _copy_of(model: Model) -> Model:
-    # deepcopy refuses a tensor that autograd computed, such as a pruned weight or a kept state.
-    attributes = [value for layer in _layers_of(model) for value in vars(layer).values()]
-    computed = {
-        id(value): value.detach().clone()
-        for value in torch.utils._pytree.tree_leaves(attributes)
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(model, computed)
-
-
-def _can_freeze(layer: Any) -> bool:
-    if type(layer) not in _FROZEN:
-        return False
-    weights = dict(layer.named_parameters(recurse=False))
-    return (
-        # Pruning and weight_norm compute the weights anew before each call.
-        not any(name.endswith(("_orig", "_v")) for name in weights)
-        and kernels_can_serve(weights.values())
-        and all(weight.is_floating_point() for weight in weights.values())
-        and (not isinstance(layer, nn.Linear) or layer.weight.numel() >= _FEWEST_LINEAR_WEIGHTS)
-    )
+def _warn_if_unchanged(model: nn.Module) -> None:
+    layers, (replaced, skipped) = dict(model.named_modules()), report(model)
+    if skipped and not any(is_recurrent(layers[name]) for name in replaced):
+        name, reason = next(iter(skipped.items()))
+        warnings.warn(
+            f"none of the model's recurrent layers runs on seqkern. For {name or 'the model'!r}: "
+            f"{reason}. seqkern.torch.report(model) lists them all",
+            stacklevel=3,
+        )

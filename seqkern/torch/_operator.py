@@ -2,22 +2,22 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
 from seqkern.indexing import SparseRows
-from seqkern.torch._bridge import (
-    is_recording,
+from seqkern.torch._arrays import as_arrays
+from seqkern.torch._internals import (
+    is_batched_gradient,
+    is_profiling,
     is_transformed,
-    kernels_can_serve,
-    wants_gradients,
+    outside_graphs,
 )
-from seqkern.torch._eager import as_arrays
+from seqkern.torch._route import ON_KERNELS, PYTORCH, RECORDED, TRAINING, Route, choose_route
 
 Inputs = Sequence[Any]  # tensors, and None for those left out
 Value = TypeVar("Value")
@@ -92,31 +92,31 @@ class Operator:
         self.registered_gradients = getattr(torch.ops.seqkern, f"{self.name}_backward").default
 
     def __call__(self, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
-        if kernels_can_serve(inputs):
-            return self.on_kernels(inputs, *options)
-        on_cpu = all(tensor is None or tensor.is_cpu for tensor in inputs)
-        if on_cpu and is_recording() and not is_transformed() and not self.can_be_recorded(inputs):
-            # The record may be trained later, whatever the grad mode is now.
-            return self._through_dispatcher(inputs, True, options)
-        return self._without_kernels(inputs, _values(options))
+        return self.call_by(choose_route(inputs), inputs, *options)
 
     def call_sparse(self, inputs: Inputs, sparse: bool, *options: Any) -> Sequence[Tensor]:
         """For an operator whose first option asks for sparse gradients."""
-        sparse = bool(sparse) and wants_gradients(inputs) and not is_recording()
+        route = choose_route(inputs)
+        sparse = bool(sparse) and route in (TRAINING, PYTORCH) and torch.is_grad_enabled()
         if sparse and torch.compiler.is_dynamo_compiling():
             # A compiled graph cannot return them, so the call stays outside it.
             return _outside_graphs(self, inputs, sparse, *options)  # type: ignore[no-any-return]
-        return self(inputs, sparse, *options)
+        return self.call_by(route, inputs, sparse, *options)
 
-    def on_kernels(self, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
-        """For a caller that has asked kernels_can_serve()."""
-        save = wants_gradients(inputs)
+    def call_by(self, route: Route, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
+        """Make the call, for a caller that has asked choose_route()."""
+        if route not in ON_KERNELS:
+            on_cpu = all(tensor is None or tensor.is_cpu for tensor in inputs)
+            if route == RECORDED and on_cpu and not self.can_be_recorded(inputs):
+                # The record may be trained later, whatever the grad mode is now.
+                return self._through_dispatcher(inputs, True, options)
+            return self._without_kernels(inputs, _values(options))
         if torch.compiler.is_dynamo_compiling():
-            return self._through_dispatcher(inputs, save, options)
+            return self._through_dispatcher(inputs, route == TRAINING, options)
         # The dispatcher would cost more than a small call takes.
-        if save:
+        if route == TRAINING:
             return _Direct.apply(self, _values(options), *inputs)  # type: ignore[no-untyped-call,no-any-return]
-        return self.run(inputs, False, *_values(options))
+        return _profiled(self.name, self.run, inputs, False, *_values(options))  # type: ignore[no-any-return]
 
     def _without_kernels(self, inputs: Inputs, options: Sequence[Any]) -> list[Tensor]:
         if not torch.is_autocast_enabled("cpu"):
@@ -143,7 +143,8 @@ class Operator:
         if torch.is_grad_enabled() or (direct and not _are_plain(grads)):
             found = self._differentiate(inputs, grads, needed, _values(ctx.options))
         elif direct:
-            found = self._gradient_tensors(inputs, saved, grads, needed, ctx.options)
+            arguments = inputs, saved, grads, needed, ctx.options
+            found = _profiled(f"{self.name}_backward", self._gradient_tensors, *arguments)
         else:
             found = self.registered_gradients(inputs, saved, grads, needed, *ctx.options)
         return _spread(found, needed)
@@ -202,7 +203,7 @@ class Operator:
 class _Direct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operator: Operator, options: Inputs, *inputs: Tensor | None) -> Any:
-        outputs = operator.run(inputs, True, *options)
+        outputs = _profiled(operator.name, operator.run, inputs, True, *options)
         operator._keep(ctx, inputs, outputs, options)
         ctx.operator = operator
         ctx.set_materialize_grads(False)
@@ -215,7 +216,15 @@ class _Direct(torch.autograd.Function):
         return None, None, *ctx.operator._backward(ctx, grads, ctx.needs_input_grad[2:], True)
 
 
-@_disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
+def _profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function, under the name in torch.profiler that the dispatcher would give it."""
+    if not is_profiling():
+        return function(*arguments)
+    with torch.profiler.record_function(f"seqkern::{name}"):
+        return function(*arguments)
+
+
+@outside_graphs  # type: ignore[untyped-decorator]
 def _outside_graphs(operator: Operator, *arguments: Any) -> Any:
     return operator(*arguments)
 
@@ -253,8 +262,9 @@ def _values(options: Inputs) -> list[Any]:
 
 
 def _are_plain(grads: Inputs) -> bool:
-    batched = torch._C._functorch.is_legacy_batchedtensor  # by is_grads_batched=True
-    return kernels_can_serve(grads) and not any(g is not None and batched(g) for g in grads)
+    return choose_route(grads) in ON_KERNELS and not any(
+        grad is not None and is_batched_gradient(grad) for grad in grads
+    )
 
 
 def _empty_gradients(

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from seqkern import pooling
 from seqkern.pooling import PoolMode
+from seqkern.torch._arrays import as_arrays
 from seqkern.torch._bridge import arithmetic_dtype, as_indices, cast, check_float, is_tracing
-from seqkern.torch._eager import as_arrays
 from seqkern.torch._operator import Inputs, Operator, can_be_sparse
 from seqkern.torch._ragged import check_offsets, lengths_of, sequence_of_each_row
 

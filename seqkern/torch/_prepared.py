@@ -1,112 +1,162 @@
-"""Weights that are prepared once, and again whenever they change."""
+"""The one way through a frozen layer: weights that are prepared once, and again when they change."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from seqkern._types import Precision
-from seqkern.dense import Dense
-from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
-from seqkern.torch._bridge import arithmetic_dtype, cast
-from seqkern.torch._eager import Snapshot, as_array, as_arrays
-from seqkern.torch._layers import Layers, row_layout, split_inputs
-from seqkern.torch._operator import Inputs, Operator
+from seqkern.torch._bridge import KERNEL_DTYPES, arithmetic_dtype, cast, cast_each
+from seqkern.torch._internals import is_any_autocast_on, weight_names_of
+from seqkern.torch._layers import LAYERS, STATE_COUNTS
+from seqkern.torch._lowering import bfloat16_work, product_dtype, result_dtypes, types_agree
+from seqkern.torch._operator import Handle, Inputs, Operator
 from seqkern.torch._pytorch_layers import WEIGHT_KINDS
+from seqkern.torch._recurrent import weights_of
+from seqkern.torch._route import INFERENCE, ON_KERNELS, choose_route
+from seqkern.torch._snapshot import Snapshot
 
 
-def make_stack(cell: str, directions: int, precision: Precision, arrays: Inputs) -> Any:
-    kinds: Any = (LSTM, LSTMStack) if cell == "lstm" else (GRU, GRUStack)
-    count, layers = len(WEIGHT_KINDS), []
-    for i in range(len(arrays) // count):
-        own = zip(WEIGHT_KINDS, arrays[i * count : (i + 1) * count], strict=True)
-        weights = {kind: array for kind, array in own if array is not None}
-        reverse = i % directions == 1
-        layers.append(kinds[0](**weights, reverse=reverse, precision=precision, batch_first=False))
-    return kinds[1](layers if directions == 1 else zip(layers[::2], layers[1::2], strict=True))
+class _Latest:
+    """The last snapshot of a layer's weights."""
+
+    def __init__(self) -> None:
+        self.snapshot: Snapshot | None = None
+        self._lock = threading.RLock()
+
+    def update(self, kind: str, directions: int, names: str, weights: list[Any]) -> Snapshot:
+        """Get a snapshot of those weights: the last one, unless they have changed."""
+        with self._lock:
+            if self.snapshot is None or not self.snapshot.is_of(weights):
+                self.snapshot = Snapshot(kind, directions, names.split(), weights, self.snapshot)
+            return self.snapshot
 
 
-def make_dense(precision: Precision, arrays: Inputs) -> Dense:
-    return Dense(arrays[0], arrays[1], precision=precision)
+class Prepared(Handle[_Latest]):
+    """A frozen layer's precision and prepared weights. A pickle or copy has only the precision."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__(_Latest())
+        self.precision = precision
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prepared, (self.precision,)
 
 
-class PreparedWeights:
-    """`make` turns arrays into a model. `names` are the parameters', or None where one lacks."""
-
-    def __init__(
-        self, make: Callable[[Inputs], Any], names: list[str | None], weights: Inputs
-    ) -> None:
-        self._make, self._names, self._lock = make, names, threading.Lock()
-        self.snapshot = self._watch(self._model_from(weights), list(weights))
-
-    def model_for(self, weights: Inputs) -> Any:
-        weights, snapshot = list(weights), self.snapshot
-        if snapshot.is_of(weights):
-            return snapshot.model
-        with self._lock, torch.no_grad():
-            snapshot = self.snapshot
-            same = all(map(_are_equal, weights, snapshot.copies))
-            if not same or snapshot.watched or all(map(_can_watch, weights)):
-                model = snapshot.model if same else self._model_from(weights)
-                self.snapshot = self._watch(model, weights)
-            return self.snapshot.model
-
-    def _model_from(self, weights: Inputs) -> Any:
-        return self._make(as_arrays([cast(w, arithmetic_dtype(weights[0])) for w in weights]))
-
-    def _watch(self, model: Any, weights: list[Any]) -> Snapshot:
-        watched = all(map(_can_watch, weights))
-        clone = torch._lazy_clone if watched else torch.clone
-        copies = [weight if weight is None else clone(weight.detach()) for weight in weights]
-        engine = model._bound if isinstance(model, Dense) else model._network
-        return Snapshot(model, engine, self._names, weights, copies, watched)
+def _own_weights(layer: Any) -> list[Any]:
+    """Get a layer's weights, as a Snapshot takes them."""
+    if isinstance(layer, nn.RNNBase):
+        return weights_of(layer)
+    if isinstance(layer, nn.Linear):
+        return [layer.weight, layer.bias]
+    return [layer.weight_ih, layer.weight_hh, layer.bias_ih, layer.bias_hh, None]
 
 
-def _can_watch(weight: Tensor | None) -> bool:
-    """Not if NumPy, a file or another process may write to its memory behind PyTorch's back."""
-    return weight is None or (weight.untyped_storage().resizable() and not weight.is_shared())  # type: ignore[no-untyped-call]
+def _describe(layer: Any) -> tuple[str, int, str]:
+    """Give a Snapshot's kind, directions and names, in types that a compiled graph can hold."""
+    if isinstance(layer, nn.RNNBase):
+        return layer.mode.lower(), 2 if layer.bidirectional else 1, " ".join(weight_names_of(layer))
+    if isinstance(layer, nn.Linear):
+        return "linear", 1, "weight bias"
+    kind = "lstm_cell" if isinstance(layer, nn.LSTMCell) else "gru_cell"
+    return kind, 1, " ".join(WEIGHT_KINDS[:4])
 
 
-def _are_equal(weight: Any, copy: Any) -> bool:
-    if weight is None or copy is None or weight.dtype != copy.dtype:
-        return weight is copy
-    if _can_watch(weight) or weight.dtype != torch.float32:
-        return torch.equal(weight, copy)
-    # Several times quicker, but it counts as a write.
-    return np.array_equal(as_array(weight), as_array(copy))
+def _are_stored(weights: Inputs) -> bool:
+    """Whether all are parameters. Pruning and weight_norm compute theirs anew before each call."""
+    return all([weight is None or isinstance(weight, nn.Parameter) for weight in weights])
 
 
-class PreparedLayers(Layers):
-    """For inference only. The weights may be of any float type."""
+def can_be_prepared(layer: Any) -> bool:
+    weights = _own_weights(layer)
+    return _are_stored(weights) and choose_route(weights) in ON_KERNELS and types_agree(weights)
 
-    name = "prepared_layers"
-    option_schema = ", str cell, int directions, Tensor prepared"
+
+def prepare(layer: Any, precision: Precision) -> Prepared:
+    """Prepare a layer's weights now, so that its first call need not."""
+    prepared = Prepared(precision)
+    prepared.value.update(*_describe(layer), _own_weights(layer)).prepare(precision)
+    return prepared
+
+
+def run_prepared(layer: Any, inputs: tuple[Any, ...], batch_first: bool) -> tuple[Any, ...] | None:
+    """Run a frozen layer on x, offsets, batch_sizes and any states, as Snapshot.run does.
+
+    None means that the call must run on the parameters.
+    """
+    prepared = layer._seqkern_prepared
+    snapshot = None if is_dynamo_compiling() else prepared.value.snapshot
+    if snapshot is not None and snapshot.stands_for(layer):
+        # These weights have been through choose_route() before.
+        weights, tensors, is_half = snapshot.weights, inputs, snapshot.is_half
+    else:
+        snapshot, weights = None, _own_weights(layer)
+        if not _are_stored(weights):
+            return None
+        tensors, is_half = (*inputs, *weights), weights[0].dtype not in KERNEL_DTYPES
+    precision, work, dtypes = prepared.precision, None, None
+    if is_lowered := is_half or is_any_autocast_on():
+        work = bfloat16_work(layer, *inputs[:3], weights, _beside_half(precision))
+    if choose_route(tensors, work) is not INFERENCE:
+        return None
+    if is_lowered:
+        if not types_agree([inputs[0], *inputs[3:], *weights]):
+            return None
+        if product_dtype(inputs[0]) not in KERNEL_DTYPES:
+            precision = _beside_half(precision)
+        dtypes, inputs = result_dtypes(layer, *inputs[:3], inputs[3:]), _widened(*inputs)
+    if snapshot is not None:
+        results = snapshot.run(inputs, batch_first, precision)
+    else:
+        options = *_describe(layer), batch_first, precision, prepared
+        results = tuple(_FROZEN.call_by(INFERENCE, [*inputs, *weights], *options)) or None
+    return results if dtypes is None or results is None else cast_each(results, dtypes)
+
+
+def _beside_half(precision: Precision) -> Precision:
+    """Where half precision is asked for, int16 is more exact than that, and as fast."""
+    return "int16" if precision == "full" else precision
+
+
+def _widened(x: Tensor, offsets: Any, batch_sizes: Any, *states: Any) -> tuple[Any, ...]:
+    dtype = arithmetic_dtype(x)
+    return cast(x, dtype), offsets, batch_sizes, *[cast(state, dtype) for state in states]
+
+
+class _Frozen(Operator):
+    """A frozen layer whose weights must be looked at first. They follow its other inputs."""
+
+    name = "frozen"
+    option_schema = (
+        ", str kind, int directions, str names, bool batch_first, str precision, Tensor prepared"
+    )
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        cell, _, prepared = options
-        x, offsets, batch_sizes, states, weights = split_inputs(inputs, cell)
-        layout, first = row_layout(as_array(offsets), as_array(batch_sizes)), as_arrays(states)
-        state = first[0] if cell == "gru" or first[0] is None else tuple(first)
-        y, final = prepared.model_for(weights)(as_array(x), layout, state)
-        results = [y, final] if cell == "gru" else [y, *final]
-        return [cast(torch.from_numpy(result), x.dtype) for result in results]
+        kind, directions, names, batch_first, precision, latest = options
+        count = 3 + STATE_COUNTS.get(kind.removesuffix("_cell"), 0)
+        snapshot = latest.update(kind, directions, names, list(inputs[count:]))
+        return list(snapshot.run(tuple(inputs[:count]), batch_first, precision) or ())
 
-
-class PreparedLinear(Operator):
-    """For inference only. Its inputs are x, weight and bias."""
-
-    name = "prepared_linear"
-    option_schema = ", Tensor prepared"
-
-    def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        y = options[0].model_for(inputs[1:])(as_array(inputs[0]))
-        return [cast(torch.from_numpy(y), inputs[0].dtype)]
+    def _registered_run(self, tensors: Inputs, given: Inputs, save: bool, *options: Any) -> Inputs:
+        if results := super()._registered_run(tensors, given, save, *options):
+            return results
+        found = ", ".join(f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors)
+        raise RuntimeError(f"a frozen layer's input, states and weights do not fit: {found}")
 
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        return [inputs[0].new_empty(*inputs[0].shape[:-1], inputs[1].shape[0])]
+        kind, directions, _, batch_first = options[:4]
+        x = inputs[0]
+        if kind == "linear":
+            return [x.new_empty(*x.shape[:-1], inputs[3].shape[0])]
+        cell = kind.removesuffix("_cell")
+        weights = inputs[3 + STATE_COUNTS[cell] :]
+        if cell != kind:
+            return [x.new_empty(*x.shape[:-1], weights[1].shape[1]) for _ in inputs[3:-5]]
+        batch_first = batch_first and x.dim() == 3
+        x = x.transpose(0, 1) if batch_first else x
+        y, *final = LAYERS.empty_outputs([x, *inputs[1:]], False, cell, directions)
+        return [y.transpose(0, 1) if batch_first else y, *final]
 
 
-PREPARED_LAYERS, PREPARED_LINEAR = PreparedLayers(), PreparedLinear()
+_FROZEN = _Frozen()

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqkern.torch._bridge import is_mapped, is_tracing
+from seqkern.torch._bridge import is_tracing
+from seqkern.torch._internals import assert_in_graph, is_mapped
 
 
 class Packing(NamedTuple):
@@ -29,7 +30,7 @@ def sequence_of_each_row(offsets: Tensor, rows: int) -> Tensor:
     """No shape here depends on a value, so a traced or exported program takes other offsets."""
     valid = (offsets[0] == 0) & (offsets[-1] == rows) & (lengths_of(offsets) >= 0).all()
     if not is_tracing() and not is_mapped(valid):
-        torch._assert_async(valid, "offsets must start at 0, never fall and end at the row count")
+        assert_in_graph(valid, "offsets must start at 0, never fall and end at the row count")
     ends = offsets[1:]
     return offsets.new_zeros(rows + 1).scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
 

@@ -12,7 +12,7 @@ from seqkern import _core, hsoftmax
 from seqkern._types import Array
 from seqkern.code_tree import CodeTree, Paths, _lists_of, _tables_of
 from seqkern.indexing import SparseRows, gather_grad
-from seqkern.torch._eager import as_arrays
+from seqkern.torch._arrays import as_arrays
 from seqkern.torch._operator import Inputs, Operator, can_be_sparse
 from seqkern.torch._ragged import sequence_of_each_row
 

@@ -63,7 +63,7 @@ def packed(layer, x):
 
 def ragged(layer, x, offsets=OFFSETS):
     state = first_state(layer, x, len(offsets) - 1)
-    if isinstance(layer, sktorch.GRU | sktorch.LSTM):
+    if isinstance(layer, (sktorch.GRU, sktorch.LSTM)):
         return flat(layer(x, state, offsets=offsets))
     ys, states = [], []
     for i, (start, end) in enumerate(itertools.pairwise(offsets)):

@@ -15,7 +15,6 @@ from .uses import USES, Subject
 
 torch = optional("torch")
 sktorch = optional("seqkern.torch")
-prepared = optional("seqkern.torch._prepared")
 prune = optional("torch.nn.utils.prune")
 nn = torch.nn
 
@@ -50,23 +49,22 @@ def subject(name, dtype=torch.float64, width=3):
 
 @pytest.fixture
 def preparations(monkeypatch):
-    found, real = [], prepared.PreparedWeights._model_from
-    monkeypatch.setattr(
-        prepared.PreparedWeights, "_model_from", lambda *given: found.append(1) or real(*given)
-    )
+    found = []
+    for name in ("prepare_borrowed", "BoundDense"):
+        real = getattr(sk._core, name)
+        monkeypatch.setattr(sk._core, name, lambda *given, f=real: found.append(1) or f(*given))
     return found
 
 
-def test_accelerate_changes_only_the_class_of_plain_layers():
-    class Own(nn.GRU):
-        pass
-
-    model = nn.ModuleList([nn.GRU(3, 3), nn.LSTM(3, 3), Own(3, 3), nn.GRU(3, 3), nn.RNN(3, 3)])
+def test_accelerate_changes_only_the_class():
+    model = nn.ModuleList(
+        [nn.GRU(3, 3), nn.LSTM(3, 3), nn.GRUCell(3, 3), nn.GRU(3, 3), nn.RNN(3, 3)]
+    )
     model[3].forward, calls = lambda x: x, []
     model[0].register_forward_hook(lambda *_: calls.append(1))
     optimizer, before = torch.optim.SGD(model.parameters(), 1), copy.deepcopy(model.state_dict())
     assert sktorch.accelerate(model) is model
-    assert list(map(type, model)) == [sktorch.GRU, sktorch.LSTM, Own, nn.GRU, nn.RNN]
+    assert list(map(type, model)) == [sktorch.GRU, sktorch.LSTM, nn.GRUCell, nn.GRU, nn.RNN]
     assert_same([model.state_dict(), before])
     model[0](torch.ones(2, 3))[0].sum().backward()
     optimizer.step()
@@ -135,9 +133,7 @@ def test_wrong_input_gets_pytorchs_error(name):
         (name, use)
         for name in LAYERS
         for use in USES
-        if use != "weights_resized_after_a_call"  # PyTorch cannot, on copy-on-write memory
-        and use not in SLOW
-        and (use != "mapped" or name == "Linear")
+        if use not in SLOW and (use != "mapped" or name == "Linear")
     ],
 )
 def test_each_use(name, use):
@@ -211,7 +207,7 @@ def test_pickles_keep_the_precision_and_stay_watched(name):
         copy.deepcopy(frozen),
     ):
         assert torch.equal(other(frozen.input()), frozen(frozen.input()))
-        assert other.layer._prepared.value.snapshot.watched
+        assert all(weight.untyped_storage().resizable() for weight in other.parameters())
 
 
 def test_owners_that_read_or_share_weights():

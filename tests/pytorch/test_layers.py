@@ -1,6 +1,7 @@
 """Pooling, the CRF and the hierarchical softmax, beside plain PyTorch on one sequence at a time."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -128,7 +129,7 @@ class Everything(nn.Module):
         self.parts = nn.ModuleList(next(subjects(name)) for name in CASES)
 
     def forward(self, x):
-        inputs = [x[: np.prod(part.shape).item()].view(part.shape) for part in self.parts]
+        inputs = [x[: math.prod(part.shape)].view(part.shape) for part in self.parts]
         return torch.cat([part(x).flatten() for part, x in zip(self.parts, inputs, strict=True)])
 
 

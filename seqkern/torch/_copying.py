@@ -1,0 +1,85 @@
+"""Copies a model, and makes sure that the copy no longer uses the original."""
+
+import copy
+import dis
+import gc
+import inspect
+import itertools
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_ADVICE = "pass inplace=True to freeze the model itself"
+# Each of these leads to the whole program.
+_NOT_FOLLOWED = type, types.ModuleType, types.FrameType, logging.Logger
+# Their globals hold registries, and no model's own code.
+_LIBRARIES = {"torch", "seqkern", *sys.stdlib_module_names}
+
+
+def _used_by(function: types.FunctionType) -> list[Any]:
+    """List what a function can reach: its closure, its defaults and the globals that it names."""
+    used = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
+        codes = [function.__code__]
+        for code in codes:
+            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+            names = [i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"]
+            used += map(function.__globals__.get, names)
+    return used
+
+
+def _reachable_from(root: object, through_code: bool) -> Iterator[Any]:
+    """Yield every object that `root` holds, however deeply."""
+    waiting, seen = [root], {}
+    while waiting:
+        each = waiting.pop()
+        kind = type(each)  # isinstance() would look through a proxy, and run its code
+        if id(each) in seen or issubclass(kind, _NOT_FOLLOWED):
+            continue
+        seen[id(each)] = each
+        yield each
+        if kind is types.FunctionType:
+            held = _used_by(each) if through_code else []
+        elif issubclass(kind, weakref.ref):
+            held = [each()] if through_code else []
+        else:
+            held = gc.get_referents(each)
+            if through_code and issubclass(kind, nn.Module):
+                held.append(inspect.getattr_static(kind, "forward"))
+        waiting += filter(gc.is_tracked, held)
+
+
+def copy_of(model: Model) -> Model:
+    """Make a deep copy, or raise an error that names `inplace`."""
+    try:
+        # Tensors made in inference mode have no version counter, and are slower to watch.
+        with torch.inference_mode(False), torch.no_grad():
+            # deepcopy refuses a tensor that autograd computed, such as a pruned weight or a state.
+            computed = {
+                id(each): each.detach().clone()
+                for each in _reachable_from(model, through_code=False)
+                if issubclass(type(each), Tensor) and not each.is_leaf
+            }
+            twin = copy.deepcopy(model, computed)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise TypeError(f"the model cannot be copied ({error}); {_ADVICE}") from error
+    parts = itertools.chain(model.named_modules(), model.named_parameters(), model.named_buffers())
+    names = {id(part): name for name, part in parts}
+    for each in _reachable_from(twin, through_code=True):
+        if id(each) in names:
+            part = f"the original's {names[id(each)]!r}" if names[id(each)] else "the original"
+            raise TypeError(
+                f"a copy of the model would still use {part}, since a function, hook or weak "
+                f"reference in the model holds it, and those are not copied; {_ADVICE}"
+            )
+    return twin

@@ -1,0 +1,158 @@
+"""Every private name of PyTorch that seqkern.torch uses.
+
+One that this PyTorch lacks is listed in `MISSING`, and `choose_route` then sends calls to PyTorch.
+"""
+
+import ctypes
+import operator
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+MISSING: list[str] = []
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+def _find(path: str, stand_in: Any = _never) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        MISSING.append(f"torch.{path}")
+        return stand_in
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+# The first two have public forms, which take twice as long.
+is_jit_tracing = _find("_C._is_tracing")
+is_any_autocast_on = _find("_C._is_any_autocast_enabled")
+is_profiling = _find("autograd._profiler_enabled")
+count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+count_function_modes = _find("_C._len_torch_function_stack")
+_is_key_included = _find("_C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = _find("_C.DispatchKey.PreDispatch")
+_are_transforms_active = _find("_C._are_functorch_transforms_active")
+_is_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor")
+_transform_levels = _find("_C._functorch.get_interpreter_stack", list)
+_VMAP = _find("_C._functorch.TransformType.Vmap")
+_HAS_DUAL_LEVEL = _find("autograd.forward_ad._current_level", None) is not None
+
+is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor")  # by is_grads_batched=True
+is_lazy_zero = _find("Tensor._is_zerotensor")
+assert_in_graph = _find("_assert_async", _assert_now)
+# Unlike torch.compiler.disable, it imports the compiler only when its result is called.
+outside_graphs = _find("_disable_dynamo", torch.compiler.disable)
+has_avx512_bfloat16 = _find("cpu._is_avx512_bf16_supported")
+has_amx = _find("cpu._is_amx_tile_supported")
+
+_find("Tensor._version")
+_find("nn.RNNBase._update_flat_weights")
+VERSION = "_version"  # of a tensor
+# In a module's __dict__: its parameters by name, and the weights that an RNN's forward will use.
+PARAMETERS, FLAT_WEIGHTS = "_parameters", "_flat_weights"
+# What the forward of PyTorch's GRU and LSTM calls, and a subclass can therefore change.
+STEPS_OF_FORWARD = (
+    "_update_flat_weights",
+    "check_forward_args",
+    "check_hidden_size",
+    "check_input",
+    "permute_hidden",
+)
+
+
+def address_of_user_count(storage: Any) -> int:
+    """Find the uint32 that counts a storage's tensors, and its Python object.
+
+    PyTorch 2.7 has a call for that only in its CUDA builds. The count follows the C++ object's
+    pointer to its class, which is tested below.
+    """
+    return int(storage._cdata) + ctypes.sizeof(ctypes.c_void_p)
+
+
+def _user_count_works() -> bool:
+    tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    count = ctypes.c_uint32.from_address(address_of_user_count(storage))
+    counts, users = [count.value], [tensor.detach(), tensor.data]
+    return [*counts, count.value] == [2, 2 + len(users)]
+
+
+if _find("UntypedStorage._cdata", None) and not _user_count_works():
+    MISSING.append("a count of a storage's users")
+
+
+def records_before_dispatch() -> bool:
+    return _is_key_included(_PRE_DISPATCH)  # type: ignore[no-any-return]
+
+
+def is_exporting() -> bool:
+    """Whether Dynamo traces for torch.export. Before 2.12, the public call always says so."""
+    try:
+        tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+        return bool(torch.compiler.is_exporting() or tracer.export)
+    except (AttributeError, KeyError):
+        return True
+
+
+# Dynamo then runs it once, in place of tracing it. The public decorator would import Dynamo.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return _are_transforms_active() or (_HAS_DUAL_LEVEL and forward_ad._current_level >= 0)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """Whether torch.vmap may hide an axis of a tensor."""
+    return (
+        is_transformed()
+        and _is_wrapped(tensor)
+        and any(level.key() == _VMAP for level in _transform_levels())
+    )
+
+
+def weight_names_of(layer: Any) -> list[str]:
+    """Get the names of a GRU's or LSTM's weights, in PyTorch's order."""
+    return layer._flat_weights_names  # type: ignore[no-any-return]
+
+
+def flat_weights_of(layer: Any) -> list[Any]:
+    """Get the weights that PyTorch's own forward would use for a GRU or LSTM."""
+    names = weight_names_of(layer)
+    if MISSING or torch.compiler.is_dynamo_compiling():
+        return [getattr(layer, name) for name in names]
+    # Programs may replace either list's entries. PyTorch's way to find out takes microseconds.
+    if not all(map(operator.is_, layer._flat_weights, map(layer._parameters.get, names))):
+        layer._update_flat_weights()
+    return list(layer._flat_weights)
+
+
+class StateHooks(torch.nn.Module):
+    """A module that takes part in the saving and loading of its state dict."""
+
+    def _on_state_saved(self, state: dict[str, Any], prefix: str) -> None:
+        """Runs once the module's own tensors are in `state`."""
+
+    def _on_state_loading(self, state: dict[str, Any], prefix: str) -> str | None:
+        """Runs first, and may change `state`, which is a copy. It refuses it by giving a reason."""
+        return None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._on_state_saved(destination, prefix)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        if reason := self._on_state_loading(state_dict, prefix):
+            arguments[-1].append(reason)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *arguments)

@@ -1,0 +1,91 @@
+"""Calls in half precision or under autocast: the types that PyTorch gives them, and their size."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqkern._types import Precision
+from seqkern.torch._operator import Inputs
+from seqkern.torch._route import Work
+
+_AUTOCAST_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+
+
+def types_agree(tensors: Inputs) -> bool:
+    """Whether PyTorch's layers would take these together."""
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    if len(dtypes) == 1:
+        return bool(tensors[0].is_floating_point())
+    return torch.is_autocast_enabled(tensors[0].device.type) and dtypes <= _AUTOCAST_DTYPES
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The type that PyTorch would multiply `x` in."""
+    if x.dtype == torch.float64 or not torch.is_autocast_enabled("cpu") or not x.is_cpu:
+        return x.dtype
+    return torch.get_autocast_dtype("cpu")
+
+
+@functools.cache
+def _fuses_packed_input() -> bool:
+    """Whether this PyTorch gives oneDNN a PackedSequence whose sequences have one length."""
+    x = nn.utils.rnn.PackedSequence(
+        torch.zeros(1, 1, device="cpu"), torch.tensor([1], device="cpu")
+    )
+    with torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        layer = nn.LSTM(1, 1, device="cpu", dtype=torch.float32)
+        with torch.autocast("cpu", torch.bfloat16):
+            try:
+                return bool(nn.LSTM.forward(layer, x)[0].data.dtype == torch.bfloat16)
+            except RuntimeError:  # oneDNN's, on a CPU where it has no bfloat16
+                return True
+
+
+def _is_fused(layer: nn.Module, offsets: Any, batch_sizes: Any) -> bool:
+    """Whether PyTorch would run the whole call as one operator of oneDNN."""
+    return (
+        isinstance(layer, nn.LSTM)
+        and not layer.proj_size
+        and offsets is None
+        and bool(torch.backends.mkldnn.enabled)
+        and (batch_sizes is None or (batch_sizes[0] == batch_sizes[-1] and _fuses_packed_input()))
+    )
+
+
+def result_dtypes(
+    layer: nn.Module, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs
+) -> list[torch.dtype]:
+    """The types of y, h and c. Under autocast, PyTorch lowers products and promotes the rest."""
+    lower = product_dtype(x)
+    if not states or _is_fused(layer, offsets, batch_sizes):
+        return [lower] * 3
+    carried = torch.promote_types(lower, (x if states[-1] is None else states[-1]).dtype)
+    return [lower, lower, carried] if getattr(layer, "proj_size", 0) else [carried] * 3
+
+
+def bfloat16_work(
+    layer: Any, x: Any, offsets: Any, batch_sizes: Any, weights: Inputs, precision: Precision
+) -> Work | None:
+    """Size a call, if PyTorch could take it as it is, and would multiply in bfloat16."""
+    if offsets is not None or not isinstance(x, Tensor) or product_dtype(x) != torch.bfloat16:
+        return None
+    if x.is_nested or x.dim() == 0:
+        return None
+    matrices = [weight for weight in weights if weight is not None and weight.dim() == 2]
+    steps, layers = 1, 1
+    if isinstance(layer, nn.RNNBase):
+        layers = layer.num_layers * (2 if layer.bidirectional else 1)
+        by_step = x if batch_sizes is None else batch_sizes
+        steps = by_step.shape[1 if layer.batch_first and by_step.dim() == 3 else 0]
+    return Work(
+        weights=sum([matrix.numel() for matrix in matrices]),
+        gates=layers * weights[0].shape[0],
+        rows=x.numel() // max(1, x.shape[-1]),
+        steps=steps,
+        layers=layers,
+        is_fused=_is_fused(layer, None, batch_sizes),
+        precision=precision,
+    )

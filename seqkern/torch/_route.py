@@ -1,0 +1,96 @@
+"""Where a call runs."""
+
+from collections.abc import Iterable
+from typing import Final, Literal, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled, strided
+from torch.compiler import is_dynamo_compiling
+
+from seqkern._types import Precision
+from seqkern.torch._internals import (
+    MISSING,
+    count_dispatch_modes,
+    count_function_modes,
+    has_amx,
+    has_avx512_bfloat16,
+    is_exporting,
+    is_jit_tracing,
+    is_transformed,
+    records_before_dispatch,
+)
+
+Route = Literal["inference", "training", "recorded", "pytorch"]
+INFERENCE: Final = "inference"  # on the kernels, with no gradient wanted
+TRAINING: Final = "training"  # on the kernels, under autograd
+RECORDED: Final = "recorded"  # on PyTorch's operators, because a tracer or a mode must see each one
+PYTORCH: Final = "pytorch"  # on PyTorch's operators, for any other reason
+ON_KERNELS = (INFERENCE, TRAINING)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+# Rates of multiply-adds, as multiples of float32's. AMX's is half its nominal rate, and unmeasured.
+_OUR_RATES = {"full": 1, "int16": 2, "int8": 4}
+_BFLOAT16_RATE = 8 if has_amx() else 1.8 if has_avx512_bfloat16() else 0.5
+# The rest were measured on a Zen 5 core; `python -m bench.compare torch_floor` tests the outcome.
+_FLOAT32_PER_NANOSECOND = 120
+_ROWS_TO_READ_WEIGHTS = 4  # a step on fewer rows waits for its weights, and takes as long
+# What PyTorch spends beyond its products, in nanoseconds:
+_FUSED_CALL, _FUSED_WEIGHT = 65e3, 0.3  # oneDNN's LSTM, which first repacks its weights
+_UNFUSED_STEP, _UNFUSED_GATE = 30e3, 0.9  # any other layer, which is a dozen operators a step
+
+
+class Work(NamedTuple):
+    """The size of a call that PyTorch would run in bfloat16."""
+
+    weights: int  # of all layers and directions
+    gates: int  # results of the products, for each row
+    rows: int
+    steps: int
+    layers: int  # times directions
+    is_fused: bool
+    precision: Precision  # that the kernels would use
+
+
+def _bfloat16_wins(work: Work, training: bool) -> bool:
+    """Whether PyTorch's faster products would repay its overheads."""
+    rows = work.rows
+    if not work.is_fused:
+        overhead = work.layers * work.steps * _UNFUSED_STEP + rows * work.gates * _UNFUSED_GATE
+    elif training:  # its backward pass repacks the weights twice more
+        overhead = _FUSED_CALL + 3 * work.weights * _FUSED_WEIGHT
+    else:
+        overhead = _FUSED_CALL + work.weights * _FUSED_WEIGHT
+        rows = max(rows, work.steps * _ROWS_TO_READ_WEIGHTS)
+    saved = 1 / _OUR_RATES[work.precision] - 1 / _BFLOAT16_RATE
+    return rows * work.weights * saved > overhead * _FLOAT32_PER_NANOSECOND
+
+
+def choose_route(tensors: Iterable[Tensor | None], work: Work | None = None) -> Route:
+    """Decide where a call on these tensors runs. None stands for one that was left out."""
+    if MISSING or is_transformed():
+        return PYTORCH
+    if is_dynamo_compiling():
+        if is_exporting():
+            return RECORDED
+    # A mode that records before dispatch comes with a function mode, which is quicker to ask for.
+    elif (
+        is_jit_tracing()
+        or count_dispatch_modes()
+        or (count_function_modes() and records_before_dispatch())
+    ):
+        return RECORDED
+    route: Route = INFERENCE
+    for tensor in tensors:
+        if tensor is not None:
+            if not (
+                type(tensor) in PLAIN_TYPES
+                and tensor.is_cpu
+                and tensor.layout is strided
+                and not tensor.is_nested
+            ):
+                return PYTORCH
+            if tensor.requires_grad and is_grad_enabled():
+                route = TRAINING
+    if work is not None and _bfloat16_wins(work, route == TRAINING):
+        return PYTORCH
+    return route

@@ -1,0 +1,165 @@
+"""Sees whether a weight has changed, with no copy of it and without touching its memory's owner.
+
+PyTorch's version counter shows most writes. Others need a second user of the weight's storage, such
+as `.data` or an array. While there is one, and once more after it has gone, a checksum of the whole
+weight is compared. At any other time a sample is, for what is left: fused optimisers and
+collectives, which write every number and count nothing.
+"""
+
+import torch
+
+from seqkern.torch import _internals
+from seqkern.torch._loans import loans_of
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING
+from libc.string cimport memcmp, memcpy
+
+from seqkern.torch._arrays cimport as_array
+
+cnp.import_array()
+
+cdef str VERSION = _internals.VERSION
+
+cdef enum:
+    # The sample of a weight up to this size, such as a bias, is all of it. That is no slower.
+    SMALL_BYTES = 4096
+    SAMPLED_WORDS = 32  # of any other: they take about as long as one call of PyTorch
+    WORD = 8
+    CHAINS = 8  # checksums side by side, to hide the latency of a multiplication
+    OWN_USERS = 2  # of a storage: the weight, and the storage's Python object
+    BYTES_WITH_GIL = 1 << 20  # about 30 microseconds of checksum
+
+cdef uint64_t ODD = 0x9E3779B97F4A7C15ULL  # 2^64 over the golden ratio
+
+
+cdef inline uint64_t mix(uint64_t total, uint64_t word) noexcept nogil:
+    """It is one-to-one in each argument, so a change to a single word always shows."""
+    total = (total ^ word) * ODD
+    return total << 31 | total >> 33
+
+
+cdef inline uint64_t word_at(const char* place) noexcept nogil:
+    cdef uint64_t word
+    memcpy(&word, place, WORD)
+    return word
+
+
+cdef uint64_t sum_words(const char* memory, Py_ssize_t size) noexcept nogil:
+    cdef uint64_t a = 0, b = 1, c = 2, d = 3, e = 4, f = 5, g = 6, h = 7
+    cdef const char* end = memory + size
+    while end - memory >= CHAINS * WORD:
+        a, b = mix(a, word_at(memory)), mix(b, word_at(memory + WORD))
+        c, d = mix(c, word_at(memory + 2 * WORD)), mix(d, word_at(memory + 3 * WORD))
+        e, f = mix(e, word_at(memory + 4 * WORD)), mix(f, word_at(memory + 5 * WORD))
+        g, h = mix(g, word_at(memory + 6 * WORD)), mix(h, word_at(memory + 7 * WORD))
+        memory += CHAINS * WORD
+    while memory < end:
+        a = mix(a, memory[0])
+        memory += 1
+    return mix(mix(mix(mix(mix(mix(mix(mix(0, a), b), c), d), e), f), g), h)
+
+
+cdef uint64_t checksum_of(const char* memory, Py_ssize_t size) noexcept:
+    if size <= BYTES_WITH_GIL:
+        return sum_words(memory, size)
+    with nogil:
+        return sum_words(memory, size)
+
+
+cdef inline Py_ssize_t sample_gap(Py_ssize_t size) noexcept:
+    """Bytes from one sampled word to the next. An odd number of words drifts across the columns."""
+    return ((size // WORD - 1) // (SAMPLED_WORDS - 1) - 1 | 1) * WORD
+
+
+cdef tuple layout_of(weight):
+    return weight.dtype, weight.shape, weight.stride(), weight.is_neg()
+
+
+@cython.final
+cdef class Watch:
+    """One weight on the CPU, as it was when the watch was made. It keeps that memory alive."""
+
+    def __cinit__(self, weight):
+        # The signs of a write are read before the numbers, so that none falls between them.
+        self.weight, self.loans = weight, loans_of(weight)
+        self.loans_checked = self.loans.count
+        self.version = None if weight.is_inference() else getattr(weight, VERSION)
+        own = weight.detach()  # another thread may give `weight` other memory at any time
+        self.storage, self.layout = own.untyped_storage(), layout_of(own)
+        self.address = own.data_ptr()
+        self.memory = <const char*><size_t>self.address
+        self.size = 0 if own.numel() == 0 else own.element_size() * (
+            1 + sum([(length - 1) * step for length, step in zip(own.shape, own.stride())])
+        )
+        if own.storage_offset() * own.element_size() + self.size > self.storage.nbytes():
+            raise ValueError("a weight has elements but no memory; was its storage freed?")
+        del own
+        self.get_address, self.is_resizable = weight.data_ptr, self.storage.resizable
+        self.users = <const uint32_t*><size_t>_internals.address_of_user_count(self.storage)
+        self.is_foreign = self.version is None or self.storage.is_shared()
+        # A small vector's sample is all there is to know.
+        self.counts_writes = self.version is not None and (self.size > SMALL_BYTES or weight.dim() > 1)
+        self.was_shared = self.is_shared()
+        if self.size <= SMALL_BYTES:
+            self.sample = self.memory[:self.size]
+        else:
+            gap = sample_gap(self.size)
+            self.sample = b"".join(
+                [self.memory[i * gap:i * gap + WORD] for i in range(<int>SAMPLED_WORDS)]
+            )
+        self.checksum = checksum_of(self.memory, self.size)
+
+    cdef bint is_shared(self) except -1:
+        """Whether anything but the weight itself can write to its memory."""
+        # Memory cannot be resized if it is NumPy's or a file's, or was ever given to NumPy.
+        return self.is_foreign or self.users[0] > OWN_USERS or not self.is_resizable()
+
+    cdef bint sample_matches(self) noexcept:
+        cdef const char* sample = PyBytes_AS_STRING(self.sample)
+        if self.size <= SMALL_BYTES:
+            return self.size == 0 or memcmp(self.memory, sample, self.size) == 0
+        cdef Py_ssize_t gap = sample_gap(self.size), i
+        cdef uint64_t differences = 0
+        for i in range(<int>SAMPLED_WORDS):
+            differences |= word_at(self.memory + i * gap) ^ word_at(sample + i * WORD)
+        return differences == 0
+
+    cdef bint is_unchanged(self) except -1:
+        """Once this is false, it stays so."""
+        if self.has_changed or self.get_address() != self.address or (
+            self.counts_writes and getattr(self.weight, VERSION) != self.version
+        ) or not self.sample_matches():
+            self.has_changed = True
+            return False
+        cdef int64_t loans = self.loans.count
+        cdef bint shared = self.size > SMALL_BYTES and self.is_shared()
+        if shared or self.was_shared or loans != self.loans_checked:
+            if layout_of(self.weight) != self.layout or (
+                checksum_of(self.memory, self.size) != self.checksum
+            ):
+                self.has_changed = True
+            self.was_shared, self.loans_checked = shared, loans
+        return not self.has_changed
+
+    cdef bint is_same_as(self, Watch other) except -1:
+        """Whether an older watch saw the same numbers in the same place."""
+        return not other.has_changed and (
+            self.address, self.version, self.layout, self.checksum
+        ) == (other.address, other.version, other.layout, other.checksum)
+
+    cdef object as_array(self):
+        """The weight in float32 or float64. It is no copy, nor a user, if it can be neither."""
+        dtype, shape, strides, is_negated = self.layout
+        if is_negated or dtype not in (torch.float32, torch.float64):
+            copy = self.weight.detach().resolve_neg()
+            return as_array(copy if dtype == torch.float64 else copy.float())
+        cdef cnp.npy_intp size = self.size
+        cdef cnp.ndarray span = cnp.PyArray_SimpleNewFromData(
+            1, &size, cnp.NPY_UINT8, <void*>self.memory
+        )
+        cnp.set_array_base(span, self.storage)
+        return cnp.ndarray(
+            shape, f"f{dtype.itemsize}", span, strides=[dtype.itemsize * step for step in strides]
+        )
