@@ -51,3 +51,10 @@ def test_the_drivers_name_no_cell_or_gate():
     drivers = [p for p in (PACKAGE / "_engine/rnn").glob("*.p*") if p.stem not in ("gru", "lstm")]
     assert len(drivers) > 10
     assert [p.name for p in drivers if re.search(words, p.read_text("utf-8"), re.IGNORECASE)] == []
+
+
+def test_one_file_has_pytorchs_private_names():
+    private = r"torch\.(\w+\.)*_[a-zA-Z]|\._(parameters|version|cdata|\w*flat_weights|is_zero)"
+    sources = [p for p in (PACKAGE / "torch").iterdir() if p.suffix in (".py", ".pyx", ".pxd")]
+    texts = {p.name: p.read_text("utf-8").replace("seqkern.torch", "") for p in sources}
+    assert [name for name, text in texts.items() if re.search(private, text)] == ["_internals.py"]

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import mmap
 import time
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -64,10 +65,15 @@ def whole_model_cases() -> Iterator[tuple[str, nn.Module, Any]]:
     yield "voice encoder, one clip", VoiceEncoder(), torch.tensor(clips[0])
 
 
+def accelerated(model: nn.Module) -> nn.Module:
+    with warnings.catch_warnings(action="ignore"):  # that it leaves cells alone
+        return seqkern.torch.accelerate(copy.deepcopy(model))
+
+
 def versions_of(model: nn.Module) -> dict[str, nn.Module]:
     return {
         "PyTorch": model.eval(),
-        "seqkern": seqkern.torch.accelerate(copy.deepcopy(model)),
+        "seqkern": accelerated(model),
         "seqkern frozen": seqkern.torch.freeze(model),
         "seqkern int16": seqkern.torch.freeze(model, "int16"),
         "seqkern int8": seqkern.torch.freeze(model, "int8"),
@@ -126,14 +132,37 @@ def steps(threads: int) -> Table:
     return table
 
 
+def resident() -> float:
+    """This process's resident megabytes. It needs Linux and glibc."""
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE / 1e6
+
+
+def frozen_memory(threads: int) -> Table:
+    table = Table("Memory of a frozen layer after a call, as a multiple of its float32 weights")
+    layers = {
+        "LSTM, 100 to 2,048": partial(nn.LSTM, 100, 2048),
+        "GRU, 3 layers of 500": partial(nn.GRU, 500, 500, 3),
+        "LSTM, 20 layers of 200": partial(nn.LSTM, 200, 200, 20),
+        "Linear, 1,000 to 5,000": partial(nn.Linear, 1000, 5000),
+    }
+    seqkern.torch.freeze(nn.LSTM(64, 64), "int8")(torch.randn(2, 64))  # the first use imports
+    for name, make in layers.items():
+        row = {"layer": name}
+        for precision in ("full", "int16", "int8"):
+            before = resident()
+            layer = seqkern.torch.freeze(make(), precision)
+            layer(torch.randn(5, make.args[0]))
+            size = sum(weight.nbytes for weight in layer.parameters()) / 1e6
+            row[precision] = f"{(resident() - before) / size:.2f}"
+            del layer
+        table.rows.append(row)
+    return table
+
+
 def kept_megabytes(layers: list[nn.Module], x: torch.Tensor, checkpointed: bool) -> float:
-    """The growth of resident memory over a forward pass. It needs Linux and glibc."""
-
-    def resident() -> float:
-        ctypes.CDLL(None).malloc_trim(0)
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * mmap.PAGESIZE / 1e6
-
+    """The growth of resident memory over a forward pass."""
     before = resident()
     for layer in layers:
         x = checkpoint(layer, x, use_reentrant=False)[0] if checkpointed else layer(x)[0]

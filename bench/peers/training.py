@@ -1,5 +1,6 @@
 """Training, forward plus backward, beside PyTorch and JAX. Preparing the weights counts."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from functools import partial
@@ -46,10 +47,20 @@ def jax_scan(weights: list[np.ndarray], x: np.ndarray) -> Call:
     return lambda: jax.block_until_ready(gradients(*arrays))
 
 
-def batches(threads: int, cell: str = "GRU") -> Table:
+def keep_freed_memory() -> None:
+    """Stop glibc from returning memory to the system, to be faulted in again at the next step."""
+    trim_threshold, mmap_max = -1, -4  # mallopt's names for them
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
+def batches(threads: int, cell: str = "GRU", trimming: bool = True) -> Table:
+    if not trimming:
+        keep_freed_memory()
     # XLA has no thread setting, and takes every core it may run on.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-    peak, table = Peak(threads), Table(f"{cell} training")
+    peak, table = Peak(threads), Table(f"{cell} training" + " without trimming" * (not trimming))
+    in_torch = {}
     for name, workload in WORKLOADS.items():
         weights, x, offsets = workload.build(cell=cell)
         theirs, ours = torch_layer(weights), torch_layer(weights, getattr(seqkern.torch, cell))
@@ -62,15 +73,19 @@ def batches(threads: int, cell: str = "GRU") -> Table:
         if workload.batch == 1 and cell == "GRU":
             calls["JAX"] = jax_scan(weights, x)
         seconds = race(calls, rounds=3)
-        table.add(
-            name, seconds, **{"of peak": peak.share(3 * flop_of(weights, x), seconds["seqkern"])}
-        )
-    mean = geometric_mean(table.speedups[name] for name in RAGGED)
-    table.note = f"The geometric mean over the five ragged workloads is {mean:.2f}x."
+        in_torch[name] = seconds["PyTorch"] / seconds["seqkern.torch"]
+        more = {"seqkern.torch's": f"{in_torch[name]:.2f}x"}
+        more["of peak"] = peak.share(3 * flop_of(weights, x), seconds["seqkern"])
+        table.add(name, seconds, **more)
+    means = [geometric_mean(each[name] for name in RAGGED) for each in (table.speedups, in_torch)]
+    table.note = "The geometric means over the five ragged workloads are {:.2f}x and {:.2f}x."
+    table.note = table.note.format(*means)
     return table
 
 
 lstm_batches = partial(batches, cell="LSTM")
+untrimmed = partial(batches, trimming=False)
+lstm_untrimmed = partial(batches, cell="LSTM", trimming=False)
 
 
 def small_calls(threads: int) -> Table:

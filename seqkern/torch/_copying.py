@@ -36,7 +36,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     return used
 
 
-def _reachable_from(root: object, through_code: bool) -> Iterator[Any]:
+def _reachable_from(root: Any, through_code: bool) -> Iterator[Any]:
     """Yield every object that `root` holds, however deeply."""
     waiting, seen = [root], {}
     while waiting:
@@ -49,7 +49,8 @@ def _reachable_from(root: object, through_code: bool) -> Iterator[Any]:
         if kind is types.FunctionType:
             held = _used_by(each) if through_code else []
         elif issubclass(kind, weakref.ref):
-            held = [each()] if through_code else []
+            # A GRU or LSTM has weak references to weights, which it only compares.
+            held = [each()] if through_code and not isinstance(each(), Tensor) else []
         else:
             held = gc.get_referents(each)
             if through_code and issubclass(kind, nn.Module):

@@ -11,8 +11,6 @@ from torch.nn.utils.rnn import PackedSequence
 from seqkern._types import Precision
 from seqkern.torch._bridge import as_indices
 from seqkern.torch._gru import GRU
-from seqkern.torch._internals import StateHooks
-from seqkern.torch._loans import note_loan
 from seqkern.torch._lstm import LSTM
 from seqkern.torch._prepared import Prepared, run_prepared
 from seqkern.torch._ragged import check_offsets
@@ -27,16 +25,12 @@ class _PrecisionOf:
         return self if layer is None else layer._seqkern_prepared.precision
 
 
-class Frozen(Replacement, StateHooks):
+class Frozen(Replacement):
     _seqkern_prepared: Prepared  # named so that no subclass has one
     precision: Precision = _PrecisionOf()  # type: ignore[assignment]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, precision={self._seqkern_prepared.precision!r}"
-
-    def _on_state_saved(self, state: dict[str, Any], prefix: str) -> None:
-        for weight in self.parameters(recurse=False):
-            note_loan(weight)  # for `state[name].data`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "precision" in state and "_seqkern_prepared" not in state:  # a pickle of format 2
@@ -65,7 +59,7 @@ class _FrozenLayers(Frozen, nn.RNNBase):
             if type(input) is Tensor or not isinstance(input, PackedSequence):
                 if offsets is not None:
                     check_offsets(offsets := as_indices(offsets, "offsets"))
-                results = run_prepared(self, (input, offsets, None) + states, self.batch_first)
+                results = run_prepared(self, (input, offsets, None, *states), self.batch_first)
                 if results is not None:
                     return results if len(results) == 2 else (results[0], results[1:])
             elif offsets is None:
@@ -92,7 +86,7 @@ class FrozenGRUCell(Frozen, nn.GRUCell):
 class FrozenLSTMCell(Frozen, nn.LSTMCell):
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Tensor]:
         states = _pair_in(hx)
-        results = states and run_prepared(self, (input, None, None) + states, False)
+        results = states and run_prepared(self, (input, None, None, *states), False)
         return super().forward(input, hx) if results is None else results
 
 

@@ -54,6 +54,7 @@ outside_graphs = _find("_disable_dynamo", torch.compiler.disable)
 has_avx512_bfloat16 = _find("cpu._is_avx512_bf16_supported")
 has_amx = _find("cpu._is_amx_tile_supported")
 
+storage_key_of = _find("_C._storage_address")
 _find("Tensor._version")
 _find("nn.RNNBase._update_flat_weights")
 VERSION = "_version"  # of a tensor
@@ -69,24 +70,23 @@ STEPS_OF_FORWARD = (
 )
 
 
-def address_of_user_count(storage: Any) -> int:
-    """Find the uint32 that counts a storage's tensors, and its Python object.
+def address_of_user_count(tensor: Tensor) -> int:
+    """Find the uint32 that counts the tensors of a tensor's storage, and its Python object.
 
     PyTorch 2.7 has a call for that only in its CUDA builds. The count follows the C++ object's
     pointer to its class, which is tested below.
     """
-    return int(storage._cdata) + ctypes.sizeof(ctypes.c_void_p)
+    return int(storage_key_of(tensor)) + ctypes.sizeof(ctypes.c_void_p)
 
 
 def _user_count_works() -> bool:
     tensor = torch.empty(1, device="cpu")
-    storage = tensor.untyped_storage()
-    count = ctypes.c_uint32.from_address(address_of_user_count(storage))
-    counts, users = [count.value], [tensor.detach(), tensor.data]
-    return [*counts, count.value] == [2, 2 + len(users)]
+    count = ctypes.c_uint32.from_address(address_of_user_count(tensor))
+    alone, users = count.value, [tensor.untyped_storage(), tensor.detach(), tensor.data]
+    return (alone, count.value) == (1, 1 + len(users))
 
 
-if _find("UntypedStorage._cdata", None) and not _user_count_works():
+if not MISSING and not _user_count_works():
     MISSING.append("a count of a storage's users")
 
 

@@ -55,10 +55,12 @@ def _is_fused(layer: nn.Module, offsets: Any, batch_sizes: Any) -> bool:
     )
 
 
-def result_dtypes(
-    layer: nn.Module, x: Tensor, offsets: Any, batch_sizes: Any, states: Inputs
-) -> list[torch.dtype]:
-    """The types of y, h and c. Under autocast, PyTorch lowers products and promotes the rest."""
+def result_dtypes(layer: nn.Module, inputs: Inputs) -> list[torch.dtype]:
+    """Give the types of y, h and c, for x, offsets, batch_sizes and any states.
+
+    Under autocast, PyTorch lowers its products and promotes the rest.
+    """
+    x, offsets, batch_sizes, *states = inputs
     lower = product_dtype(x)
     if not states or _is_fused(layer, offsets, batch_sizes):
         return [lower] * 3
@@ -66,10 +68,9 @@ def result_dtypes(
     return [lower, lower, carried] if getattr(layer, "proj_size", 0) else [carried] * 3
 
 
-def bfloat16_work(
-    layer: Any, x: Any, offsets: Any, batch_sizes: Any, weights: Inputs, precision: Precision
-) -> Work | None:
+def bfloat16_work(layer: Any, inputs: Inputs, weights: Inputs, precision: Precision) -> Work | None:
     """Size a call, if PyTorch could take it as it is, and would multiply in bfloat16."""
+    x, offsets, batch_sizes = inputs[:3]
     if offsets is not None or not isinstance(x, Tensor) or product_dtype(x) != torch.bfloat16:
         return None
     if x.is_nested or x.dim() == 0:

@@ -1,4 +1,4 @@
-"""The one way through a frozen layer: weights that are prepared once, and again when they change."""
+"""The one way through a frozen layer: its weights are prepared once, and after any change."""
 
 import threading
 from typing import Any
@@ -97,7 +97,7 @@ def run_prepared(layer: Any, inputs: tuple[Any, ...], batch_first: bool) -> tupl
         tensors, is_half = (*inputs, *weights), weights[0].dtype not in KERNEL_DTYPES
     precision, work, dtypes = prepared.precision, None, None
     if is_lowered := is_half or is_any_autocast_on():
-        work = bfloat16_work(layer, *inputs[:3], weights, _beside_half(precision))
+        work = bfloat16_work(layer, inputs, weights, _beside_half(precision))
     if choose_route(tensors, work) is not INFERENCE:
         return None
     if is_lowered:
@@ -105,7 +105,7 @@ def run_prepared(layer: Any, inputs: tuple[Any, ...], batch_first: bool) -> tupl
             return None
         if product_dtype(inputs[0]) not in KERNEL_DTYPES:
             precision = _beside_half(precision)
-        dtypes, inputs = result_dtypes(layer, *inputs[:3], inputs[3:]), _widened(*inputs)
+        dtypes, inputs = result_dtypes(layer, inputs), _widened(*inputs)
     if snapshot is not None:
         results = snapshot.run(inputs, batch_first, precision)
     else:

@@ -38,7 +38,8 @@ class _Call(NamedTuple):
 
 def weights_of(layer: RNNBase) -> list[Any]:
     """WEIGHT_KINDS for each layer and direction, with None for those that it lacks."""
-    flat, weights = flat_weights_of(layer), []
+    flat = flat_weights_of(layer)
+    weights: list[Any] = []
     count = (4 if layer.bias else 2) + (layer.proj_size > 0)
     for first in range(0, len(flat), count):
         own = flat[first : first + count]
@@ -65,7 +66,7 @@ def run_recurrent(layer: RNNBase, input: Any, hx: Any, offsets: Any) -> Any:
     x, batch_sizes = input[:2] if packed else (input, None)
     tensors, work = [x, *states, *weights], None
     if is_any_autocast_on() or weights[0].dtype not in KERNEL_DTYPES:
-        work = bfloat16_work(layer, x, None, batch_sizes, weights, "full")
+        work = bfloat16_work(layer, (x, None, batch_sizes), weights, "full")
     route = choose_route(tensors, work)
     # Strict export cannot trace PyTorch's own forward in 2.7, so it records our equal of it.
     is_ours = route in ON_KERNELS or (route == RECORDED and torch.compiler.is_dynamo_compiling())
@@ -168,7 +169,7 @@ def _run(call: _Call, x: Tensor, states: Inputs) -> Sequence[Tensor]:
     """Give y and the final states, in the types that PyTorch would."""
     if x.dtype in KERNEL_DTYPES and not is_any_autocast_on():
         return _run_layers(call, x, states, call.weights)
-    dtypes = result_dtypes(call.layer, x, call.offsets, call.batch_sizes, states)
+    dtypes = result_dtypes(call.layer, (x, call.offsets, call.batch_sizes, *states))
     dtype = arithmetic_dtype(x)
     states, weights = ([cast(each, dtype) for each in given] for given in (states, call.weights))
     results = _run_layers(call, cast(x, dtype), states, weights)

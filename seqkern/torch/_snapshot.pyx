@@ -30,12 +30,13 @@ cdef object NEW_AXIS = None
 cdef class Snapshot:
     """`weights` are a linear layer's two, or WEIGHT_KINDS for each layer and direction.
 
-    `kind` is "linear", "gru", "lstm", "gru_cell" or "lstm_cell". `names` are those of the weights
-    that are not None, and then that of any bias which the layer could be given.
+    `kind` is "linear", "gru", "lstm", "gru_cell" or "lstm_cell". `names` are the weights', but
+    for a GRU or LSTM only of those that are not None.
     """
 
     cdef readonly list weights
-    cdef list names, watches
+    cdef list watches, names  # of the weights that are not None
+    cdef list absent  # the names of biases that the layer could be given
     cdef str kind, cell
     cdef int directions, state_count
     cdef bint is_cell
@@ -49,9 +50,13 @@ cdef class Snapshot:
 
     def __cinit__(self, str kind, int directions, list names, list weights, Snapshot last):
         self.kind, self.directions, self.weights = kind, directions, weights
-        self.names = list(map(sys.intern, names))  # so that a dict finds them by identity
         self.cell, self.is_cell = kind.removesuffix("_cell"), kind.endswith("_cell")
         self.state_count = {"linear": 0, "gru": 1, "lstm": 2}[self.cell]
+        self.absent = []
+        if self.is_cell or self.state_count == 0:
+            self.absent = [name for name, weight in zip(names, weights) if weight is None]
+        # Interned, so that a dict finds them by identity.
+        self.names = [sys.intern(name) for name in names if name not in self.absent]
         self.watches = [Watch(weight) for weight in weights if weight is not None]
         self.engines, self.lock = {}, threading.RLock()
         if last is not None and self.has_numbers_of(last):  # new Parameters on the old memory
@@ -93,9 +98,8 @@ cdef class Snapshot:
                 flat is not None and flat[i] is not watch.weight
             ) or differentiating and watch.weight.requires_grad or not watch.is_unchanged():
                 return False
-        # A bias may have been added.
-        for i in range(len(self.watches), len(self.names)):
-            if parameters.get(self.names[i]) is not None:
+        for name in self.absent:
+            if parameters.get(name) is not None:
                 return False
         return True
 
@@ -108,7 +112,7 @@ cdef class Snapshot:
         with self.lock:
             if precision not in self.engines:
                 loans = [watch.loans.count for watch in self.watches]
-                found = iter([watch.as_array() for watch in self.watches])
+                found = iter([watch.numbers() for watch in self.watches])
                 arrays = [None if weight is None else next(found) for weight in self.weights]
                 self.engines[precision] = (
                     _core.prepare_borrowed(self.cell, self.directions, arrays, precision)

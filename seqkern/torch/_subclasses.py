@@ -60,9 +60,9 @@ def _mix(theirs: type, ours: type) -> type:
     return mixed
 
 
-def class_for(layer: nn.Module, ours: type) -> type:
+def class_for(layer: nn.Module, ours: Any) -> Any:
     """The class that puts a layer on `ours`, one of seqkern's. It keeps any subclass's methods."""
-    theirs: type = _own_class(type(layer))
+    theirs = _own_class(type(layer))
     if not _users_classes(layer):
         return ours
     return theirs if issubclass(theirs, ours) else _mix(theirs, ours)

@@ -23,4 +23,4 @@ cdef class Watch:
     cdef bint is_same_as(self, Watch other) except -1
     cdef bint is_shared(self) except -1
     cdef bint sample_matches(self) noexcept
-    cdef object as_array(self)
+    cdef object numbers(self)

@@ -82,11 +82,12 @@ cdef class Watch:
     """One weight on the CPU, as it was when the watch was made. It keeps that memory alive."""
 
     def __cinit__(self, weight):
+        own = weight.detach()  # another thread may give `weight` other memory at any time
         # The signs of a write are read before the numbers, so that none falls between them.
-        self.weight, self.loans = weight, loans_of(weight)
+        self.weight, self.loans = weight, loans_of(own)
         self.loans_checked = self.loans.count
         self.version = None if weight.is_inference() else getattr(weight, VERSION)
-        own = weight.detach()  # another thread may give `weight` other memory at any time
+        self.users = <const uint32_t*><size_t>_internals.address_of_user_count(own)
         self.storage, self.layout = own.untyped_storage(), layout_of(own)
         self.address = own.data_ptr()
         self.memory = <const char*><size_t>self.address
@@ -97,10 +98,10 @@ cdef class Watch:
             raise ValueError("a weight has elements but no memory; was its storage freed?")
         del own
         self.get_address, self.is_resizable = weight.data_ptr, self.storage.resizable
-        self.users = <const uint32_t*><size_t>_internals.address_of_user_count(self.storage)
         self.is_foreign = self.version is None or self.storage.is_shared()
         # A small vector's sample is all there is to know.
-        self.counts_writes = self.version is not None and (self.size > SMALL_BYTES or weight.dim() > 1)
+        is_small_vector = self.size <= SMALL_BYTES and weight.dim() == 1
+        self.counts_writes = self.version is not None and not is_small_vector
         self.was_shared = self.is_shared()
         if self.size <= SMALL_BYTES:
             self.sample = self.memory[:self.size]
@@ -149,7 +150,7 @@ cdef class Watch:
             self.address, self.version, self.layout, self.checksum
         ) == (other.address, other.version, other.layout, other.checksum)
 
-    cdef object as_array(self):
+    cdef object numbers(self):
         """The weight in float32 or float64. It is no copy, nor a user, if it can be neither."""
         dtype, shape, strides, is_negated = self.layout
         if is_negated or dtype not in (torch.float32, torch.float64):

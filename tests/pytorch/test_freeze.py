@@ -2,7 +2,6 @@
 
 import copy
 import io
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -143,59 +142,8 @@ def test_each_use(name, use):
     assert_same(USES[use](each) for each in (frozen, model))
 
 
-def first(model):
-    return next(model.parameters())
-
-
 def halved(model):
     return {name: value / 2 for name, value in model.state_dict().items()}
-
-
-def train(model):
-    model.train().requires_grad_()
-    model(model.input()).sum().backward()
-    torch.optim.Adam(model.parameters(), 0.1, fused=True).step()
-    model.eval().requires_grad_(False)
-
-
-def write_later(view_of):
-    def change(model):
-        view = view_of(model)
-        model(model.input())
-        view *= 2
-
-    return change
-
-
-CHANGES = {
-    "load": lambda model: model.load_state_dict(halved(model)),
-    "assign": lambda model: model.load_state_dict(halved(model), assign=True),
-    "train": train,
-    "in place": lambda model: first(model).mul_(2),
-    "through data": lambda model: first(model).data[1].zero_(),
-    "new data": lambda model: setattr(first(model), "data", first(model) * 2),
-    "other strides": lambda model: setattr(
-        p := first(model), "data", p.as_strided(p.shape, (1, len(p)))
-    ),
-    "kept view": write_later(lambda model: first(model).data),
-    "kept array": write_later(lambda model: first(model).numpy()),
-    "shared": write_later(lambda model: first(model.share_memory()).data),
-    "float64": lambda model: model.double(),
-    "pruned": lambda model: prune.l1_unstructured(
-        model.layer, next(model.layer.named_parameters())[0], 0.5
-    ),
-}
-
-
-@each_layer
-@pytest.mark.parametrize("change", CHANGES)
-def test_weights_are_never_stale(name, change):
-    frozen = sktorch.freeze(model := subject(name, torch.float32).requires_grad_(False))
-    for each in (frozen, model):
-        each(each.input())
-        CHANGES[change](each)
-    for _ in range(2):
-        assert_same([frozen(model.input()), model(model.input())], 1e-4)
 
 
 @each_layer
@@ -251,15 +199,6 @@ def test_compile_keeps_the_prepared_weights():
             assert torch.equal(program(x), frozen(x))
 
 
-def test_threads_share_a_frozen_model():
-    frozen = sktorch.freeze(model := subject("LSTM", torch.float32))
-    for each in (frozen, model):
-        each.load_state_dict(halved(each))
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(frozen, [model.input()] * 64))
-    assert_same([results, [model(model.input())] * 64], 1e-5)
-
-
 def test_a_frozen_layer_converts_and_scripts():
     frozen, x = sktorch.freeze(nn.GRU(3, 4)), torch.randn(5, 3)
     np.testing.assert_array_equal(sk.convert.from_torch(frozen)(x).y, frozen(x)[0])
@@ -274,5 +213,5 @@ def test_wrong_arguments():
     for call in (sktorch.freeze, sktorch.accelerate):
         with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not OrderedDict"):
             call(nn.GRU(3, 3).state_dict())
-        with pytest.raises(TypeError, match="TorchScript"):
+        with pytest.raises(TypeError, match=r"TorchScript.*seqkern\.onnx"):
             call(torch.jit.script(nn.ReLU()))

@@ -333,3 +333,60 @@ def test_per_sample_gradients():
         torch.autograd.grad(y, output.weight, retain_graph=True)[0] for y in output(x, labels)
     ]
     assert_same([found, torch.stack(expected)], 1e-6)
+
+
+def masked_crf():
+    allowed = ~np.eye(3, dtype=bool)
+    ends = torch.tensor([True, True, False])
+    return sktorch.CRF(3, allowed=allowed, allowed_start=[False, True, True], allowed_end=ends)
+
+
+def test_a_crfs_masks_leave_just_the_allowed_paths():
+    crf, x = masked_crf().double(), torch.randn(3, 3).double()
+    paths = [p for p in itertools.product(range(3), repeat=3) if 0 != p[0] != p[1] != p[2] != 2]
+    scores = torch.stack([
+        x[range(3), p].sum() + crf.transitions[p[:2], p[1:]].sum()
+        + crf.start_transitions[p[0]] + crf.end_transitions[p[2]]
+        for p in paths
+    ])  # fmt: skip
+    losses = torch.cat([crf(x, [0, 3], path) for path in paths]), -scores.log_softmax(0)
+    assert_same(losses)
+    assert_same(torch.autograd.grad(each[0], crf.parameters()) for each in losses)
+    assert tuple(crf.decode(x, [0, 3]).tags.tolist()) == paths[scores.argmax()]
+    assert crf.marginals(x, [0, 3])[0, 0] == 0
+    assert crf(x, [0, 3], [1, 1, 0]) == torch.inf
+
+
+def test_a_masked_crf_trains_under_weight_decay():
+    crf = masked_crf()
+    optimizer, losses = torch.optim.Adam(crf.parameters(), 0.1, weight_decay=1e-2), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        losses.append(crf(torch.eye(3), [0, 3], [1, 2, 0]))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0]
+    assert all(weight.isfinite().all() for weight in crf.parameters())
+
+
+def test_a_crf_adopts_stored_masks_and_keeps_the_others():
+    masked, plain = masked_crf(), sktorch.CRF(3)
+    masked.load_state_dict(plain.state_dict())
+    assert len(plain.state_dict()) == 3
+    plain.load_state_dict({name: value / 1 for name, value in masked.state_dict().items()})
+    assert_same([dict(plain.named_buffers()), dict(masked_crf().named_buffers())])
+    with pytest.raises(RuntimeError, match=r"allowed must have shape \(3, 3\)"):
+        plain.load_state_dict(masked.state_dict() | {"allowed": torch.ones(2, 2)})
+
+
+def test_a_crfs_masks_are_checked():
+    with pytest.raises(TypeError, match="allowed must hold booleans"):
+        sktorch.CRF(2, allowed=torch.zeros(2, 2))
+    with pytest.raises(ValueError, match=r"allowed_end must have shape \(2,\), not \(3,\)"):
+        sktorch.CRF(2, allowed_end=[True] * 3)
+
+
+def test_scripting_says_what_does_work():
+    for layer in (sktorch.CRF(3), head()):
+        with pytest.raises(TypeError, match=r"torch\.jit\.trace, torch\.export and torch\.compile"):
+            torch.jit.script(nn.Sequential(layer))

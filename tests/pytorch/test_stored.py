@@ -1,4 +1,4 @@
-"""Checkpoints. The two files in pickles/ were written by version 0.1.0; never rewrite them."""
+"""Checkpoints. The files in pickles/ were written by released versions; never rewrite them."""
 
 import copy
 import io
@@ -78,3 +78,17 @@ def test_a_module_built_on_the_meta_device_loads():
 @pytest.mark.parametrize("tree", [*TREES, sk.CodeTree.balanced(7), sk.CodeTree.huffman([1])])
 def test_a_tree_loads_with_weights_only(tree):
     assert through_a_file({"tree": tree})["tree"] == tree
+
+
+def test_modules_of_format_2_open_as_the_same_model():
+    stored = torch.load(TESTS / "pickles/torch_modules_2.pt", weights_only=False)
+    for frozen in (stored["frozen"], copy.deepcopy(stored["frozen"])):
+        assert sktorch.report(frozen).replaced == list(stored["results"])
+        for name, layer in frozen.items():
+            assert layer.precision == "int8"
+            results = layer(stored["x"]), stored["results"][name]
+            torch.testing.assert_close(*results, atol=2e-2, rtol=0)
+    torch.testing.assert_close(stored["accelerated"](stored["x"]), stored["results"]["lstm"])
+    torch.testing.assert_close(
+        stored["crf"](stored["emissions"], [0, 3], [0, 2, 1]), stored["loss"]
+    )
