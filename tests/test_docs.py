@@ -77,6 +77,27 @@ def readers_own_model():
     return model
 
 
+def trained_with(callback):
+    """Fit a Lightning module, and give seqkern's report on it."""
+    torch, lightning = optional("torch"), optional("lightning")
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.rnn(batch)[0].sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    model = Model()
+    model.rnn = torch.nn.GRU(3, 4)
+    with warnings.catch_warnings(action="ignore"):
+        options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        lightning.Trainer(max_steps=2, callbacks=[callback], **options).fit(
+            model, [torch.ones(2, 3)]
+        )
+    return sk.torch.report(model)
+
+
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -86,6 +107,8 @@ def test_manual(page, tmp_path, monkeypatch):
     for block in python_blocks(page):
         need_imports(block)
         exec(compile(block, page.name, "exec"), namespace)
+    if page.name == "pytorch.md":
+        assert trained_with(namespace["Accelerate"]()).replaced == ["rnn"]
     if page.name == "README.md":
         said = [[g2p.PHONEMES[i] for i in word] for word in np.transpose(namespace["phonemes"][1:])]
         assert said == [["K", "AE1", "T"], ["SH", "UW1", "Z"]]

@@ -46,10 +46,16 @@ from seqkern._engine.linear.dense cimport (
     run_dense,
 )
 from seqkern._engine.linear.dense_backward cimport DenseBackward, run_dense_backward
+from seqkern._engine.linear.integers cimport repay
 from seqkern._simd.cell_table cimport IDENTITY, Activation
 from seqkern._simd.table cimport FULL, Precision, Strided
 
 cnp.import_array()
+
+
+def integers_repay(Py_ssize_t depth, Py_ssize_t columns):
+    """Whether a matrix of that size is multiplied in integers, where those are asked for."""
+    return repay(depth, columns)
 
 
 cdef Py_ssize_t rows_of(const Shape* shape) noexcept:

@@ -559,15 +559,17 @@ cdef bint blas_suits(layers, const Batch* batch) except -1:
     return blas_beats_packing(largest, batch.rows, batch.longest)
 
 
-cdef Network borrowed_network(str cell, int directions, list weights, Precision precision=FULL):
-    """PyTorch's layers, from five arrays each. They are not prepared."""
+cdef Network borrowed_network(str cell, int directions, list weights, precision=None):
+    """PyTorch's layers, from five arrays each, unprepared. Without a precision, for one pass."""
     if directions not in (1, 2) or not weights or len(weights) % (5 * directions):
         raise ValueError(f"{len(weights)} weights do not make layers of {directions} directions")
+    cdef Precision chosen = FULL if precision is None else <Precision>read_precision(precision)
     cdef list layers = [
-        borrowed_layer(cell, weights[i:i + 5], precision) for i in range(0, len(weights), 5)
+        borrowed_layer(cell, weights[i:i + 5], chosen) for i in range(0, len(weights), 5)
     ]
-    for i in range(1, len(layers) if directions == 2 else 0, 2):
-        (<BoundLayer>layers[i]).layer.reverse = True
+    cdef BoundLayer bound
+    for i, bound in enumerate(layers):
+        bound.layer.reverse, bound.layer.serves_one_pass = i % directions, precision is None
     levels = [layers[i:i + directions] for i in range(0, len(layers), directions)]
     return Network(levels, stacked=True, batch_first=False)
 
@@ -584,9 +586,7 @@ cdef int prepare_network(Network network, bint in_place) except -1:
 
 def prepare_borrowed(str cell, int directions, weights, precision):
     """Prepare PyTorch's layers with no copy of their weights, which later calls may read."""
-    cdef Network network = borrowed_network(
-        cell, directions, list(weights), <Precision>read_precision(precision)
-    )
+    cdef Network network = borrowed_network(cell, directions, list(weights), precision)
     prepare_network(network, False)
     return network
 

@@ -45,7 +45,7 @@ def arithmetic_dtype(tensor: Tensor) -> torch.dtype:
 
 def cast(tensor: Any, dtype: torch.dtype) -> Any:
     """Takes None too, and is quicker than Tensor.to() where there is nothing to do."""
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype=dtype)
 
 
 def cast_each(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> tuple[Any, ...]:

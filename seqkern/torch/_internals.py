@@ -6,11 +6,14 @@ One that this PyTorch lacks is listed in `MISSING`, and `choose_route` then send
 import ctypes
 import operator
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 MISSING: list[str] = []
 
@@ -94,6 +97,13 @@ def records_before_dispatch() -> bool:
     return _is_key_included(_PRE_DISPATCH)  # type: ignore[no-any-return]
 
 
+def constant_in_graphs(function: Function) -> Function:
+    """Have Dynamo run a function once, and not trace it. The public decorator imports Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_in_graphs
 def is_exporting() -> bool:
     """Whether Dynamo traces for torch.export. Before 2.12, the public call always says so."""
     try:
@@ -101,10 +111,6 @@ def is_exporting() -> bool:
         return bool(torch.compiler.is_exporting() or tracer.export)
     except (AttributeError, KeyError):
         return True
-
-
-# Dynamo then runs it once, in place of tracing it. The public decorator would import Dynamo.
-is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_transformed() -> bool:

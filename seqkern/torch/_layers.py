@@ -60,7 +60,7 @@ class Layers(Operator):
         cell, directions = options[:2]
         x, shapes = inputs[0], _state_shapes(inputs, cell)
         layers, width = shapes[0][0], shapes[0][-1]
-        outputs = [x.new_empty(shape) for shape in [(*x.shape[:-1], directions * width), *shapes]]
+        outputs = [x.new_empty(*shape) for shape in [(*x.shape[:-1], directions * width), *shapes]]
         if save:
             hidden, rows = shapes[-1][2], x.shape[0] * (x.shape[1] if x.dim() == 3 else 1)
             projection = 0 if inputs[-1] is None else int(width)

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqkern import _core
 from seqkern._types import Precision
+from seqkern.torch._internals import constant_in_graphs
 from seqkern.torch._operator import Inputs
+from seqkern.torch._pytorch_layers import WEIGHT_KINDS
 from seqkern.torch._route import Work
 
 _AUTOCAST_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
@@ -24,8 +27,8 @@ def types_agree(tensors: Inputs) -> bool:
 
 def product_dtype(x: Tensor) -> torch.dtype:
     """The type that PyTorch would multiply `x` in."""
-    if x.dtype == torch.float64 or not torch.is_autocast_enabled("cpu") or not x.is_cpu:
-        return x.dtype
+    if (dtype := x.dtype) == torch.float64 or not x.is_cpu or not torch.is_autocast_enabled("cpu"):
+        return dtype
     return torch.get_autocast_dtype("cpu")
 
 
@@ -68,25 +71,29 @@ def result_dtypes(layer: nn.Module, inputs: Inputs) -> list[torch.dtype]:
     return [lower, lower, carried] if getattr(layer, "proj_size", 0) else [carried] * 3
 
 
+@constant_in_graphs
+def _takes_integers(columns: int, depth: int) -> bool:
+    return _core.integers_repay(depth, columns)
+
+
 def bfloat16_work(layer: Any, inputs: Inputs, weights: Inputs, precision: Precision) -> Work | None:
     """Size a call, if PyTorch could take it as it is, and would multiply in bfloat16."""
     x, offsets, batch_sizes = inputs[:3]
     if offsets is not None or not isinstance(x, Tensor) or product_dtype(x) != torch.bfloat16:
         return None
-    if x.is_nested or x.dim() == 0:
+    is_linear = len(weights) == 2
+    last = weights[0 if is_linear else 1].shape  # the matrix that every step waits for
+    if x.is_nested or x.dim() == 0 or len(last) != 2:
         return None
-    matrices = [weight for weight in weights if weight is not None and weight.dim() == 2]
-    steps, layers = 1, 1
+    columns, depth, rows = last[0], last[1], x.numel() // max(1, x.shape[-1])
+    precision = precision if _takes_integers(columns, depth) else "full"
+    if is_linear:
+        casts = columns + (depth if x.dtype == torch.bfloat16 else 0)
+        return Work("linear", precision, columns * depth, rows, 1, 1, casts)
+    steps = 1
     if isinstance(layer, nn.RNNBase):
-        layers = layer.num_layers * (2 if layer.bidirectional else 1)
         by_step = x if batch_sizes is None else batch_sizes
         steps = by_step.shape[1 if layer.batch_first and by_step.dim() == 3 else 0]
-    return Work(
-        weights=sum([matrix.numel() for matrix in matrices]),
-        gates=layers * weights[0].shape[0],
-        rows=x.numel() // max(1, x.shape[-1]),
-        steps=steps,
-        layers=layers,
-        is_fused=_is_fused(layer, None, batch_sizes),
-        precision=precision,
-    )
+    size = sum([weight.numel() for weight in weights if weight is not None])
+    form: Any = "fused" if _is_fused(layer, None, batch_sizes) else "unfused"
+    return Work(form, precision, size, rows, steps, len(weights) // len(WEIGHT_KINDS), columns)

@@ -71,13 +71,15 @@ def freeze(model: Model, precision: Precision = "full", *, inplace: bool = False
     ----------
     model : torch.nn.Module
     precision : {"full", "int16", "int8"}
+        Small matrices stay in float32, where integers would be slower.
     inplace : bool
         Change and return `model` itself. Otherwise it is left alone, and a copy is returned.
 
     Returns
     -------
     torch.nn.Module
-        In evaluation mode, with no parameter that requires a gradient.
+        In evaluation mode, with no parameter that requires a gradient. To train it again, call
+        its ``train()`` and ``requires_grad_()``.
 
     Raises
     ------

@@ -29,7 +29,12 @@ class Report(NamedTuple):
 
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        held = getattr(model, "__dict__", {}).items()
+        names = [f"model.{name}" for name, value in held if isinstance(value, nn.Module)]
+        raise TypeError(
+            f"model must be a torch.nn.Module, not {type(model).__name__}"
+            + (f"; pass the module that it holds: {' or '.join(names)}" if names else "")
+        )
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
             f"model is TorchScript, whose layers cannot be replaced; pass its source, {_TO_ONNX}"

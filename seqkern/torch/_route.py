@@ -30,39 +30,45 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # Rates of multiply-adds, as multiples of float32's. AMX's is half its nominal rate, and unmeasured.
 _OUR_RATES = {"full": 1, "int16": 2, "int8": 4}
-_BFLOAT16_RATE = 8 if has_amx() else 1.8 if has_avx512_bfloat16() else 0.5
+_BFLOAT16_RATE = 8 if has_amx() else 2 if has_avx512_bfloat16() else 0.5
 # The rest were measured on a Zen 5 core; `python -m bench.compare torch_floor` tests the outcome.
 _FLOAT32_PER_NANOSECOND = 120
-_ROWS_TO_READ_WEIGHTS = 4  # a step on fewer rows waits for its weights, and takes as long
+_COLUMNS_IN_CACHE = 768  # a wider LSTM's recurrent weights do not stay in the second cache
+_ROWS_TO_READ_WEIGHTS = 4  # so a step on fewer rows than this takes just as long
 # What PyTorch spends beyond its products, in nanoseconds:
+_LINEAR_CALL, _LINEAR_WEIGHT = 12e3, 0.05
 _FUSED_CALL, _FUSED_WEIGHT = 65e3, 0.3  # oneDNN's LSTM, which first repacks its weights
-_UNFUSED_STEP, _UNFUSED_GATE = 30e3, 0.9  # any other layer, which is a dozen operators a step
+_UNFUSED_STEP, _UNFUSED_GATE = 30e3, 0.8  # any other cell, which is a dozen operators a step
+_CAST = 0.15  # and what we spend on a number that passes through float32
 
 
 class Work(NamedTuple):
     """The size of a call that PyTorch would run in bfloat16."""
 
-    weights: int  # of all layers and directions
-    gates: int  # results of the products, for each row
+    form: Literal["linear", "fused", "unfused"]
+    precision: Precision  # that the kernels would use
+    weights: int
     rows: int
     steps: int
     layers: int  # times directions
-    is_fused: bool
-    precision: Precision  # that the kernels would use
+    columns: int  # of one layer's products; for a linear layer, the numbers that we cast a row
 
 
 def _bfloat16_wins(work: Work, training: bool) -> bool:
     """Whether PyTorch's faster products would repay its overheads."""
-    rows = work.rows
-    if not work.is_fused:
-        overhead = work.layers * work.steps * _UNFUSED_STEP + rows * work.gates * _UNFUSED_GATE
+    form, precision, weights, rows, steps, layers, columns = work
+    if form == "linear":
+        overhead = _LINEAR_CALL + weights * _LINEAR_WEIGHT - rows * columns * _CAST
+    elif form == "unfused":
+        overhead = layers * (steps * _UNFUSED_STEP + rows * columns * _UNFUSED_GATE)
     elif training:  # its backward pass repacks the weights twice more
-        overhead = _FUSED_CALL + 3 * work.weights * _FUSED_WEIGHT
+        overhead = _FUSED_CALL + 3 * weights * _FUSED_WEIGHT
     else:
-        overhead = _FUSED_CALL + work.weights * _FUSED_WEIGHT
-        rows = max(rows, work.steps * _ROWS_TO_READ_WEIGHTS)
-    saved = 1 / _OUR_RATES[work.precision] - 1 / _BFLOAT16_RATE
-    return rows * work.weights * saved > overhead * _FLOAT32_PER_NANOSECOND
+        overhead = _FUSED_CALL + weights * _FUSED_WEIGHT
+        if columns > _COLUMNS_IN_CACHE:
+            rows = max(rows, steps * _ROWS_TO_READ_WEIGHTS)
+    saved = 1 / _OUR_RATES[precision] - 1 / _BFLOAT16_RATE
+    return rows * weights * saved > overhead * _FLOAT32_PER_NANOSECOND
 
 
 def choose_route(tensors: Iterable[Tensor | None], work: Work | None = None) -> Route:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import types
 
 import numpy as np
 import pytest
@@ -213,5 +214,7 @@ def test_wrong_arguments():
     for call in (sktorch.freeze, sktorch.accelerate):
         with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, not OrderedDict"):
             call(nn.GRU(3, 3).state_dict())
+        with pytest.raises(TypeError, match=r"that it holds: model\.policy$"):
+            call(types.SimpleNamespace(policy=nn.GRU(3, 3), steps=1))
         with pytest.raises(TypeError, match=r"TorchScript.*seqkern\.onnx"):
             call(torch.jit.script(nn.ReLU()))

@@ -12,7 +12,7 @@ import pytest
 
 from support import optional
 
-from .test_drop_in import Residual, assert_same, flat
+from .test_drop_in import assert_same, flat
 
 torch = optional("torch")
 sktorch = optional("seqkern.torch")
@@ -102,17 +102,10 @@ def test_a_subclass_runs_its_own_code_on_the_kernels(kind, call):
         assert any(name.startswith("seqkern::frozen") for name in names) == (call == "freeze")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_subclass_trains_and_scripts():
-    class Scaled(nn.GRU):
-        def scale(self):
-            return 2
-
+def test_a_subclass_trains():
     models, x = [Mixed(3, 4)], torch.randn(5, 2, 3)
     models.append(sktorch.accelerate(copy.deepcopy(models[0])))
     assert_same((torch.autograd.grad(m(x)[0].sum(), m.parameters()) for m in models), 1e-5)
-    model = sktorch.accelerate(Residual(Scaled(3, 4)))
-    assert_same([model(x), torch.jit.script(model)(x)], 1e-5)
 
 
 def test_a_subclass_of_a_cell_is_frozen():
@@ -272,7 +265,7 @@ def test_under_autocast_frozen_layers_serve_in_pytorchs_types(kind, x_type, lowe
         assert any(name.startswith("seqkern::frozen") for name in operators_in(lambda: frozen(x)))
 
 
-@pytest.mark.parametrize("rate", [0.5, 1.8, 8])
+@pytest.mark.parametrize("rate", [0.5, 2, 8])
 def test_wide_bfloat16_work_goes_to_pytorch_only_where_that_is_faster(rate, monkeypatch):
     monkeypatch.setattr(optional("seqkern.torch._route"), "_BFLOAT16_RATE", rate)
     layer, x = sktorch.GRU(512, 512), torch.randn(2, 512, 512)

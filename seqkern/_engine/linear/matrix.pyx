@@ -23,8 +23,9 @@ cdef Py_ssize_t LEAST_FOR_BLAS = 96 * 96
 cdef Py_ssize_t MOST_FOR_BLAS = 15000
 # Columns packed by one task: whole vectors, and a kilobyte of each row for the prefetcher.
 cdef Py_ssize_t STRIP_COLUMNS = 256
-# The pace of packing, set high because a thread that did not pack a panel must fetch it later.
-cdef double PACKED_PER_NANOSECOND = 6
+# Four times the real pace of packing, so that a team packs only what no core's cache would hold.
+# Fetching a smaller matrix from the core that packed it takes longer than the team saves.
+cdef double PACKED_PER_NANOSECOND = 40
 
 cdef const Blas* blas = NULL
 cdef bint only_blas = False

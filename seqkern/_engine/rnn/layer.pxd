@@ -26,6 +26,7 @@ cdef struct Layer:
     Cell cell
     Py_ssize_t inputs
     bint reverse
+    bint serves_one_pass  # so its weights are packed just before they are used
     Precision precision
     Feed feed
     Weights weights

@@ -12,6 +12,7 @@ from seqkern._base.platform cimport flush_subnormals, set_float_mode
 from seqkern._engine.linear.fetching cimport CACHED_BYTES
 from seqkern._engine.linear.matrix cimport column_unit, multiply
 from seqkern._engine.ragged.rows cimport copy_rows
+from seqkern._engine.rnn.layer cimport largest_matrix
 from seqkern._engine.rnn.schedule cimport begin_plan, lanes_per_share, lay_out_queue
 
 # The least that one thread reads of the weights in a split product: it must outlast a barrier.
@@ -20,6 +21,10 @@ cdef Py_ssize_t LEAST_SPLIT_BYTES = 96 * 1024
 cdef Py_ssize_t MOST_SPLITS = 8
 # With this many lanes each, threads run near the peak on sequences of their own.
 cdef Py_ssize_t LANES_FOR_THE_PEAK = 3
+# Weights that one core has just packed are in its cache. Another core takes as long to fetch them
+# as to multiply this many rows.
+cdef Py_ssize_t ROWS_TO_FETCH_WEIGHTS = 48
+cdef Py_ssize_t MOST_WEIGHTS_IN_ONE_CACHE = 2_000_000  # a team packs any more
 
 cdef struct Job:
     Sharing* sharing
@@ -33,7 +38,10 @@ cdef void choose_sharing(
     """A row reads and writes `row_bytes`. A share of whole sequences must get `least_rows`."""
     # One wide step would gain from a team in a tight loop, but a stream's threads fall asleep
     # between frames, and waking them costs more. So its wait for the weights is not counted.
-    cdef int threads = team_size(batch.rows * row_nanoseconds, batch.rows + MOST_SPLITS)
+    cdef Py_ssize_t rows = batch.rows
+    if layer.serves_one_pass and largest_matrix(layer) < MOST_WEIGHTS_IN_ONE_CACHE:
+        rows -= ROWS_TO_FETCH_WEIGHTS
+    cdef int threads = team_size(rows * row_nanoseconds, batch.rows + MOST_SPLITS)
     cdef Py_ssize_t full_lanes = batch.rows // max(1, batch.longest)
     cdef int by_sequence = max(
         1, min(threads, batch.sequences, full_lanes + 1, batch.rows // least_rows)
