@@ -49,7 +49,7 @@ def cast(tensor: Any, dtype: torch.dtype) -> Any:
 
 
 def cast_each(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> tuple[Any, ...]:
-    return tuple([cast(tensor, dtype) for tensor, dtype in zip(tensors, dtypes, strict=False)])
+    return tuple([cast(tensor, dtypes[i]) for i, tensor in enumerate(tensors)])
 
 
 def loss_dtype(weight: Tensor) -> torch.dtype:

@@ -3,7 +3,6 @@
 import copy
 import dis
 import gc
-import inspect
 import itertools
 import logging
 import sys
@@ -36,9 +35,25 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     return used
 
 
+def _used_by_methods(kind: type) -> list[Any]:
+    """List the closures of a module's methods, and the modules and tensors that forward names.
+
+    Their other globals, such as a program's settings, mostly hold a model without calling it.
+    """
+    used = []
+    for owner in kind.__mro__:
+        if owner.__module__.partition(".")[0] not in _LIBRARIES:
+            for name, method in vars(owner).items():
+                if type(method) is types.FunctionType:
+                    named = _used_by(method) if name == "forward" else []
+                    used += [each for each in named if isinstance(each, nn.Module | Tensor)]
+                    used.append(method.__closure__)
+    return used
+
+
 def _reachable_from(root: Any, through_code: bool) -> Iterator[Any]:
     """Yield every object that `root` holds, however deeply."""
-    waiting, seen = [root], {}
+    waiting, seen, classes = [root], {}, set()
     while waiting:
         each = waiting.pop()
         kind = type(each)  # isinstance() would look through a proxy, and run its code
@@ -53,8 +68,9 @@ def _reachable_from(root: Any, through_code: bool) -> Iterator[Any]:
             held = [each()] if through_code and not isinstance(each(), Tensor) else []
         else:
             held = gc.get_referents(each)
-            if through_code and issubclass(kind, nn.Module):
-                held.append(inspect.getattr_static(kind, "forward"))
+            if through_code and issubclass(kind, nn.Module) and kind not in classes:
+                classes.add(kind)
+                held += _used_by_methods(kind)
         waiting += filter(gc.is_tracked, held)
 
 

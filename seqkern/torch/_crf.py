@@ -177,14 +177,17 @@ class CRF(StateHooks):
 
     def _read_mask(self, given: Any, name: str) -> Tensor:
         mask = (
-            given.detach().clone() if isinstance(given, Tensor) else torch.tensor(np.array(given))
+            given.detach().clone()
+            if isinstance(given, Tensor)
+            else torch.from_numpy(np.array(given))
         )
         if mask.dtype != torch.bool:
             raise TypeError(f"{name} must hold booleans, True where allowed, not {mask.dtype}")
         shape = (self.num_tags,) * (2 if name == "allowed" else 1)
         if mask.shape != shape:
             raise ValueError(f"{name} must have shape {shape}, not {tuple(mask.shape)}")
-        return mask.to(self.transitions.device)
+        # Unlike the parameters, a mask on the meta device could not be filled again.
+        return mask if self.transitions.is_meta else mask.to(self.transitions.device)
 
     def reset_parameters(self) -> None:
         """Draw the parameters within 0.1 of zero.
@@ -283,7 +286,7 @@ class CRF(StateHooks):
         dtype = arithmetic_dtype(tables[0])
         masks = self.allowed, self.allowed_start, self.allowed_end
         scores = [
-            cast(table if mask is None else torch.where(mask, table, -torch.inf), dtype)
+            cast(table if mask is None else table.where(mask.to(table.device), -torch.inf), dtype)
             for table, mask in zip(tables, masks, strict=True)
         ]
         return [cast(emissions, dtype), offsets, *scores]
@@ -312,5 +315,7 @@ class CRF(StateHooks):
                     return f"{prefix}{error}"
                 state[prefix + name] = torch.as_tensor(given).bool()
         for name, mask in masks.items():
-            setattr(self, name, mask)
+            if getattr(self, name) is None:
+                with torch.inference_mode(False):
+                    setattr(self, name, mask.clone())
         return None

@@ -22,26 +22,25 @@ class _PrecisionOf:
     """Unlike a property, it gives way to a subclass's own attribute of that name."""
 
     def __get__(self, layer: "Frozen | None", kind: type) -> Any:
-        return self if layer is None else layer._seqkern_prepared.precision
+        return self if layer is None else _precision_of(layer)
+
+
+def _precision_of(layer: "Frozen") -> Precision:
+    return layer._seqkern_prepared.precision if layer._seqkern_prepared else "full"
 
 
 class Frozen(Replacement):
-    _seqkern_prepared: Prepared  # named so that no subclass has one
+    # Named so that no subclass has one. It is None in a layer that a subclass's own code has built.
+    _seqkern_prepared: Prepared | None = None
     precision: Precision = _PrecisionOf()  # type: ignore[assignment]
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, precision={self._seqkern_prepared.precision!r}"
+        return f"{super().extra_repr()}, precision={_precision_of(self)!r}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "precision" in state and "_seqkern_prepared" not in state:  # a pickle of format 2
             state["_seqkern_prepared"] = Prepared(state.pop("precision"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        # A shallow copy shares the Prepared, and its weights may be in use.
-        if self._seqkern_prepared.value.snapshot is None:
-            for weight in self.parameters():
-                # torch.load's memory looks like NumPy's, which is compared at every call.
-                if not weight.untyped_storage().resizable() and not weight.is_shared():  # type: ignore[no-untyped-call]
-                    weight.data = weight.data.clone()
 
 
 def _pair_in(hx: Any) -> Any:

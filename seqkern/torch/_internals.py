@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -73,24 +74,36 @@ STEPS_OF_FORWARD = (
 )
 
 
-def address_of_user_count(tensor: Tensor) -> int:
-    """Find the uint32 that counts the tensors of a tensor's storage, and its Python object.
+def _storage_fields(tensor: Tensor) -> Any:
+    """View the first words of a tensor's C++ storage, for what PyTorch 2.7 has no call to tell.
 
-    PyTorch 2.7 has a call for that only in its CUDA builds. The count follows the C++ object's
-    pointer to its class, which is tested below.
+    They are its class, its counts, its memory's address, and that memory's owner and deleter.
+    _storage_fields_work() tests that.
     """
-    return int(storage_key_of(tensor)) + ctypes.sizeof(ctypes.c_void_p)
+    return (ctypes.c_size_t * 5).from_address(storage_key_of(tensor))
 
 
-def _user_count_works() -> bool:
-    tensor = torch.empty(1, device="cpu")
-    count = ctypes.c_uint32.from_address(address_of_user_count(tensor))
-    alone, users = count.value, [tensor.untyped_storage(), tensor.detach(), tensor.data]
-    return (alone, count.value) == (1, 1 + len(users))
+def address_of_user_count(tensor: Tensor) -> int:
+    """Find the uint32 that counts the tensors of a tensor's storage, and its Python object."""
+    return ctypes.addressof(_storage_fields(tensor)) + ctypes.sizeof(ctypes.c_size_t)
 
 
-if not MISSING and not _user_count_works():
-    MISSING.append("a count of a storage's users")
+def owns_memory(tensor: Tensor) -> bool:
+    """Whether PyTorch allocated a tensor's memory, and not NumPy, say, or a mapped file."""
+    _, _, address, *owner = _storage_fields(tensor)
+    return address in owner
+
+
+def _storage_fields_work() -> bool:
+    own, borrowed = torch.empty(1, device="cpu"), torch.from_numpy(np.zeros(1))
+    count = ctypes.c_uint32.from_address(address_of_user_count(own))
+    alone, users = count.value, [own.untyped_storage(), own.detach(), own.data]
+    counts = alone, count.value
+    return counts == (1, 1 + len(users)) and owns_memory(own) and not owns_memory(borrowed)
+
+
+if not MISSING and not _storage_fields_work():
+    MISSING.append("the storage layout of PyTorch 2.7 to 2.14")
 
 
 def records_before_dispatch() -> bool:

@@ -1,28 +1,31 @@
 """Counts the times that a storage is lent to code whose writes PyTorch does not count.
 
-`.data` and DLPack do that, and leave no trace once the borrower is gone. So when the first storage
-is watched, those two members of ``torch.Tensor`` are wrapped: they do what they did, and count.
-A subclass of ``nn.Parameter`` would be more local, but it would miss ``weight[3].data``, and both
-``nn.Parameter(weight)`` and PyTorch 2.7's compiler refuse one.
+`.data`, NumPy, DLPack and fused optimisers write so, and leave no trace once they are done. So when
+the first storage is watched, three members of ``torch.Tensor`` are wrapped: they do what they did,
+and count. A subclass of ``nn.Parameter`` would be more local, but it would miss ``weight[3].data``,
+and both ``nn.Parameter(weight)`` and PyTorch 2.7's compiler refuse one.
 """
 
-import contextlib
 import functools
 import threading
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from seqkern.torch._internals import storage_key_of
 
 
 class Loans:
-    __slots__ = ("__weakref__", "count")
+    """While `count` is ahead of `repaid`, any other user of the storage may be a borrower."""
+
+    __slots__ = ("__weakref__", "count", "repaid")
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count, self.repaid = 1, 0  # nothing is known of the users so far
 
 
 # By storage_key_of(). Whoever holds a Loans also holds its storage, so the key is not reused.
@@ -31,50 +34,63 @@ _lock = threading.RLock()
 
 
 def _note_loan(tensor: Tensor) -> bool:
-    """Count a loan of a tensor's storage, and say whether that is watched."""
-    if not torch.compiler.is_dynamo_compiling():
-        with contextlib.suppress(RuntimeError):  # it has no storage
-            if loans := _watched.get(storage_key_of(tensor)):
-                loans.count += 1
-                return True
-    return False
+    """Count a loan of a tensor's storage, and say whether that is watched.
+
+    Call it once the storage has its new user, so that one sign or the other always shows.
+    """
+    if is_dynamo_compiling():
+        return False
+    try:
+        loans = _watched[storage_key_of(tensor)]
+    except (KeyError, RuntimeError):  # it may have no storage
+        return False
+    loans.count += 1
+    return True
 
 
-class _CountedData(property):
-    def __init__(self, data: Any) -> None:
-        # Each counts once the storage has its new user, so that one sign or the other always shows.
-        def get(tensor: Tensor) -> Any:
-            lent = data.__get__(tensor)
+class _Counted:
+    """A member of Tensor. The class still shows the original, by which __torch_function__ goes."""
+
+    def __init__(self, name: str) -> None:
+        self._original = getattr(Tensor, name)
+        setattr(Tensor, name, self)
+
+
+class _CountedData(_Counted):
+    def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
+        data = self._original.__get__(tensor, kind)
+        if tensor is not None:
             _note_loan(tensor)
-            return lent
+        return data
 
-        def set(tensor: Tensor, value: Tensor) -> None:
-            data.__set__(tensor, value)
-            _note_loan(tensor)
-
-        super().__init__(get, set)
-        # __torch_function__ is given these as the function's name, so they stay PyTorch's own.
-        vars(self).update(__get__=data.__get__, __set__=data.__set__)
+    def __set__(self, tensor: Tensor, value: Tensor) -> None:
+        self._original.__set__(tensor, value)
+        _note_loan(tensor)
 
 
-def _counted_export(export: Any) -> Any:
-    @functools.wraps(export)
-    def counted(tensor: Tensor, *arguments: Any, **options: Any) -> Any:
+class _CountedExport(_Counted):
+    def __get__(self, tensor: Tensor | None, kind: type | None = None) -> Any:
+        if tensor is None or not _note_loan(tensor):
+            return self._original.__get__(tensor, kind)
         # A capsule of the weight itself would not show among its storage's users.
-        is_lent = not tensor.requires_grad and _note_loan(tensor)
-        return export(tensor.data if is_lent else tensor, *arguments, **options)
+        return self._original.__get__(tensor.data.requires_grad_(tensor.requires_grad), kind)
 
-    return counted
+
+def _note_fused_step(optimizer: Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            for weight in group["params"]:
+                _note_loan(weight)
 
 
 @functools.cache
-def _wrap_members() -> None:
-    Tensor.data = _CountedData(Tensor.data)  # type: ignore[assignment]
-    Tensor.__dlpack__ = _counted_export(Tensor.__dlpack__)  # type: ignore[method-assign]
+def _begin_counting() -> None:
+    _CountedData("data"), _CountedExport("numpy"), _CountedExport("__dlpack__")
+    register_optimizer_step_post_hook(_note_fused_step)
 
 
 def loans_of(tensor: Tensor) -> Loans:
     """Count the loans of a tensor's storage for as long as the result lives."""
     with _lock:
-        _wrap_members()
+        _begin_counting()
         return _watched.setdefault(storage_key_of(tensor), Loans())

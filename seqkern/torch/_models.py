@@ -123,8 +123,8 @@ def _new_class(layer: Any, replacements: Mapping[type, type]) -> type | None:
     if ours is FrozenLinear:
         # The owners of PyTorch's own subclasses read the weights, and never call the layer.
         is_plain = type(layer) in (nn.Linear, FrozenLinear) and "forward" not in vars(layer)
-        is_large = layer.in_features * layer.out_features >= _FEWEST_LINEAR_WEIGHTS
-        return ours if is_plain and is_large else None
+        is_large = is_plain and layer.in_features * layer.out_features >= _FEWEST_LINEAR_WEIGHTS
+        return ours if is_large else None
     return None if ours is None or obstacle_in(layer) else class_for(layer, ours)
 
 

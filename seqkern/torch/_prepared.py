@@ -76,7 +76,8 @@ def can_be_prepared(layer: Any) -> bool:
 def prepare(layer: Any, precision: Precision) -> Prepared:
     """Prepare a layer's weights now, so that its first call need not."""
     prepared = Prepared(precision)
-    prepared.value.update(*_describe(layer), _own_weights(layer)).prepare(precision)
+    snapshot = prepared.value.update(*_describe(layer), _own_weights(layer))
+    snapshot.prepare(_beside_half(precision) if snapshot.is_half else precision)
     return prepared
 
 
@@ -85,7 +86,8 @@ def run_prepared(layer: Any, inputs: tuple[Any, ...], batch_first: bool) -> tupl
 
     None means that the call must run on the parameters.
     """
-    prepared = layer._seqkern_prepared
+    if (prepared := layer._seqkern_prepared) is None:
+        return None
     snapshot = None if is_dynamo_compiling() else prepared.value.snapshot
     if snapshot is not None and snapshot.stands_for(layer):
         # These weights have been through choose_route() before.

@@ -26,6 +26,7 @@ from seqkern.torch._operator import Inputs
 from seqkern.torch._pytorch_layers import WEIGHT_KINDS
 from seqkern.torch._ragged import check_offsets
 from seqkern.torch._route import INFERENCE, ON_KERNELS, RECORDED, Route, choose_route
+from seqkern.torch._subclasses import own_forward
 
 
 class _Call(NamedTuple):
@@ -55,8 +56,9 @@ def run_recurrent(layer: RNNBase, input: Any, hx: Any, offsets: Any) -> Any:
     That is also how a wrong argument gets PyTorch's own error.
     """
     if isinstance(input, torch.fx.Proxy):  # one node, as PyTorch's own layers are
-        named = {} if offsets is None else {"offsets": offsets}
-        return input.tracer.create_proxy("call_method", "forward", (layer, input, hx), named)
+        return input.tracer.create_proxy(
+            "call_function", own_forward, (layer, input, hx, offsets), {}
+        )
     states, weights = _split_state(layer, hx), weights_of(layer)
     packed = isinstance(input, PackedSequence)
     if offsets is not None:
@@ -134,7 +136,7 @@ def _check_rows(layer: RNNBase, x: Tensor, states: Inputs, sequences: Any, where
         )
     if states[0] is not None:
         shapes = _state_shapes(layer, sequences if ragged else int(sequences))
-        for name, state, shape in zip(("h0", "c0"), states, shapes, strict=False):
+        for name, state, shape in zip(("h0", "c0")[: len(states)], states, shapes, strict=True):
             if state.shape != shape:
                 raise error(f"{name} must have shape {shape}, not {tuple(state.shape)}")
 

@@ -1,5 +1,6 @@
 """Changes a layer's class to one of seqkern's, which goes beneath any subclass of the user's."""
 
+import abc
 import dis
 import functools
 import gc
@@ -68,6 +69,12 @@ def class_for(layer: nn.Module, ours: Any) -> Any:
     return theirs if issubclass(theirs, ours) else _mix(theirs, ours)
 
 
+def own_forward(layer: nn.Module, input: Any, hx: Any, offsets: Any) -> Any:
+    """Call seqkern's forward of a GRU or LSTM, and not a subclass's."""
+    ours: Any = next(filter(_is_ours, type(layer).__mro__))
+    return ours.forward(layer, input, hx, offsets=offsets)
+
+
 def rebuild(ours: type, attributes: dict[str, Any], make: Any, *arguments: Any) -> nn.Module:
     """Unpickle a layer of a mixed class. Pickles name this function, so it must stay here."""
     layer: nn.Module = make(*arguments)
@@ -91,25 +98,36 @@ def _code_in(member: object) -> Iterator[types.CodeType]:
             waiting += [each.__code__, *gc.get_referents(*each.__closure__ or ())]
 
 
+def _words_in(kind: type) -> list[str]:
+    """For each function of a class, the names and constants that it uses, in order."""
+    return [
+        " ".join(["", *(str(each.argval) for each in dis.get_instructions(code)), ""])
+        for member in vars(kind).values()
+        for code in _code_in(member)
+    ]
+
+
 def obstacle_in_subclass(layer: nn.Module) -> str | None:
     """Say why seqkern cannot go beneath a layer's subclass, if it cannot."""
-    members = [vars(kind) for kind in _users_classes(layer)]
-    name = type(layer).__name__
-    if changed := [step for step in STEPS_OF_FORWARD if any(step in each for each in members)]:
+    classes, name = _users_classes(layer), type(layer).__name__
+    if changed := [step for step in STEPS_OF_FORWARD if any(step in vars(c) for c in classes)]:
         return (
             f"{name} overrides {changed[0]}, which only PyTorch's forward calls; "
             "do that work in its forward"
         )
-    words = [
-        [str(instruction.argval) for instruction in dis.get_instructions(code)]
-        for each in members
-        for member in each.values()
-        for code in _code_in(member)
-    ]
-    spelled = [" ".join(each) for each in words]
-    if any("super self __class__" in each or "super type self" in each for each in spelled):
+    if type(type(layer)) not in (type, abc.ABCMeta) or any(
+        "__init_subclass__" in vars(kind) and kind.__module__ != "typing"
+        for kind in type(layer).__mro__[:-1]
+    ):
+        return f"{name} runs code for each new subclass; derive it from seqkern.torch's class"
+    words = {kind: _words_in(kind) for kind in classes}
+    spellings = " super self __class__ ", " super type self "
+    if any(each in text for texts in words.values() for text in texts for each in spellings):
         return f"{name} passes its own type to super(), which a subclass cannot; write super()"
-    calls_parent = any("super" in each and "forward" in each for each in words)
-    if any("forward" in each for each in members) and not calls_parent:
-        return f"{name} has its own forward, which never calls super().forward(); make it do so"
+    helpers = [text for kind in classes if "forward" not in vars(kind) for text in words[kind]]
+    for kind in classes:
+        if "forward" in vars(kind) and not any(
+            " super " in text and " forward " in text for text in words[kind] + helpers
+        ):
+            return f"{kind.__name__}'s forward never calls super().forward(); make it do so"
     return None

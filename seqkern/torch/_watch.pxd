@@ -6,14 +6,14 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 cdef class Watch:
     cdef object weight, storage, loans
     cdef const uint32_t* users  # of the storage
-    cdef object get_address, is_resizable  # bound methods
+    cdef object get_address  # a bound method
     cdef object address, version
     cdef tuple layout
     cdef const char* memory
     cdef Py_ssize_t size  # bytes from the weight's first number to the end of its last
     cdef bytes sample
     cdef uint64_t checksum
-    cdef int64_t loans_checked
+    cdef int64_t loans_checked, loans_repaid
     cdef bint counts_writes
     cdef bint is_foreign  # something that does not count as a user may write to the memory
     cdef bint was_shared  # at the last check
@@ -21,6 +21,6 @@ cdef class Watch:
 
     cdef bint is_unchanged(self) except -1
     cdef bint is_same_as(self, Watch other) except -1
-    cdef bint is_shared(self) except -1
+    cdef bint is_shared(self, int64_t loans) except -1
     cdef bint sample_matches(self) noexcept
     cdef object numbers(self)

@@ -1,9 +1,9 @@
 """Sees whether a weight has changed, with no copy of it and without touching its memory's owner.
 
-PyTorch's version counter shows most writes. Others need a second user of the weight's storage, such
-as `.data` or an array. While there is one, and once more after it has gone, a checksum of the whole
-weight is compared. At any other time a sample is, for what is left: fused optimisers and
-collectives, which write every number and count nothing.
+PyTorch's version counter shows most writes. Others need a loan of the weight's storage, as through
+`.data`, or memory that is not PyTorch's own. While there is one, and once more after it has ended, a
+checksum of the whole weight is compared. At any other time a sample is, for what is left, such as
+collectives and raw storage, which mostly write every number.
 """
 
 import torch
@@ -96,13 +96,13 @@ cdef class Watch:
         )
         if own.storage_offset() * own.element_size() + self.size > self.storage.nbytes():
             raise ValueError("a weight has elements but no memory; was its storage freed?")
+        self.is_foreign = self.version is None or not _internals.owns_memory(own)
         del own
-        self.get_address, self.is_resizable = weight.data_ptr, self.storage.resizable
-        self.is_foreign = self.version is None or self.storage.is_shared()
+        self.get_address = weight.data_ptr
         # A small vector's sample is all there is to know.
         is_small_vector = self.size <= SMALL_BYTES and weight.dim() == 1
         self.counts_writes = self.version is not None and not is_small_vector
-        self.was_shared = self.is_shared()
+        self.was_shared = self.is_shared(self.loans_checked)
         if self.size <= SMALL_BYTES:
             self.sample = self.memory[:self.size]
         else:
@@ -112,10 +112,14 @@ cdef class Watch:
             )
         self.checksum = checksum_of(self.memory, self.size)
 
-    cdef bint is_shared(self) except -1:
-        """Whether anything but the weight itself can write to its memory."""
-        # Memory cannot be resized if it is NumPy's or a file's, or was ever given to NumPy.
-        return self.is_foreign or self.users[0] > OWN_USERS or not self.is_resizable()
+    cdef bint is_shared(self, int64_t loans) except -1:
+        """Whether anything can write to the weight uncounted, after that many loans."""
+        if self.is_foreign or loans == self.loans_repaid:
+            return self.is_foreign
+        if self.users[0] <= OWN_USERS:
+            self.loans.repaid = loans
+        self.loans_repaid = self.loans.repaid
+        return loans != self.loans_repaid
 
     cdef bint sample_matches(self) noexcept:
         cdef const char* sample = PyBytes_AS_STRING(self.sample)
@@ -135,7 +139,7 @@ cdef class Watch:
             self.has_changed = True
             return False
         cdef int64_t loans = self.loans.count
-        cdef bint shared = self.size > SMALL_BYTES and self.is_shared()
+        cdef bint shared = self.size > SMALL_BYTES and self.is_shared(loans)
         if shared or self.was_shared or loans != self.loans_checked:
             if layout_of(self.weight) != self.layout or (
                 checksum_of(self.memory, self.size) != self.checksum

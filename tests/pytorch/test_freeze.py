@@ -148,7 +148,7 @@ def halved(model):
 
 
 @each_layer
-def test_pickles_keep_the_precision_and_stay_watched(name):
+def test_pickles_keep_the_precision(name):
     frozen, file = sktorch.freeze(subject(name, torch.float32, WIDE), "int8"), io.BytesIO()
     torch.save(frozen, file)
     for other in (
@@ -156,7 +156,6 @@ def test_pickles_keep_the_precision_and_stay_watched(name):
         copy.deepcopy(frozen),
     ):
         assert torch.equal(other(frozen.input()), frozen(frozen.input()))
-        assert all(weight.untyped_storage().resizable() for weight in other.parameters())
 
 
 def test_owners_that_read_or_share_weights():

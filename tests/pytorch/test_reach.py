@@ -108,6 +108,21 @@ def test_a_subclass_trains():
     assert_same((torch.autograd.grad(m(x)[0].sum(), m.parameters()) for m in models), 1e-5)
 
 
+def test_a_subclass_is_traced_once_and_may_copy_itself():
+    class Own(nn.GRU):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+        def __deepcopy__(self, memo):
+            (twin := type(self)(3, 4)).load_state_dict(self.state_dict())
+            return twin
+
+    model, x = nn.Sequential(Own(3, 4)), torch.randn(5, 2, 3)
+    frozen = sktorch.freeze(model)
+    for each in (torch.fx.symbolic_trace(frozen), copy.deepcopy(frozen)):
+        assert_same([each(x), model(x)], 1e-5)
+
+
 def test_a_subclass_of_a_cell_is_frozen():
     class Skipping(nn.GRUCell):
         def forward(self, x):
@@ -133,6 +148,16 @@ class Permuting(nn.GRU):
         return 2 * hx
 
 
+class BeneathDirect(Direct):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class Registering(nn.GRU):
+    def __init_subclass__(cls, *, name):
+        pass
+
+
 def with_own_forward():
     layer = nn.GRU(3, 3)
     layer.forward = layer.forward
@@ -150,6 +175,8 @@ SKIPPED = {
     "replaced on the instance": with_own_forward,
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.GRU(3, 3), "weight_hh_l0"),
     "never calls super": lambda: Direct(3, 3),
+    "Direct's forward": lambda: BeneathDirect(3, 3),
+    "each new subclass": lambda: Registering(3, 3),
     "its own type": lambda: OwnType(3, 3),
     "overrides permute_hidden": lambda: Permuting(3, 3),
 }
@@ -201,7 +228,16 @@ def through_a_global(model):
     return eval("lambda x: [model.rnn(row) for row in x]", {"model": model})
 
 
+def through_a_class(model):
+    class Part(nn.Module):
+        def encode(self, x):
+            return model.rnn(x)
+
+    return Part()
+
+
 HOLDERS = {
+    "method": through_a_class,
     "closure": lambda model: lambda x: model.rnn(x),
     "default": lambda model: {"steps": [lambda x, rnn=model.rnn: rnn(x)]},
     "global": through_a_global,
@@ -274,3 +310,12 @@ def test_wide_bfloat16_work_goes_to_pytorch_only_where_that_is_faster(rate, monk
         calls = lambda: layer(x[:, :1]), lambda: layer(x), lambda: frozen(x)
         handed_over = ["aten::gru" in operators_in(call) for call in calls]
     assert handed_over == [False, rate > 1, rate > 2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compile_under_autocast():
+    model = nn.Sequential(nn.Linear(WIDE, WIDE), nn.GRUCell(WIDE, WIDE))
+    frozen, x = sktorch.freeze(model), torch.randn(2, WIDE)
+    torch.compiler.reset()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(torch.compile(frozen, backend="aot_eager", fullgraph=True)(x), frozen(x))

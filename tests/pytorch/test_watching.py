@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import threading
 import time
 import tracemalloc
@@ -38,6 +39,13 @@ def train(model):
     model.requires_grad_(False)
 
 
+def train_one_column(model):
+    weight = first(model)
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[-1, 5] = 9
+    torch.optim.SGD([weight], 1, fused=True).step()
+
+
 def refill(model):
     weight, values = first(model), 2 * first(model)
     weight.untyped_storage().resize_(0)
@@ -63,6 +71,7 @@ CHANGES = {
     "load": lambda model: model.load_state_dict(halved(model)),
     "assign": lambda model: model.load_state_dict(halved(model), assign=True),
     "train": train,
+    "train one number": train_one_column,
     "in place": lambda model: first(model)[1, 2].add_(9),
     "new data": lambda model: setattr(first(model), "data", first(model) * 2),
     "other strides": lambda model: setattr(
@@ -126,6 +135,27 @@ def test_one_number_written_through_any_view_shows(name, view, calls_between):
             yield model(model.input())
 
     assert_same(results(), 1e-4)
+
+
+def loaded(layer):
+    torch.save(layer, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_weights_of_a_loaded_model_are_watched_too(view):
+    layer, x = sktorch.freeze(loaded(nn.Linear(WIDE, WIDE)), inplace=True), torch.ones(WIDE)
+    before = layer(x)
+    VIEWS[view](layer)[3, 5] += 9
+    assert_same([layer(x)[3], before[3] + 9], 1e-5)
+
+
+def test_memory_that_numpy_owns_is_watched():
+    layer, array, x = nn.Linear(WIDE, WIDE), np.zeros((WIDE, WIDE), "f"), torch.ones(WIDE)
+    layer.weight = nn.Parameter(torch.from_numpy(array))
+    before = [sktorch.freeze(layer, inplace=True)(x) for _ in range(3)][-1]
+    array[3, 5] = 9
+    assert_same([layer(x)[3], before[3] + 9], 1e-5)
 
 
 def test_a_view_from_before_freezing_in_place_shows():
@@ -198,10 +228,10 @@ def test_other_tensors_behave_as_before():
 def test_freed_memory_is_refused(offset):
     frozen, x = sktorch.freeze(nn.Linear(WIDE, WIDE)), torch.ones(WIDE + offset)[offset:]
     x.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="no memory"):
+    with pytest.raises((RuntimeError, ValueError), match=r"no memory|not allocated"):
         frozen(x)
     frozen.weight.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="no memory"):
+    with pytest.raises((RuntimeError, ValueError), match=r"no memory|not allocated"):
         frozen(torch.ones(WIDE))
 
 

@@ -150,12 +150,12 @@ cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
     cdef float* equalised
     cdef float* ones
     cdef Quantizing q
-    cdef bint sizing
-    for sizing in (True, False):
+    cdef int attempt
+    for attempt in range(2):  # first with no memory, to learn the size
         equalised = <float*>reserve(&arena, depth * sizeof(float))
         ones = <float*>reserve(&arena, (depth + SPARE_FACTORS) * sizeof(float))
         q = lay_out_rows(formats, precision, 1, &arena)
-        if sizing and not allocate(&arena):
+        if attempt == 0 and not allocate(&arena):
             return False
     q.source, q.source_stride, q.factors = <char*>equalised, 0, ones
     for k in range(depth + SPARE_FACTORS):
@@ -178,16 +178,15 @@ cdef bint make_format(Formats* formats, Precision precision) noexcept nogil:
     """Allocate and fill one format. False if out of memory."""
     cdef Format* made = &formats.formats[<int>precision]
     cdef Py_ssize_t depth = formats.depth, columns = formats.columns
-    cdef bint sizing
-    cdef int i
+    cdef int attempt, i
     made.memory = Arena(NULL, 0)
-    for sizing in (True, False):
+    for attempt in range(2):  # first with no memory, to learn the size
         made.panels = Panels(
             data=reserve(&made.memory, 4 * words_for(precision, depth) * columns), depth=depth,
             columns=columns, scales=<float*>reserve(&made.memory, columns * sizeof(float)),
             offsets=<int32_t*>reserve(&made.memory, columns * sizeof(int32_t)),
         )
-        if sizing and not allocate(&made.memory):
+        if attempt == 0 and not allocate(&made.memory):
             return False
     if precision == FULL:
         for i in range(formats.count):
@@ -258,7 +257,7 @@ cdef void retry(
 
 
 cdef void multiply_unpacked(const Formats* formats, const Product* p) noexcept nogil:
-    """Multiply by the weights where they lie. It is slow, but a product has no way to fail."""
+    """Multiply by the weights where they lie, slowly, when there is no memory for a format."""
     cdef Py_ssize_t padded = formats.columns // formats.count, row, column, k
     cdef const float* weights
     cdef const float* left
