@@ -51,6 +51,7 @@ SECTIONS = {
     "tagger": "tagger.tagger",
     "speaker": "speaker.encoder",
     "onnx": "onnx_session.whole_models",
+    "onnx_sessions": "onnx_session.making_sessions",
     "nsnet2": "onnx_session.nsnet2_frame",
     "torch_models": "torch_models.whole_models",
     "torch_step": "torch_models.steps",

@@ -39,6 +39,9 @@ cell_options = st.fixed_dictionaries(
 )
 stack_kinds = st.lists(st.sampled_from(["forward", "reverse", "both"]), min_size=1, max_size=3)
 
+numpy_keeps_the_gil = pytest.mark.skipif(
+    np.__version__ < "2", reason="NumPy 1 lets go of the GIL to allocate zeros"
+)
 same_bits = pytest.mark.skipif(
     sk.info()["matmul"] == "blas", reason="BLAS may round a row by its neighbours"
 )

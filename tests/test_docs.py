@@ -93,7 +93,7 @@ def trained_with(callback):
     with warnings.catch_warnings(action="ignore"):
         options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
         lightning.Trainer(max_steps=2, callbacks=[callback], **options).fit(
-            model, [torch.ones(2, 3)]
+            model, torch.utils.data.DataLoader([torch.ones(2, 3)] * 2)
         )
     return sk.torch.report(model)
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from statistics import median
 import numpy as np
 import onnx
 import onnxruntime
+from onnxruntime.quantization import quantize_dynamic
 
 import seqkern as sk
 import seqkern.onnx
@@ -18,7 +20,12 @@ from ..timing import Table, duration, race
 from . import speech_models as models
 
 PLAIN, PRECISIONS = "ONNX Runtime", {"float32": "full", "int16": "int16", "int8": "int8"}
+THEIR_INT8 = "its own int8"
 TIMED_FRAMES = 20
+MAKERS = (
+    *(models.pyannote, models.nsnet2, models.nsnet2_frames, models.gtcrn_frames),
+    *(models.silero_frames, models.silero, models.deepfilternet_frames, models.nakdimon),
+)
 
 
 def options(threads: int) -> onnxruntime.SessionOptions:
@@ -59,30 +66,58 @@ def recurrent_share(case: models.Case, threads: int) -> str:
     return f"{recurrent / times.total():.0%}" if recurrent else "no node"
 
 
+def their_int8(case: models.Case, threads: int) -> onnxruntime.InferenceSession | None:
+    """ONNX Runtime's dynamic quantisation, of the operators that it speeds up, if it runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            quantize_dynamic(
+                onnx.load_from_string(case.model),
+                path := Path(folder, "int8.onnx"),
+                op_types_to_quantize=["MatMul", "LSTM"],
+                extra_options={"EnableSubgraph": True},
+            )
+            case.run(session := onnxruntime.InferenceSession(path, options(threads)), 1)
+        except Exception:  # its errors have no base class of their own
+            return None
+    return session
+
+
+def making_sessions(threads: int) -> Table:
+    table = Table("Making another session of the same model")
+    for case in (make() for make in MAKERS):
+        kinds = {"seqkern": seqkern.onnx.InferenceSession, PLAIN: onnxruntime.InferenceSession}
+        calls = {name: partial(kind, case.model, options(threads)) for name, kind in kinds.items()}
+        start = time.perf_counter()
+        kept = calls["seqkern"]()
+        first = duration(time.perf_counter() - start)
+        table.add(case.name, race(calls), first=first, nodes=str(len(kept.replaced)))
+    return table
+
+
 def whole_models(threads: int) -> Table:
     table = Table("Whole ONNX models")
     table.note = (
         "Speed-up over ONNX Runtime, and in brackets the largest error on 10 s of speech: in "
-        "probabilities or gains, and for GTCRN relative to the spectrum's peak."
+        "probabilities or gains, and for GTCRN and DeepFilterNet3 relative to the peak."
     )
-    makers = (
-        *(models.pyannote, models.nsnet2, models.nsnet2_frames),
-        *(models.gtcrn_frames, models.silero_frames, models.silero),
-    )
-    for case in (make() for make in makers):
+    for case in (make() for make in MAKERS):
         sessions = {PLAIN: onnxruntime.InferenceSession(case.model, options(threads))} | {
             name: seqkern.onnx.InferenceSession(case.model, options(threads), precision=precision)
             for name, precision in PRECISIONS.items()
         }
+        if quantised := their_int8(case, threads):
+            sessions[THEIR_INT8] = quantised
         results = {name: case.scale(np.array(case.run(each))) for name, each in sessions.items()}
         calls = {name: partial(case.run, each, TIMED_FRAMES) for name, each in sessions.items()}
         seconds = many_turns(calls, threads)
         row = {"case": case.name, "recurrent share": recurrent_share(case, threads)}
         row[PLAIN] = duration(seconds[PLAIN] / min(TIMED_FRAMES, len(case.calls)))
-        for name in PRECISIONS:
+        row |= dict.fromkeys([*PRECISIONS, THEIR_INT8], "fails")
+        for name in sessions.keys() - {PLAIN}:
             error = np.abs(results[name] - results[PLAIN]).max()
             row[name] = f"{seconds[PLAIN] / seconds[name]:.2f}x ({error:.0e})"
         table.rows.append(row)
+        seconds.pop(THEIR_INT8, None)
         table.seconds[f"{case.name}\nrecurrent: {row['recurrent share']}"] = seconds
     return table
 

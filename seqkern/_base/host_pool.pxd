@@ -9,6 +9,7 @@ cdef struct HostPool:
     # Runs task(argument, i) for each i below `count`, on whichever threads are free, and waits.
     void (*run_all)(void* context, IndexTask task, void* argument, size_t count) noexcept nogil
 
-cdef const HostPool* host_pool() noexcept nogil
-cdef const HostPool* use_host_pool(const HostPool* pool) noexcept nogil
+cdef HostPool* host_pool() noexcept nogil
+cdef HostPool* use_host_pool(HostPool* pool) noexcept nogil
+cdef void expect_work(double nanoseconds) noexcept nogil
 cdef int run_on_host(PoolTask task, void* job, int size, bint together) noexcept nogil

@@ -32,6 +32,8 @@ cdef extern from * nogil:
 cdef int64_t CLOSED = 1 << 30
 # Tens of microseconds. A first thread that is later than that has probably lost its core.
 cdef int SPINS_BEFORE_YIELD = 2000
+# The part of a job's serial time for which it may wait for a second thread, perhaps in vain.
+cdef double PATIENCE = 1.0 / 16
 # In use within a team, since a host's pool need not allow nested regions.
 cdef HostPool ALONE = HostPool(threads=1, patience=0, context=NULL, run_all=NULL)
 
@@ -45,22 +47,28 @@ cdef struct Meeting:
     int64_t count  # of the team; 0 until that is known
 
 
-cdef const HostPool* host_pool() noexcept nogil:
+cdef HostPool* host_pool() noexcept nogil:
     """This thread's, or NULL."""
-    return <const HostPool*>pool_in_use
+    return <HostPool*>pool_in_use
 
 
-cdef const HostPool* use_host_pool(const HostPool* pool) noexcept nogil:
+cdef HostPool* use_host_pool(HostPool* pool) noexcept nogil:
     """Returns the pool to put back afterwards."""
     global pool_in_use
-    cdef const HostPool* before = host_pool()
+    cdef HostPool* before = host_pool()
     pool_in_use = pool
     return before
 
 
+cdef void expect_work(double nanoseconds) noexcept nogil:
+    """Say how long the coming job would take one thread, which sets how long it waits for more."""
+    if host_pool() and host_pool() != &ALONE:
+        host_pool().patience = 1e-9 * PATIENCE * nanoseconds
+
+
 cdef void take_part(void* argument, size_t index) noexcept nogil:
     cdef const Meeting* meeting = <const Meeting*>argument
-    cdef const HostPool* before = use_host_pool(&ALONE)
+    cdef HostPool* before = use_host_pool(&ALONE)
     cdef uint64_t mode = get_float_mode()
     set_float_mode(meeting.float_mode)
     meeting.task(meeting.job, index, meeting.count)
@@ -94,7 +102,7 @@ cdef int run_on_host(PoolTask task, void* job, int size, bint together) noexcept
 
     Parts that must run `together` may be fewer than `size`. Others may run one after another.
     """
-    cdef const HostPool* pool = host_pool()
+    cdef HostPool* pool = host_pool()
     cdef Meeting meeting = Meeting(
         task=task, job=job, float_mode=get_float_mode(), patience=pool.patience, size=size,
         arrivals=0, count=0 if together else size,

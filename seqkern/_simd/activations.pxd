@@ -31,6 +31,7 @@ cdef struct Pade:
 cdef struct Bounds:
     vec low
     vec high
+    bint nan_is_high
 
 # An activation for the backward pass, with its results at the two ends of its argument's range.
 cdef struct Curve:
@@ -68,7 +69,7 @@ cdef inline Pade pade(vec rest, double factor) noexcept nogil:
     return Pade(fma(square, even, splat(1)), fma(square, odd, splat(factor / 2)))
 
 
-cdef inline Bounds argument_limit(Activation kind, double clip) noexcept nogil:
+cdef inline Bounds argument_limit(Activation kind, double clip, bint nan_is_high) noexcept nogil:
     """The caller's clip, narrowed to where the activation has saturated."""
     cdef double low = -clip, high = clip
     if kind == SIGMOID:
@@ -80,7 +81,7 @@ cdef inline Bounds argument_limit(Activation kind, double clip) noexcept nogil:
         low = 0
     elif kind == HARD_SIGMOID:
         low, high = max(low, -2.5), min(high, 2.5)
-    return Bounds(splat(low), splat(high))
+    return Bounds(splat(low), splat(high), nan_is_high)
 
 
 cdef inline vec sigmoid(vec x) noexcept nogil:
@@ -100,7 +101,8 @@ cdef inline vec tanh(vec x) noexcept nogil:
 
 
 cdef inline vec activate(Activation kind, Bounds limit, vec x) noexcept nogil:
-    x = at_most(at_least(x, limit.low), limit.high)
+    x = at_least(x, limit.low)
+    x = if_less(x, limit.high, x, limit.high) if limit.nan_is_high else at_most(x, limit.high)
     if kind == SIGMOID:
         return sigmoid(x)
     if kind == TANH:
@@ -111,7 +113,7 @@ cdef inline vec activate(Activation kind, Bounds limit, vec x) noexcept nogil:
 
 
 cdef inline Curve curve_of(Activation kind, double clip) noexcept nogil:
-    cdef Bounds limit = argument_limit(kind, clip)
+    cdef Bounds limit = argument_limit(kind, clip, False)
     return Curve(kind=kind, clipped=kind == RELU or kind == HARD_SIGMOID or clip != INFINITY,
                  low=activate(kind, limit, limit.low), high=activate(kind, limit, limit.high))
 

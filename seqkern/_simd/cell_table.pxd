@@ -21,6 +21,7 @@ cdef struct CellLayout:
     Activation gate_activation
     Activation activation
     double clip  # infinity for none
+    bint saturates_nan  # a NaN argument of a gate or the candidate counts as the highest one
     int flags  # the cell's own options
     const char* unit_weights  # padded rows of weights that act on one unit each, or NULL
     Py_ssize_t hidden

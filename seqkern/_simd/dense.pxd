@@ -10,7 +10,7 @@ from seqkern._simd.vector cimport VLEN, load, real, splat, store, vec
 
 
 cdef inline void activate_rows_with(Activation kind, Activating a) noexcept nogil:
-    cdef Bounds limit = argument_limit(kind, INFINITY)
+    cdef Bounds limit = argument_limit(kind, INFINITY, False)
     cdef Py_ssize_t row, block, last = a.width - VLEN
     cdef const real* source
     cdef real* target

@@ -55,4 +55,4 @@ cdef inline void softplus(
             store(<real*>mirrored + block * VLEN, at_least(-u, splat(0)) + shared)
         if slopes:
             store(<real*>slopes + block * VLEN,
-                  activate(SIGMOID, argument_limit(SIGMOID, INFINITY), u))
+                  activate(SIGMOID, argument_limit(SIGMOID, INFINITY, False), u))

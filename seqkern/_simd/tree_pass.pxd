@@ -105,7 +105,7 @@ cdef inline void ascend(
     """A slot holds the sum of the gradients of the classes below, and then its node's slope."""
     cdef real zero_probs[SPLIT_BLOCK * VLEN]
     cdef real one_probs[SPLIT_BLOCK * VLEN]
-    cdef Bounds limit = argument_limit(SIGMOID, INFINITY)
+    cdef Bounds limit = argument_limit(SIGMOID, INFINITY, False)
     cdef real* inherited
     cdef real* own
     cdef vec logit, zeros, ones

@@ -1,403 +1,163 @@
-"""Finds an ONNX model's nodes and traces where their inputs come from. It imports onnx."""
+"""An ONNX model as one sorted graph of onnx-ir, with its functions inlined."""
 
-import copy
-import heapq
-import os
-from collections import ChainMap, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+import math
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
-from onnx.reference import ReferenceEvaluator
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
-from seqkern._types import Array
+from seqkern.convert._onnx_files import bodies_in
 
-# PyTorch's exporters leave such nodes between a large parameter and the node that reads it.
-_REARRANGING = {
-    *("Identity", "Cast", "Concat", "Slice", "Split", "Gather"),
-    *("Reshape", "Squeeze", "Unsqueeze", "Transpose"),
-}
-# Quantisers store integers, and turn them back into weights with these.
-_QUANTISING = {"QuantizeLinear", "DequantizeLinear"}
-_EVALUATED = {"Constant", *_REARRANGING, *_QUANTISING, "Add", "Sub", "Mul", "Div"}
-# The evaluator lacks the earlier quantising operators, of which these are a superset.
-_QUANTISING_OPSET = 21
-# For operators that only copy entries, the inputs that they copy from.
-_COPIED_INPUTS = dict.fromkeys([*_REARRANGING, "Expand", "Tile", "CastLike"], slice(1)) | {
-    "Concat": slice(None),
-    "Where": slice(1, None),
-}
+# How far sparse tensors may grow a model, and how many numbers its constant nodes may compute
+# beyond a multiple of those that it stores. Real models need a small part of it.
+MOST_COMPUTED_NUMBERS = 2**26
+# Each call of a function is a copy of its nodes, so a few nested ones can ask for any number.
+_MOST_INLINED_NODES = 200_000
+# A node's name in the file. onnx-ir names the unnamed, and renames those that it inlines.
+_NAME = "seqkern.name"
 
 
-Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
-FilePath: TypeAlias = str | os.PathLike[str]
-Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
-
-
-@dataclass(frozen=True)
-class Fed:
-    """A graph's input. In the body of a loop, `first` is its value in the first round."""
-
-    first: "Value | None" = None
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A name, and the stored tensor, node or graph input behind it."""
-
-    name: str
-    source: "Stored | Node | Fed"
-
-
-# A function's input that its caller omits is None.
-Scope: TypeAlias = ChainMap[str, Value | None]
-FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
-
-
-@dataclass(frozen=True)
-class Context:
-    """What gives the nodes of a model, or of one call of a function, their meaning."""
-
-    functions: Mapping[FunctionKey, onnx.FunctionProto]
-    opsets: dict[str, int]
-    # The call's attributes, to which the function's nodes may refer.
-    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
-    # The names by which the outermost caller knows the function's outputs.
-    output_names: Mapping[str, str] = field(default_factory=dict)
-    callers: tuple[FunctionKey, ...] = ()
-
-    def resolve(self, proto: onnx.NodeProto) -> onnx.NodeProto:
-        """The node, with values in place of its references to the call's attributes."""
-        if not any(attribute.ref_attr_name for attribute in proto.attribute):
-            return proto
-        resolved = copy.deepcopy(proto)
-        del resolved.attribute[:]
-        for attribute in proto.attribute:
-            reference = attribute.ref_attr_name
-            if (value := self.attributes.get(reference) if reference else attribute) is not None:
-                resolved.attribute.append(value)
-                resolved.attribute[-1].name = attribute.name
-        return resolved
-
-
-class Node:
-    """A node, linked to the values that it reads and to the graphs that it holds.
-
-    `written` is the node as `body` holds it, and `proto` has its attributes resolved.
-    """
-
-    def __init__(self, written: onnx.NodeProto, body: Body, scope: Scope, context: Context) -> None:
-        self.written, self.body, self.opsets = written, body, context.opsets
-        self.proto = proto = context.resolve(written)
-        output = next(filter(None, proto.output), "")
-        self.name: str = proto.name or context.output_names.get(output, output)
-        standard = proto.domain in ("", "ai.onnx")
-        self.operator: str = proto.op_type if standard else f"{proto.domain}.{proto.op_type}"
-        self.inputs = [_look_up(scope, name) for name in proto.input]
-        carried = self.inputs if self.operator in ("Loop", "Scan") else []
-        self.graphs = [
-            Graph(attribute.g, scope, context, carried)
-            for attribute in proto.attribute
-            if attribute.HasField("g")
-        ]
-
-    def attributes(self) -> dict[str, Any]:
-        # Another domain's operator, such as DynamicQuantizeLSTM, goes by the standard one's rules.
-        standard = self.operator.removeprefix("com.microsoft.DynamicQuantize")
-        declared: Any = onnx.defs.get_schema(standard).attributes
-        for given in self.proto.attribute:
-            if given.name in declared and given.type != (wanted := declared[given.name].type).value:
-                kind = onnx.AttributeProto.AttributeType.Name(given.type)
-                raise ValueError(f"{given.name} must be of type {wanted.name}, not {kind}")
-        return {a.name: onnx.helper.get_attribute_value(a) for a in self.proto.attribute}
-
-    def input(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def stored_input(self, position: int, role: str) -> Array | None:
-        """The array that the model stores for an input, or None if the node omits that input."""
-        if (value := self.input(position)) is None:
-            return None
-        with _reading(role):
-            return _evaluate(value, {})
-
-    def nonzero_origin(self, position: int, role: str) -> str | None:
-        """In words, what the model itself puts in an input, unless that is only zeros."""
-        with _reading(role):
-            return _nonzero_origin(self.input(position))
-
-
-class Graph:
-    """A graph, in which each call of a function is replaced by the function's nodes.
-
-    ``onnx.inliner`` will not do: it skips functions of another opset, and drops their defaults.
-    """
-
-    def __init__(
-        self, proto: onnx.GraphProto, outer: Scope, context: Context, carried: list[Value | None]
-    ) -> None:
-        scope = outer.new_child()
-        firsts = dict(enumerate(carried))
-        for position, fed in enumerate(proto.input):
-            scope[fed.name] = Value(fed.name, Fed(firsts.get(position)))
-        # Older files list their initializers among the inputs too.
-        scope.update({name: Value(name, tensor) for name, tensor in initializers(proto).items()})
-        self.nodes: list[Node] = []
-        self._add_nodes(proto, scope, context)
-        self.outputs = [_look_up(scope, output.name) for output in proto.output]
-
-    def _add_nodes(self, body: Body, scope: Scope, context: Context) -> None:
-        for proto in in_running_order(body.node):
-            if (key := (proto.domain, proto.op_type, proto.overload)) in context.functions:
-                self._add_call(context.resolve(proto), key, scope, context)
-            else:
-                self.nodes.append(node := Node(proto, body, scope, context))
-                scope.update({name: Value(name, node) for name in proto.output})
-
-    def _add_call(
-        self, call: onnx.NodeProto, key: FunctionKey, scope: Scope, context: Context
-    ) -> None:
-        if key in context.callers:
-            raise ValueError(f"model has a function, {call.op_type!r}, that calls itself")
-        function = context.functions[key]
-        inner: Scope = ChainMap(dict.fromkeys(function.input))
-        inner.update(zip(function.input, (_look_up(scope, n) for n in call.input), strict=False))
-        outputs = list(zip(function.output, call.output, strict=False))
-        body = replace(
-            context,
-            opsets=context.opsets | _opsets(function),
-            attributes={a.name: a for a in (*function.attribute_proto, *call.attribute)},
-            output_names={own: context.output_names.get(n, n) for own, n in outputs if n},
-            callers=(*context.callers, key),
-        )
-        self._add_nodes(function, inner, body)
-        scope.update({name: _look_up(inner, own) for own, name in outputs})
-
-    def walk(self) -> Iterator[Node]:
-        for node in self.nodes:
-            yield node
-            for graph in node.graphs:
-                yield from graph.walk()
-
-
-def load_model(model: Any) -> onnx.ModelProto:
-    """A model from its file or its bytes."""
+def read_graph(proto: onnx.ModelProto) -> ir.Model:
+    """Read a model, which is changed on the way. Every node gets its opset's `version`."""
+    _make_dense(proto)
+    for value in (*proto.graph.output, *proto.graph.value_info):
+        # onnx-ir has no type for a ZipMap's result, and a runtime infers it again.
+        if value.type.sequence_type.elem_type.HasField("map_type"):
+            value.ClearField("type")
+    for body in bodies_in(proto):
+        for node in body.node:
+            node.metadata_props.add(key=_NAME, value=node.name)
     try:
-        if isinstance(model, bytes):
-            model = onnx.load_from_string(model)
-        elif isinstance(model, str | os.PathLike):
-            load_external_data(loaded := onnx.load(model, load_external_data=False), model)
-            model = loaded
-        elif hasattr(model, "read"):
-            model = onnx.load(model)
-    except (DecodeError, onnx.checker.ValidationError) as error:
-        source = "model" if isinstance(model, bytes) else model
-        raise ValueError(f"{source} is not a readable ONNX model: {error}") from None
-    if not isinstance(model, onnx.ModelProto):
-        raise TypeError(
-            f"model must be an onnx.ModelProto, its bytes or a file, not {type(model).__name__}"
-        )
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        while error.__cause__:
+            error = error.__cause__  # type: ignore[assignment]
+        raise ValueError(f"model is malformed: {error}") from None
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        opsets = model.opset_imports | graph.opset_imports
+        for node in graph.all_nodes():
+            node.version = opsets.get(node.domain, opsets.get("ai.onnx"))
+        try:
+            graph.sort()
+        except ValueError:
+            raise ValueError("model has a cycle, on which its nodes wait for ever") from None
+    if model.functions:
+        _inline(model)
+    for node in model.graph.all_nodes():
+        node.meta[_NAME] = node.metadata_props.pop(_NAME) or _first_output(node)
+        for value in filter(None, node.inputs):
+            if not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                raise ValueError(
+                    f"model reads {value.name!r}, which no input, initializer or node defines"
+                )
     return model
 
 
-def external_files(model: onnx.ModelProto, path: FilePath) -> list[tuple[onnx.TensorProto, str]]:
-    """Each tensor that is stored outside the model's own file, and where."""
-    helper, folder = onnx.external_data_helper, os.path.dirname(path)
-    tensors = filter(helper.uses_external_data, helper._get_all_tensors(model))
-    return [(t, os.path.join(folder, helper.ExternalDataInfo(t).location)) for t in tensors]
+def _first_output(node: ir.Node) -> str:
+    return next((value.name for value in node.outputs if value.name), "")
 
 
-def load_external_data(model: onnx.ModelProto, path: FilePath) -> None:
-    """As ``onnx.load`` does, but as in ONNX Runtime a link may lead beside the model's real file.
+def _make_dense(model: onnx.ModelProto) -> None:
+    """Replace the sparse tensors, which onnx-ir lacks."""
+    room = MOST_COMPUTED_NUMBERS
 
-    Hugging Face's cache holds every file as such a link.
-    """
-    real_folder = os.path.dirname(os.path.realpath(path))
-    for tensor, file in external_files(model, path):
-        folder, name = os.path.split(os.path.realpath(file))
-        if folder == real_folder:
-            for entry in tensor.external_data:
-                entry.value = name if entry.key == "location" else entry.value
-        else:
-            folder = os.path.dirname(os.path.abspath(path))
-        onnx.external_data_helper.load_external_data_for_tensor(tensor, folder)
-        tensor.data_location = onnx.TensorProto.DEFAULT
-        del tensor.external_data[:]
+    def dense(tensor: onnx.SparseTensorProto) -> onnx.TensorProto:
+        nonlocal room
+        name, room = tensor.values.name, room - abs(math.prod(tensor.dims))
+        if room < 0:
+            raise ValueError(f"model has sparse tensors of over {MOST_COMPUTED_NUMBERS} numbers")
+        try:
+            values, places = map(onnx.numpy_helper.to_array, (tensor.values, tensor.indices))
+            if (places < 0).any():
+                raise IndexError("an index is negative")
+            array = np.zeros(tuple(tensor.dims), values.dtype)
+            # A place is one flat index, or an index for each axis.
+            (array.reshape(-1) if places.ndim == 1 else array)[*np.atleast_2d(places.T)] = values
+        except Exception as error:  # onnx has no one error for a malformed tensor
+            raise ValueError(f"model has a malformed sparse tensor, {name!r}: {error}") from None
+        return onnx.numpy_helper.from_array(array, name)
 
-
-def read_nodes(model: onnx.ModelProto) -> list[Node]:
-    """All nodes of a model, each after those that it reads and before those of its subgraphs."""
-    context = Context({(f.domain, f.name, f.overload): f for f in model.functions}, _opsets(model))
-    return list(Graph(model.graph, ChainMap(), context, []).walk())
-
-
-def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
-    dense: dict[str, Stored] = {tensor.name: tensor for tensor in graph.initializer}
-    return dense | {sparse.values.name: sparse for sparse in graph.sparse_initializer}
-
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    for body in bodies_in(model):
+        for attribute in (each for node in body.node for each in node.attribute):
+            if attribute.name == "sparse_value" and not attribute.ref_attr_name:
+                value = onnx.helper.make_attribute("value", dense(attribute.sparse_tensor))
+                attribute.CopyFrom(value)
+        if isinstance(body, onnx.GraphProto):
+            body.initializer.extend(map(dense, body.sparse_initializer))
+            del body.sparse_initializer[:]
 
 
-def names_read(node: onnx.NodeProto) -> set[str]:
-    """Its inputs, and what its subgraphs take from outside."""
-    names = set(node.input)
-    for graph in subgraphs(node):
-        read = {output.name for output in graph.output}.union(*map(names_read, graph.node))
-        own = {fed.name for fed in graph.input}.union(*(inner.output for inner in graph.node))
-        names |= read - own - initializers(graph).keys()
-    return names - {""}
+def _inline(model: ir.Model) -> None:
+    sizes: dict[ir.OperatorIdentifier, int | None] = {}
 
+    def inlined_size(graph: ir.Graph) -> int:
+        total = 0
+        for node in graph.all_nodes():
+            if (key := node.op_identifier()) in model.functions and key not in sizes:
+                sizes[key] = None
+                sizes[key] = inlined_size(model.functions[key].graph)
+            if (size := sizes.get(key, 1)) is None:
+                raise ValueError(f"model has a function, {node.op_type!r}, that calls itself")
+            total += size
+        return total
 
-def in_running_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The nodes in their own order, except that each waits for those that it reads."""
-    makers = {name: i for i, node in enumerate(nodes) for name in node.output}
-    awaited = [{makers[name] for name in names_read(node) if name in makers} for node in nodes]
-    readers = defaultdict(list)
-    for i, sources in enumerate(awaited):
-        for source in sources:
-            readers[source].append(i)
-    ready, order = [i for i, sources in enumerate(awaited) if not sources], []
-    while ready:
-        order.append(nodes[done := heapq.heappop(ready)])
-        for i in readers[done]:
-            awaited[i].remove(done)
-            if not awaited[i]:
-                heapq.heappush(ready, i)
-    for node, sources in zip(nodes, awaited, strict=True):
-        if sources:
-            raise ValueError(f"model has a cycle, on which its {node.op_type} node waits for ever")
-    return order
-
-
-def ancestry(values: Sequence[Value | None]) -> set[Value]:
-    """The values, and all from which nodes compute them."""
-    pending, found = list(values), set()
-    while pending:
-        if (value := pending.pop()) is not None and value not in found:
-            found.add(value)
-            pending += value.source.inputs if isinstance(value.source, Node) else []
-    return found
-
-
-def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {entry.domain: entry.version for entry in owner.opset_import}
-
-
-@contextmanager
-def _reading(part: str) -> Iterator[None]:
-    """The onnx package has no one error for a malformed model; it raises whatever comes up."""
+    if inlined_size(model.graph) > _MOST_INLINED_NODES:
+        raise ValueError(f"model has functions that make over {_MOST_INLINED_NODES} nodes")
+    for key in model.functions.keys() - sizes.keys():
+        del model.functions[key]
+    for function in model.functions.values():
+        # The inliner refuses another opset than the model's. Each node keeps its own version.
+        for domain, version in function.opset_imports.items():
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
     try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ValueError(f"cannot read {part}: {error}") from error
+        InlinePass()(model)
+    except (ir.passes.PassError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"model has a function that cannot be inlined: {error}") from None
 
 
-def _look_up(scope: Scope, name: str) -> Value | None:
-    """None for an input that is omitted."""
-    if not name:
-        return None
-    if name not in scope:
-        raise ValueError(f"model reads {name!r}, which no input, initializer or node defines")
-    return scope[name]
+def name_of(node: ir.Node) -> str:
+    """A node's name, or else that of its first output."""
+    return node.meta[_NAME]  # type: ignore[no-any-return]
 
 
-def _read_tensor(tensor: Stored, name: str) -> Array:
-    if isinstance(tensor, onnx.SparseTensorProto):
-        values, places = _read_tensor(tensor.values, name), _read_tensor(tensor.indices, name)
-        if (places < 0).any():
-            raise ValueError(f"the sparse {name!r} has a negative index")
-        array = np.zeros(tuple(tensor.dims), values.dtype)
-        # A place is one flat index, or an index for each axis.
-        (array.reshape(-1) if places.ndim == 1 else array)[*np.atleast_2d(places.T)] = values
-        return array
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise ValueError(f"{name!r} is external data that was not loaded; pass the model's path")
-    return onnx.numpy_helper.to_array(tensor)
+def by_name(nodes: Iterable[ir.Node]) -> dict[str, ir.Node]:
+    """Name each node. A repeated name gains #2, #3 and so on."""
+    named: dict[str, ir.Node] = {}
+    repeats: dict[str, int] = {}
+    for node in nodes:
+        name = own = name_of(node)
+        while name in named:
+            repeats[own] = repeats.get(own, 1) + 1
+            name = f"{own}#{repeats[own]}"
+        named[name] = node
+    return named
 
 
-def _evaluate(value: Value, known: dict[Value, Array]) -> Array:
-    source = value.source
-    if isinstance(source, Fed):
-        raise ValueError(f"{value.name!r} is a graph input, not a stored tensor")
-    if value not in known:
-        known[value] = (
-            _run_node(source, value.name, known)
-            if isinstance(source, Node)
-            else _read_tensor(source, value.name)
-        )
-    return known[value]
+def operator_of(node: ir.Node) -> str:
+    """Such as "MatMul", or "com.microsoft.FusedMatMul"."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
-def _run_node(node: Node, output: str, known: dict[Value, Array]) -> Array:
-    if node.operator not in _EVALUATED:
-        raise ValueError(f"{output!r} is computed by a {node.operator} node, not stored")
-    if node.operator == "Constant":
-        for name, tensor in node.attributes().items():
-            if name in ("value", "sparse_value"):
-                return _read_tensor(tensor, output)
-    named = zip(node.proto.input, node.inputs, strict=True)
-    feeds = {name: _evaluate(given, known) if given else None for name, given in named if name}
-    opsets = node.opsets
-    if node.operator in _QUANTISING:
-        opsets = opsets | {"": max(opsets.get("", 0), _QUANTISING_OPSET)}
-    # Given a bare node, the evaluator would ignore the model's opset.
-    inputs, outputs = (
-        list(map(onnx.helper.make_empty_tensor_value_info, names)) for names in (feeds, [output])
-    )
-    graph = onnx.helper.make_graph([node.proto], "one node", inputs, outputs)
-    results: Any = ReferenceEvaluator(graph, opsets=opsets).run(None, feeds)
-    return np.asarray(results[0])
+def input_of(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
 
 
-def _nonzero_origin(value: Value | None) -> str | None:
-    if value is None:
-        return None
-    source = value.source
-    if isinstance(source, Fed):
-        return _nonzero_origin(source.first)
-    if not isinstance(source, Node) or source.operator == "Constant":
-        return f"the stored, non-zero {value.name!r}" if _evaluate(value, {}).any() else None
-    if source.operator == "ConstantOfShape":
-        fill = source.attributes().get("value")
-        filled = fill is not None and _read_tensor(fill, value.name).any()
-        return f"the non-zero constant {value.name!r}" if filled else None
-    if source.operator == "If":
-        position = list(source.proto.output).index(value.name)
-        copied = [graph.outputs[position] for graph in source.graphs]
-    elif source.operator in _COPIED_INPUTS:
-        copied = source.inputs[_COPIED_INPUTS[source.operator]]
-    elif _depends_on_input(value) or _is_stored_zeros(value):
-        return None
-    else:
-        return f"{value.name!r}, which a {source.operator} node computes from stored values"
-    return next(filter(None, map(_nonzero_origin, copied)), None)
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
 
 
-def _is_stored_zeros(value: Value) -> bool:
-    try:
-        return not _evaluate(value, {}).any()
-    except ValueError:
-        return False
-
-
-def _depends_on_input(value: Value) -> bool:
-    """Whether the entries of a graph input, and not just its shape, reach `value`."""
-    pending, seen = [value], set()
-    while pending:
-        source = pending.pop().source
-        if isinstance(source, Fed):
-            return True
-        if isinstance(source, Node) and source not in seen:
-            seen.add(source)
-            if source.operator not in ("Shape", "Size"):
-                pending += filter(None, source.inputs)
-                pending += (output for graph in source.graphs for output in graph.outputs if output)
-    return False
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """A node's attributes as plain values, with their types checked if it is a standard one."""
+    # ONNX Runtime's own operators, such as DynamicQuantizeLSTM, go by the standard one's rules.
+    standard = node.op_type.removeprefix("DynamicQuantize")
+    declared: Any = onnx.defs.get_schema(standard).attributes if onnx.defs.has(standard) else {}
+    for name, given in node.attributes.items():
+        if name in declared and given.type != (wanted := declared[name].type).value:
+            raise ValueError(f"{name} must be of type {wanted.name}, not {given.type.name}")
+    return {
+        name: list(given.value) if isinstance(given.value, tuple) else given.value
+        for name, given in node.attributes.items()
+    }

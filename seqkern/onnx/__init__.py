@@ -5,6 +5,7 @@ It needs ``pip install "seqkern[onnx]"`` and ONNX Runtime 1.19 or later.
 """
 
 from seqkern.onnx import _requirements  # noqa: F401 (it explains a missing or old package)
+from seqkern.onnx._install import install
 from seqkern.onnx._session import InferenceSession
 
-__all__ = ["InferenceSession"]
+__all__ = ["InferenceSession", "install"]

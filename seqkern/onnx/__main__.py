@@ -1,11 +1,14 @@
 """List the nodes of an ONNX model that seqkern would run, and each precision's speed and error."""
 
 import argparse
+import json
 import math
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -13,13 +16,15 @@ import onnxruntime
 
 from seqkern._types import Array, Precision
 from seqkern.onnx import InferenceSession
-from seqkern.onnx._inputs import random_inputs, stored_inputs
+from seqkern.onnx._inputs import inputs_cast_to_integers, made_up_inputs, stored_inputs
 
 _PLAIN = "ONNX Runtime"
 # The sessions take turns, so that all meet the same noise. That takes about five seconds in all.
 _ROUNDS, _SECONDS_PER_TURN, _MOST_SECONDS = 5, 0.15, 4
 # Long enough for the idle threads of the session before to stop spinning.
 _SETTLE_SECONDS = 0.08
+_PROFILED_RUNS, _LISTED_OPERATORS = 3, 6
+_OUR_OPERATORS = "Product", "Recurrent"
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -29,31 +34,47 @@ def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, sizes.split(",")))
 
 
+def _named_values(text: str) -> tuple[str, list[str]]:
+    name, _, values = text.rpartition("=")
+    if not name or not values:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like sr=16000")
+    return name, [value.strip() for value in values.split(",")]
+
+
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m seqkern.onnx", description=__doc__)
     parser.add_argument("model", help="an .onnx file")
-    given = parser.add_mutually_exclusive_group()
-    given.add_argument("--inputs", metavar="FILE.npz", help="an array for each input, by name")
-    given.add_argument(
+    parser.add_argument("--inputs", metavar="FILE.npz", help="an array for each input, by name")
+    parser.add_argument(
         "--shape",
         type=_named_shape,
         action="append",
         default=[],
         metavar="NAME=1,100,40",
-        help="the shape of one random input; may be repeated",
+        help="the shape of one made-up input; may be repeated",
+    )
+    parser.add_argument(
+        "--value",
+        type=_named_values,
+        action="append",
+        default=[],
+        metavar="NAME=16000",
+        help="one number that fills an input, or all of its numbers; may be repeated",
     )
     parser.add_argument("--threads", type=int, default=1, help="0 for all cores; default 1")
     args = parser.parse_args(arguments)
+    if args.inputs and (args.shape or args.value):
+        parser.error("--inputs cannot go with --shape or --value")
     if not 0 <= args.threads <= 1024:
         parser.error("--threads must be from 0 to 1024")
     return args
 
 
 def _list_nodes(session: InferenceSession, in_integers: InferenceSession) -> None:
-    always = session._outcome.replaced
+    always = session._seqkern_prepared.outcome.replaced
     kinds = {
         name: kind + ", in integers only" * (name not in always)
-        for name, kind in in_integers._outcome.replaced.items()
+        for name, kind in in_integers._seqkern_prepared.outcome.replaced.items()
     }
     print(f"Nodes that seqkern runs: {len(kinds) or 'none'}")
     examples = {kind: name for name, kind in reversed(kinds.items())}
@@ -81,25 +102,51 @@ def _best_seconds(sessions: Mapping[str, Any], feeds: Mapping[str, Array]) -> di
 
 def _difference(got: Sequence[Any], expected: Sequence[Any]) -> str:
     """The worst float output's error, and how many of the other outputs' entries changed."""
-    errors, changed, entries = [], 0, 0
+    errors, changed, entries, not_finite = [], 0, 0, 0
     for ours, theirs in zip(got, expected, strict=True):
         if not isinstance(theirs, np.ndarray):
             continue
         if ours.shape != theirs.shape:
             return "an output's shape differs"
         if theirs.dtype.kind == "f":
-            differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-            worst = np.abs(ours[differs].astype(float) - theirs[differs]).max(initial=0)
-            errors.append(worst / (float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0)) or 1))
+            if ((finite := np.isfinite(theirs)) != np.isfinite(ours)).any():
+                return "some numbers are finite in only one of the two"
+            not_finite += int((~finite).sum())
+            if finite.any():
+                worst = np.abs(ours[finite].astype(float) - theirs[finite]).max()
+                errors.append(worst / (float(np.abs(theirs[finite]).max()) or 1))
         else:
             changed, entries = changed + int((ours != theirs).sum()), entries + theirs.size
-    parts = [f"{np.max(errors):.1e}"] if errors else []
+    parts = [f"{max(errors):.1e}"] if errors else []
+    parts += [f"{not_finite} numbers are not finite, and were not compared"] * bool(not_finite)
     return ", ".join(parts + [f"{changed} of {entries} labels differ"] * bool(entries))
 
 
-def _report(args: argparse.Namespace) -> None:
+def _time_by_operator(path: str, threads: int, feeds: Mapping[str, Array]) -> Counter[str]:
+    """Microseconds in seqkern's float32 session, by ONNX Runtime's profiler."""
+    options = _options(threads)
+    with tempfile.TemporaryDirectory() as folder:
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = InferenceSession(path, options, ["CPUExecutionProvider"])
+        for _ in range(_PROFILED_RUNS):
+            session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_text("utf-8"))
+    times: Counter[str] = Counter()
+    for event in events:
+        operator = event["name"].endswith("_kernel_time") and event["args"]["op_name"]
+        if operator and operator not in ("If", "Loop", "Scan"):  # their nodes count on their own
+            times["seqkern" if operator in _OUR_OPERATORS else operator] += max(event["dur"], 1)
+    return times
+
+
+def _options(threads: int) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = args.threads, 4
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    return options
+
+
+def _report(args: argparse.Namespace) -> None:
+    options = _options(args.threads)
     with open(args.model, "rb"):  # for the system's own words on a missing file
         pass
     # With a fallback, ONNX Runtime would print an error and try again.
@@ -113,18 +160,24 @@ def _report(args: argparse.Namespace) -> None:
         return
     plain = onnxruntime.InferenceSession(args.model, options, **settings)
     if args.inputs:
-        feeds = stored_inputs(plain.get_inputs(), args.inputs)
+        feeds, contents = stored_inputs(plain.get_inputs(), args.inputs), dict[str, str]()
     else:
-        feeds = random_inputs(plain.get_inputs(), dict(args.shape))
-    shapes = ", ".join(f"{name} {array.shape}" for name, array in feeds.items())
+        ids = inputs_cast_to_integers(args.model)
+        feeds, contents = made_up_inputs(
+            plain.get_inputs(), dict(args.shape), dict(args.value), ids
+        )
+    shapes = ", ".join(
+        f"{name} {array.shape}" + (f" of {contents[name]}" if contents else "")
+        for name, array in feeds.items()
+    )
     try:
         ours["full"].run(None, feeds)  # first: an older ONNX Runtime aborts on some wrong shapes
         expected = plain.run(None, feeds)
     except Exception as error:
-        advice = "" if args.inputs else "; give --shape, or real ones with --inputs"
+        advice = "" if args.inputs else "; give --shape or --value, or real ones with --inputs"
         raise ValueError(f"it does not run on the inputs {shapes}{advice}: {error}") from None
     threads = {0: "all cores", 1: "one thread"}.get(args.threads, f"{args.threads} threads")
-    print(f"\nOn {threads}, with {args.inputs or 'random inputs'}: {shapes}", flush=True)
+    print(f"\nOn {threads}, with {args.inputs or 'made-up inputs'}: {shapes}", flush=True)
     seconds = _best_seconds({_PLAIN: plain} | ours, feeds)
     print(f"{'':12} {'ms a run':>10} {'speed-up':>9}  largest error / largest output")
     print(f"{_PLAIN:12} {seconds[_PLAIN] * 1e3:10.3f}")
@@ -132,6 +185,10 @@ def _report(args: argparse.Namespace) -> None:
         difference = _difference(session.run(None, feeds), expected)
         speedup = seconds[_PLAIN] / seconds[name]
         print(f"{name:12} {seconds[name] * 1e3:10.3f} {speedup:8.2f}x  {difference}")
+    times = _time_by_operator(args.model, args.threads, feeds)
+    parts = {name: t / times.total() for name, t in times.most_common(_LISTED_OPERATORS)}
+    shares = (f"{name} {part:.0%}" for name, part in parts.items() if part >= 0.01)
+    print(f"\nWhere the time goes now, in float32: {', '.join(shares)}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

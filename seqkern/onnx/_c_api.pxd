@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
 cdef enum:
-    API_VERSION = 17  # the first with KernelContext_ParallelFor
+    API_VERSION = 19  # of the oldest ONNX Runtime that we take; it has every entry below
     CUSTOM_OP_VERSION = 16  # the first whose kernels return a status, and where OrtCustomOp ends
     ORT_FAIL = 1
     ORT_INVALID_ARGUMENT = 2

@@ -1,164 +1,206 @@
-"""Changes to an ONNX model that keep its meaning."""
+"""Edits a model's graph: infers its shapes, puts new nodes in, and writes it out again."""
 
 import itertools
-import math
-from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from contextlib import suppress
+from typing import Any
 
-import onnx
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
-from seqkern.convert._onnx_graph import Body, in_running_order, names_read, subgraphs
+from seqkern.convert._onnx_constants import Constants, carried_values
+from seqkern.convert._onnx_graph import subgraphs_of
+from seqkern.onnx._kernels import Kernel
+from seqkern.onnx._library import DOMAIN, publish
 
 # From this version of the format on, an initializer that is also an input may be fed in a run.
 FIRST_IR_WITH_DEFAULTS = 4
-# A stored tensor with more entries than this is no shape, so the inference need not read it.
-_MOST_SHAPE_ENTRIES = 128
+_FLOAT32 = ir.TensorType(ir.DataType.FLOAT)
 
 
-def nested(body: Body) -> Iterator[Body]:
-    """The subgraphs at any depth, each before the one that holds it, and last the body itself."""
-    for node in body.node:
-        for graph in subgraphs(node):
-            yield from nested(graph)
-    yield body
+def rank_of(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
 
 
-def bodies(model: onnx.ModelProto) -> list[Body]:
-    roots: list[Body] = [model.graph, *model.functions]
-    return [body for root in roots for body in nested(root)]
+def size_of(value: ir.Value, axis: int) -> int | None:
+    """The size of an axis, if inference has found it."""
+    size = None if value.shape is None else value.shape[axis]
+    return size if isinstance(size, int) else None
 
 
-def output_names(body: Body) -> list[str]:
-    return [output if isinstance(output, str) else output.name for output in body.output]
-
-
-def readers_in(body: Body) -> dict[str, list[onnx.NodeProto | None]]:
-    """Who reads each name. None stands for whoever takes the body's outputs."""
-    readers: dict[str, list[onnx.NodeProto | None]] = defaultdict(list)
-    for node in body.node:
-        for name in names_read(node):
-            readers[name].append(node)
-    for name in output_names(body):
-        readers[name].append(None)
-    return dict(readers)
-
-
-def unused_names(model: onnx.ModelProto) -> Iterator[str]:
-    taken = {name for body in bodies(model) for node in body.node for name in node.output}
-    taken = taken.union(*(node.input for body in bodies(model) for node in body.node))
-    return (name for i in itertools.count() if (name := f"seqkern_{i}") not in taken)
-
-
-def separate_calls(model: onnx.ModelProto) -> None:
-    """Give each call its own copy of its function, since each may pass other weights.
-
-    No function may call itself.
-    """
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    pending: list[Body] = [model.graph]
-    copies: list[onnx.FunctionProto] = []
-    while pending:
-        for node in (node for body in nested(pending.pop()) for node in body.node):
-            if function := functions.get((node.domain, node.op_type, node.overload)):
-                copies.append(own := onnx.FunctionProto())
-                own.CopyFrom(function)
-                own.name = node.op_type = f"{function.name}_{len(copies)}"
-                pending.append(own)
-    del model.functions[:]
-    model.functions.extend(reversed(copies))
-
-
-def _outline(model: onnx.ModelProto, changeable: Container[str]) -> onnx.ModelProto:
-    """The model with inputs for its large or changeable weights, and no shapes noted inside."""
-    graph = model.graph
-    outline = onnx.ModelProto(
-        ir_version=model.ir_version,
-        opset_import=model.opset_import,
-        functions=model.functions,
-        graph=onnx.GraphProto(node=graph.node, input=graph.input, output=graph.output),
-    )
-    inputs = {fed.name for fed in graph.input}
-    for tensor in graph.initializer:
-        if math.prod(tensor.dims) <= _MOST_SHAPE_ENTRIES and tensor.name not in changeable:
-            outline.graph.initializer.append(tensor)
-        elif tensor.name not in inputs:
-            fed = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            outline.graph.input.append(fed)
-    for body in bodies(outline):
-        del body.value_info[:]
-    return outline
-
-
-def infer_types(
-    model: onnx.ModelProto, changeable: Container[str]
-) -> list[dict[str, onnx.TypeProto]]:
-    """The types and shapes that ONNX's rules give, for each of the model's bodies in turn."""
-    inferred = _outline(model, changeable)
-    # ONNX Runtime will judge a model that breaks those rules.
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        inferred = onnx.shape_inference.infer_shapes(inferred, data_prop=True)
-    tables = []
-    for body in bodies(inferred):
-        known = [*body.value_info, *(body.output if isinstance(body, onnx.GraphProto) else [])]
-        tables.append({value.name: value.type for value in known})
-        for dim in (dim for value in known for dim in value.type.tensor_type.shape.dim):
-            if dim.dim_param.startswith("unk__"):  # made up by the inference
-                dim.ClearField("dim_param")
-    return tables
-
-
-def rank_of(kind: onnx.TypeProto | None) -> int | None:
-    if kind is None or not kind.tensor_type.HasField("shape"):
+def only_reader(value: ir.Value) -> ir.Node | None:
+    """The one node, with one output, that reads a value, if nothing else does."""
+    uses = value.uses()
+    if len(uses) != 1 or value.is_graph_output():
         return None
-    return len(kind.tensor_type.shape.dim)
+    reader = next(iter(uses)).node
+    return reader if len(reader.outputs) == 1 and reader.graph is value.graph else None
 
 
-def declare(body: Body, name: str, like: onnx.TypeProto | None, axes: Sequence[int] = ()) -> None:
-    """Give a float32 value the shape of `like`, or those of its axes.
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
-    ONNX Runtime infers no shape through a custom operator, and optimises less without one.
+
+class Editor:
+    """While it is at work, the model's shapes are those that ONNX's rules give.
+
+    Shapes that the file declares are only hints: they are often stale after an edit.
     """
-    for i in reversed(range(len(body.value_info))):
-        if body.value_info[i].name == name:  # it may be stale, and nothing would now correct it
-            del body.value_info[i]
-    if like is None or not (rank := rank_of(like)) or isinstance(body, onnx.FunctionProto):
-        return
-    if axes and len(axes) != rank:
-        return
-    dims = list(like.tensor_type.shape.dim)
-    declared = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
-    declared.tensor_type.shape.dim.extend([dims[axis] for axis in axes] or dims)
-    known = [value for value in body.output if value.name == name]
-    for value in known or [body.value_info.add(name=name)]:
-        value.type.CopyFrom(declared)
+
+    def __init__(self, model: ir.Model, constants: Constants, changeable: Container[str]) -> None:
+        self.model, self.constants = model, constants
+        self.kernels: list[Kernel] = []  # the new nodes need these alive
+        self._new_values: set[ir.Value] = set()
+        self._hints = {value: value.shape for value in _computed_values(model.graph)}
+        taken = {value.name for value in self._hints} | {
+            name for graph in model.graphs() for name in graph.initializers
+        }
+        taken |= {value.name for value in model.graph.inputs}
+        self._names = (name for i in itertools.count() if (name := f"seqkern_{i}") not in taken)
+        self._infer_shapes(changeable)
+
+    def _infer_shapes(self, changeable: Container[str]) -> None:
+        graph = self.model.graph
+        for value in graph.inputs:  # some exporters write -1, which inference would multiply
+            for axis, size in enumerate(value.shape or ()):
+                if isinstance(size, int) and size < 0:
+                    value.shape = shape = value.shape.copy()  # type: ignore[union-attr]
+                    shape[axis] = None
+        hidden = {v: v.const_value for name, v in graph.initializers.items() if name in changeable}
+        for value in hidden:
+            value.const_value = None
+        maps = [node for node in graph if node.op_type == "ZipMap"]
+        for node in maps:  # onnx-ir could not hold the type that inference would give it
+            node.op_type = "Unknown"
+        # No rule gives the rank of what a loop carries. So the hints are assumed, until what enters
+        # the loop or leaves a round says otherwise.
+        ranks = {v: len(h) for v, h in self._hints.items() if h is not None and v.is_graph_input()}
+        carried = [each for node in graph.all_nodes() for each in carried_values(node)]
+        while True:
+            for value in self._hints:
+                value.shape = ir.Shape([None] * ranks[value]) if value in ranks else None
+            ShapeInferencePass(check_type=False, strict_mode=False)(self.model)
+            stale = {
+                inner
+                for first, inner, after, _ in carried
+                if inner in ranks
+                and not (
+                    first
+                    and ranks[inner] == rank_of(first)
+                    and rank_of(after) in (None, ranks[inner])
+                )
+            }
+            if not stale:
+                break
+            ranks = {value: rank for value, rank in ranks.items() if value not in stale}
+        for value, tensor in hidden.items():
+            value.const_value = tensor
+        for node in maps:
+            node.op_type = "ZipMap"
+        # Only the names that the inputs give their axes mean anything to ONNX Runtime.
+        named = {dim for value in graph.inputs for dim in value.shape or ()}
+        for value in self._hints:
+            if value.shape is not None:
+                kept = (d if isinstance(d, int) or d in named else None for d in value.shape)
+                value.shape = ir.Shape(kept)
+
+    def add(
+        self, before: ir.Node, operator: str, *inputs: Any, outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
+        """Put a standard node before another. An input may be an array."""
+        values = [
+            self.compute(before, "Constant", value=ir.tensor(np.asarray(each)))
+            if isinstance(each, np.ndarray | np.generic)
+            else each
+            for each in inputs
+        ]
+        node = ir.node(operator, values, attributes, num_outputs=outputs, name=next(self._names))
+        for value in node.outputs:
+            value.name = next(self._names)
+        node.version = before.version
+        before.prepend(node)
+        self._new_values.update(node.outputs)
+        return node
+
+    def compute(self, before: ir.Node, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.add(before, operator, *inputs, **attributes).outputs[0]
+
+    def add_kernel(
+        self,
+        before: ir.Node,
+        name: str | None,
+        kernel: Kernel,
+        inputs: Sequence[ir.Value | None],
+        wanted: Sequence[bool] = (True,),
+    ) -> Sequence[ir.Value]:
+        """Put in a node of seqkern's, with those of its outputs that are wanted."""
+        self.kernels.append(kernel)
+        operator = "Product" if len(inputs) == 1 else "Recurrent"
+        node = self.add(before, operator, *inputs, outputs=len(wanted), kernel=publish(kernel))
+        node.domain, node.name = DOMAIN, name or node.name
+        for value, is_wanted in zip(node.outputs, wanted, strict=True):
+            value.name, value.type = (value.name, _FLOAT32) if is_wanted else ("", None)
+        return node.outputs
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Have a value's readers take a new one, which gets its name and shape."""
+        # ONNX Runtime infers no shape through a custom operator, and optimises less without one.
+        new.name, old.name = old.name, next(self._names)
+        new.type, new.shape = old.type or new.type, old.shape
+        self.constants.note_replacement(old, new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def remove(self, node: ir.Node) -> None:
+        """Take out a node that nothing reads any longer."""
+        for inner in (each for graph in subgraphs_of(node) for each in graph.all_nodes()):
+            for position in range(len(inner.inputs)):
+                inner.replace_input_with(position, None)
+        node.graph.remove(node, safe=True)  # type: ignore[union-attr]
+
+    def write(self) -> bytes:
+        """Give the edited model, without what is no longer read."""
+        self._prune()
+        self._restore_hints(self.model.graph, set(self._new_values))
+        self.model.opset_imports[DOMAIN] = 1
+        return ir.serde.serialize_model(self.model).SerializeToString()  # type: ignore[no-any-return]
+
+    def _prune(self) -> None:
+        graph = self.model.graph
+        # Another domain's node may be there for what it does, and not for what it gives.
+        count = len(graph.outputs)
+        graph.outputs.extend(v for node in graph if node.domain for v in node.outputs if v.name)
+        RemoveUnusedNodesPass()(self.model)
+        while len(graph.outputs) > count:
+            graph.outputs.pop()
+        for each in self.model.graphs():
+            for name, value in list(each.initializers.items()):
+                is_default = self.model.ir_version >= FIRST_IR_WITH_DEFAULTS
+                if not is_read(value) and not (value.is_graph_input() and is_default):
+                    del each.initializers[name]
+                    if value.is_graph_input():
+                        each.inputs.remove(value)
+
+    def _restore_hints(self, graph: ir.Graph, after_ours: set[ir.Value]) -> None:
+        """Put the file's shapes back, except where no inference could now correct a stale one."""
+        for value in graph.inputs:
+            value.shape = self._hints.get(value, value.shape)
+        for node in graph:
+            read = list(node.inputs)
+            for subgraph in subgraphs_of(node):
+                self._restore_hints(subgraph, after_ours)
+                read.extend(subgraph.outputs)
+            is_after = not after_ours.isdisjoint(read)
+            for value in node.outputs:
+                if value in self._hints:
+                    # A loop that takes no round has only its body's hints for its results' shapes.
+                    is_result = value.is_graph_output() and graph is not self.model.graph
+                    value.shape = None if is_after and not is_result else self._hints[value]
+            if is_after:
+                after_ours.update(node.outputs)
 
 
-def sort_and_prune(model: onnx.ModelProto) -> None:
-    """Put the nodes in running order, and drop the nodes and weights that nothing reads."""
-    for body in bodies(model):
-        needed, kept = set(output_names(body)), []
-        for node in reversed(in_running_order(body.node)):
-            # Another domain's node may be there for what it does, not for what it gives.
-            if node.domain or needed.intersection(node.output):
-                kept.append(node)
-                needed |= names_read(node)
-        del body.node[:]
-        body.node.extend(reversed(kept))
-        if isinstance(body, onnx.GraphProto):
-            _drop_initializers(body, needed, model.ir_version >= FIRST_IR_WITH_DEFAULTS)
-
-
-def _drop_initializers(graph: onnx.GraphProto, needed: set[str], keep_inputs: bool) -> None:
-    if keep_inputs:
-        needed = needed | {fed.name for fed in graph.input}
-    dropped = {tensor.name for tensor in graph.initializer} - needed
-    for i in reversed(range(len(graph.initializer))):
-        if graph.initializer[i].name in dropped:
-            del graph.initializer[i]
-    for i in reversed(range(len(graph.sparse_initializer))):
-        if graph.sparse_initializer[i].values.name not in needed:
-            del graph.sparse_initializer[i]
-    for i in reversed(range(len(graph.input))):
-        if graph.input[i].name in dropped:
-            del graph.input[i]
+def _computed_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    for node in graph.all_nodes():
+        yield from node.outputs
+        for subgraph in subgraphs_of(node):
+            yield from (value for value in subgraph.inputs if not value.is_initializer())

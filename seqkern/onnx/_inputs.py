@@ -1,9 +1,10 @@
 """Inputs on which to try a model: the user's, or made up."""
 
+import math
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,45 +12,119 @@ import onnx
 
 from seqkern._types import Array
 from seqkern.convert._shared import listing
+from seqkern.onnx._options import element_type
 
 # Sizes for an open axis, by a word in its name: one sequence, and a second of speech.
 _SIZES = {"batch|^[bn]$|channel": 1, "samples": 16000}
 _STEPS = 100
+_STATE = re.compile(r"state|cache|hidden|memory|^(in_?)?[hc](\d*|_.*)$", re.IGNORECASE)
+_LENGTHS = re.compile(r"(?<![a-z])len(s|gths?)?(?![a-z])", re.IGNORECASE)
+_RATE = re.compile(r"^sr$|rate$", re.IGNORECASE)
+# An input of so few numbers is a setting, such as a sample rate, and may choose what runs.
+_MOST_IN_A_SETTING = 4
 
 
 def _dtype_of(wanted: Any) -> np.dtype[Any]:
-    if not (kind := re.fullmatch(r"tensor\((\w+)\)", wanted.type)):
+    if not wanted.type.startswith("tensor("):
         raise ValueError(f"input {wanted.name!r} is a {wanted.type}, and only tensors can be tried")
-    return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(kind[1].upper()))
+    return onnx.helper.tensor_dtype_to_np_dtype(element_type(wanted))
 
 
 def _size_of(dim: int | str | None, holds_steps: bool) -> int:
     if isinstance(dim, int) and dim > 0:
         return dim
-    if not isinstance(dim, str):
+    if not isinstance(dim, str) or dim.startswith("unk__"):  # as tf2onnx calls a nameless axis
         return _STEPS if holds_steps else 1
     return next((n for word, n in _SIZES.items() if re.search(word, dim.lower())), _STEPS)
 
 
-def random_inputs(inputs: Sequence[Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    """Normal noise. Integers are 1, a valid id and mask; but lengths are whole sequences."""
-    if unknown := shapes.keys() - (names := [each.name for each in inputs]):
+def _guess_shape(wanted: Any, first: Any) -> tuple[int, ...]:
+    # An unnamed axis of an input that is unlike the first, such as a state, is the batch's.
+    like_first = wanted.shape == first.shape
+    return tuple(_size_of(dim, like_first and i > 0) for i, dim in enumerate(wanted.shape))
+
+
+def _count_steps(first: Any, shape: tuple[int, ...]) -> int | None:
+    """The size of the first input's one open axis that is not the batch's, if it has just one."""
+    axes = zip(first.shape, _guess_shape(first, first), shape, strict=False)
+    sizes = [size for dim, guess, size in axes if guess > 1 and guess != dim]
+    return sizes[0] if len(sizes) == 1 else None
+
+
+def inputs_cast_to_integers(path: str) -> set[str]:
+    """Keras takes token ids as floats."""
+    nodes = onnx.load(path, format="protobuf", load_external_data=False).graph.node
+    whole = onnx.TensorProto.INT32, onnx.TensorProto.INT64
+    casts = (node for node in nodes if node.op_type == "Cast")
+    return {n.input[0] for n in casts for a in n.attribute if a.name == "to" and a.i in whole}
+
+
+def _fill(name: str, values: Sequence[str], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    words = {"true": "1", "false": "0"}
+    try:
+        numbers = np.array([words.get(v.lower(), v) for v in values])
+        numbers = numbers.astype(int if dtype.kind == "b" else dtype).astype(dtype)
+    except (ValueError, OverflowError):
+        raise ValueError(f"--value {name}: {','.join(values)} is not of type {dtype}") from None
+    if len(values) not in (1, math.prod(shape)):
+        raise ValueError(f"--value {name}: {len(values)} numbers do not fill the shape {shape}")
+    return np.resize(numbers, shape)
+
+
+def _is_setting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    return math.prod(shape) <= _MOST_IN_A_SETTING and (
+        dtype.kind != "f" or len(shape) < 2 or max(shape) == 1
+    )
+
+
+def made_up_inputs(
+    inputs: Sequence[Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    values: Mapping[str, Sequence[str]],
+    ids: Container[str],
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """Make an array for each input, and say what it holds. Raises for what cannot be guessed."""
+    if unknown := {*shapes, *values} - set(names := [each.name for each in inputs]):
         raise ValueError(
             f"the model has no input {listing(sorted(unknown))}, only {listing(names)}"
         )
-    rng, feeds = np.random.default_rng(0), {}
+    pairs = (zip(each.shape, shapes.get(each.name, ()), strict=False) for each in inputs)
+    sizes = {dim: size for pair in pairs for dim, size in pair if isinstance(dim, str)}
+    shapes = {
+        each.name: tuple(map(sizes.get, each.shape, _guess_shape(each, inputs[0])))
+        for each in inputs
+    } | dict(shapes)
+    rng, feeds, contents = np.random.default_rng(0), {}, {}
     for wanted in inputs:
-        # An unnamed axis of an input that is unlike the first, such as a state, is the batch's.
-        like_first = wanted.shape == inputs[0].shape
-        guessed = tuple(_size_of(dim, like_first and i > 0) for i, dim in enumerate(wanted.shape))
-        shape, dtype = shapes.get(wanted.name, guessed), _dtype_of(wanted)
-        if dtype.kind == "f":
-            feeds[wanted.name] = np.asarray(rng.standard_normal(shape), dtype)
+        name, shape, dtype = wanted.name, shapes[wanted.name], _dtype_of(wanted)
+        given = values.get(name)
+        if given is None and dtype.kind in "iu" and _LENGTHS.search(name):
+            steps = _count_steps(inputs[0], shapes[names[0]])
+            given = [str(steps)] if steps else None
+            if given is None:
+                continue
+        elif (
+            given is None
+            and _STATE.search(name)
+            and dtype.kind == "f"
+            and shape
+            and name != names[0]
+        ):
+            given = ["0"]
+        elif given is None and (_is_setting(shape, dtype) or _RATE.search(name)):
+            continue
+        if given is None and (dtype.kind != "f" or name in ids):
+            given = ["1"]  # a valid id and mask
+        if given is None:
+            feeds[name], contents[name] = np.asarray(rng.standard_normal(shape), dtype), "noise"
         else:
-            feeds[wanted.name] = np.full(
-                shape, _STEPS if "len" in wanted.name.lower() else 1, dtype
-            )
-    return feeds
+            feeds[name], contents[name] = _fill(name, given, shape, dtype), ",".join(given)
+    if missing := [name for name in names if name not in feeds]:
+        raise ValueError(
+            f"cannot guess {listing(missing)}; give --value {missing[0]}=NUMBER, "
+            "or --shape if it is an array, or real inputs with --inputs"
+        )
+    return feeds, contents
 
 
 def _read_arrays(path: str) -> dict[str, Array]:

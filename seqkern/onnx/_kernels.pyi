@@ -1,27 +1,26 @@
 from collections.abc import Sequence
-from typing import Self, final
+from typing import final
 
 from typing_extensions import disjoint_base
 
 from seqkern._core import BoundDense, BoundLayer
 
+GAPS: tuple[str, ...]
+
 @disjoint_base
 class Kernel: ...
 
-@disjoint_base
-class ProductKernel(Kernel):
-    @property
-    def uses_integers(self) -> bool: ...
-
 @final
-class DenseKernel(ProductKernel):
-    def __new__(cls, bound: BoundDense, threads: int, *, needs_matrix: bool) -> Self: ...
-
-@final
-class ConvolutionKernel(ProductKernel):
+class DenseKernel(Kernel):
     def __new__(
-        cls, bound: BoundDense, threads: int, *, steps: int, hop: int, padding: tuple[int, int]
-    ) -> Self: ...
+        cls, groups: tuple[BoundDense, ...], inner: Sequence[int], outer: Sequence[int], rank: int
+    ) -> DenseKernel: ...
+
+@final
+class ConvolutionKernel(Kernel):
+    def __new__(
+        cls, bound: BoundDense, steps: int, hop: int, padding: tuple[int, int]
+    ) -> ConvolutionKernel: ...
 
 @final
 class RecurrentKernel(Kernel):
@@ -31,6 +30,7 @@ class RecurrentKernel(Kernel):
         inputs: Sequence[bool],
         outputs: Sequence[bool],
         *,
-        batch_first: bool,
-        threads: int,
-    ) -> Self: ...
+        batch_first: bool = False,
+        saturates_nan: bool = False,
+        gap: str | None = None,
+    ) -> RecurrentKernel: ...

@@ -4,13 +4,17 @@ A node names its kernel by a random number, so no model file can point at memory
 weights of another model. ONNX Runtime holds a reference to each kernel for as long as it needs it.
 """
 
+import contextvars
 import secrets
 import weakref
 
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from seqkern._base.arena cimport release
+from seqkern._base.host_pool cimport HostPool, IndexTask, use_host_pool
 from seqkern.onnx._c_api cimport (
     API_VERSION,
     CUSTOM_OP_VERSION,
@@ -25,7 +29,8 @@ from seqkern.onnx._c_api cimport (
     OrtCustomOp,
     OrtStatus,
 )
-from seqkern.onnx._kernels cimport Call, Kernel
+from seqkern.onnx._kernels cimport Kernel
+from seqkern.onnx._tensors cimport MOST_INPUTS, MOST_OUTPUTS, Call, check
 
 
 cdef extern from *:
@@ -38,6 +43,14 @@ cdef extern from *:
     OrtStatus (*registration)(void* options, const void* base) noexcept nogil
 
 DOMAIN = "seqkern"
+# The size of the pool of the session that is being made. ONNX Runtime does not tell its operators.
+POOL_THREADS = contextvars.ContextVar("POOL_THREADS", default=1)
+
+# A kernel in one session.
+cdef struct Instance:
+    void* kernel
+    const OrtApi* api
+    int threads
 
 cdef struct Operator:
     OrtCustomOp op
@@ -74,7 +87,7 @@ cdef size_t count_outputs(const OrtCustomOp* op) noexcept nogil:
 
 
 cdef int input_type(const OrtCustomOp* _op, size_t index) noexcept nogil:
-    return INT32_ELEMENTS if index == 1 else FLOAT_ELEMENTS  # the second is sequence_lens
+    return INT32_ELEMENTS if index == 1 else FLOAT_ELEMENTS  # the second holds lengths, or a mask
 
 
 cdef int output_type(const OrtCustomOp* _op, size_t _index) noexcept nogil:
@@ -107,19 +120,40 @@ cdef OrtStatus create_kernel(
             ORT_FAIL, "this node's weights belonged to another seqkern session; "
             "load the original model instead"
         )
+    cdef Instance* instance = <Instance*>PyMem_Malloc(sizeof(Instance))
+    if instance == NULL:
+        return api.CreateStatus(ORT_FAIL, "no memory for seqkern's node")
     Py_INCREF(kernel)
-    kernel.api, result[0] = api, <void*>kernel
+    instance[0], result[0] = Instance(<void*>kernel, api, POOL_THREADS.get()), instance
     return NULL
 
 
-cdef void destroy_kernel(void* kernel) noexcept with gil:
-    if kernel:
-        Py_DECREF(<object>kernel)
+cdef void destroy_kernel(void* instance) noexcept with gil:
+    if instance:
+        Py_DECREF(<object>(<Instance*>instance).kernel)
+        PyMem_Free(instance)
 
 
-cdef OrtStatus compute(void* kernel, void* context) noexcept nogil:
-    cdef Call call = Call(api=(<Kernel>kernel).api, context=context, status=NULL)
-    (<Kernel>kernel).run(&call)
+cdef void run_all(void* context, IndexTask task, void* argument, size_t count) noexcept nogil:
+    cdef Call* call = <Call*>context
+    check(call, call.api.KernelContext_ParallelFor(call.context, task, count, 0, argument))
+
+
+cdef OrtStatus compute(void* state, void* context) noexcept nogil:
+    """Run a node, with the session's threads lent to the engine."""
+    cdef const Instance* instance = <Instance*>state
+    cdef Call call
+    cdef int i
+    call.api, call.context, call.status = instance.api, context, NULL
+    call.output_count = call.copy_count = 0
+    cdef HostPool pool = HostPool(
+        threads=instance.threads, patience=0, context=&call, run_all=run_all
+    )
+    cdef HostPool* before = use_host_pool(&pool)
+    (<Kernel>instance.kernel).run(&call)
+    use_host_pool(before)
+    for i in range(call.copy_count):
+        release(&call.copies[i])
     return call.status
 
 
@@ -154,5 +188,5 @@ cdef OrtStatus register(void* options, const void* base) noexcept with gil:
 
 
 describe(&PRODUCT, "Product", inputs=1, outputs=1)
-describe(&RECURRENT, "Recurrent", inputs=4, outputs=3)
+describe(&RECURRENT, "Recurrent", inputs=MOST_INPUTS, outputs=MOST_OUTPUTS)
 registration = register

@@ -1,25 +1,47 @@
-"""What a session's options mean for the nodes that seqkern could take over."""
+"""What a session's options mean for the nodes that seqkern could take over.
 
+Options do not show all that they hold, so small models are loaded with them to find out.
+"""
+
+import functools
 import os
+import tempfile
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
+from onnx import helper
+from onnxruntime.capi import _pybind_state as native
 
 from seqkern import _core
-from seqkern.convert._onnx_graph import initializers
+from seqkern._types import Array
+from seqkern.convert._onnx_files import bodies_in, external_tensors
 from seqkern.onnx import _library
-from seqkern.onnx._editing import FIRST_IR_WITH_DEFAULTS, bodies
 
+CPU = "CPUExecutionProvider"
 # The second only forwards requests, and claims no standard node.
-_CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
+_CPU_PROVIDERS = {CPU, "AzureExecutionProvider"}
+_STRICT = "session.strict_shape_type_inference"
 # One options object may serve many sessions, which several threads may be making.
-_lock = threading.Lock()
+_lock = threading.RLock()
 _registered: "weakref.WeakSet[onnxruntime.SessionOptions]" = weakref.WeakSet()
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may hold it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 def register_operators(options: onnxruntime.SessionOptions) -> None:
@@ -30,67 +52,177 @@ def register_operators(options: onnxruntime.SessionOptions) -> None:
             _registered.add(options)
 
 
-def pool_threads(options: onnxruntime.SessionOptions | None) -> int:
-    """The size of the session's thread pool, which by default has a thread for each core."""
-    if options is not None and options.intra_op_num_threads > 0:
-        return int(options.intra_op_num_threads)
+@functools.cache
+def _count_cores() -> int:
     siblings = Path("/sys/devices/system/cpu").glob("cpu*/topology/thread_siblings_list")
     return len({path.read_bytes() for path in siblings}) or os.cpu_count() or 1
 
 
-def refuse_other_uses(options: onnxruntime.SessionOptions | None, more: Mapping[str, Any]) -> None:
-    """Raise the reason why this session needs the model as it is, if there is one."""
+def pool_threads(options: onnxruntime.SessionOptions) -> int:
+    """The size of a session's thread pool, which by default has a thread for each core."""
+    if options.intra_op_num_threads > 0:
+        return int(options.intra_op_num_threads)
+    with suppress(ValueError):  # ONNX Runtime has its own error for that
+        if (threads := int(os.environ.get("ORT_INTRA_OP_NUM_THREADS", 0))) > 0:
+            return threads
+    return _count_cores()
+
+
+def reason_to_stay(options: onnxruntime.SessionOptions, providers: Sequence[Any]) -> str | None:
+    """Say why this session needs its model as it is, if it does."""
     if not _core.HAS_VECTORS:
-        raise ValueError("this build of seqkern has no vector kernels, so it would be slower")
-    asked = [each if isinstance(each, str) else each[0] for each in more.get("providers") or []]
+        return "this build of seqkern has no vector kernels, so it would be slower"
+    asked = [each if isinstance(each, str) else each[0] for each in providers]
     # Providers claim nodes in their order, and the CPU's claims all.
-    for name in asked[: [*asked, "CPUExecutionProvider"].index("CPUExecutionProvider")]:
+    for name in asked[: [*asked, CPU].index(CPU)]:
         if name not in _CPU_PROVIDERS and name in onnxruntime.get_available_providers():
-            raise ValueError(f"{name} may run it")
-    if options is None:
-        return
+            return f"{name} may run it"
     if not asked and getattr(options, "has_providers", bool)():
-        raise ValueError("sess_options has providers of its own, which may run it")
+        return "sess_options has providers of its own, which may run it"
     if options.optimized_model_filepath:
-        raise ValueError(
+        return (
             "the model saved to optimized_model_filepath must run without seqkern; "
             "load that file, without the option"
         )
+    return None
 
 
-def changeable_initializers(
-    model: onnx.ModelProto, options: onnxruntime.SessionOptions | None
-) -> dict[str, str]:
-    """The initializers that may take another value than the file's, each with the reason."""
-    fed = {each.name for each in model.graph.input if model.ir_version >= FIRST_IR_WITH_DEFAULTS}
-    reasons = {
-        name: f"its weight {name!r} is also a graph input, which any run may override; "
-        "remove it from the graph's inputs"
-        for name in fed & initializers(model.graph).keys()
-    }
-    if options is not None:
-        graphs = [body for body in bodies(model) if isinstance(body, onnx.GraphProto)]
-        names = sorted({name for graph in graphs for name in initializers(graph)} - {""})
-        for name in _supplied_by(options, names) if names else []:
-            reasons[name] = f"sess_options supplies its weight {name!r}"
-    return reasons
-
-
-def _supplied_by(options: onnxruntime.SessionOptions, names: list[str]) -> list[str]:
-    """Options do not show what add_initializer gave them, so try them on a model of empty ones."""
-    kind = onnx.TensorProto.FLOAT
-    outputs = [onnx.helper.make_tensor_value_info(name, kind, None) for name in names]
-    empty = [onnx.helper.make_tensor(name, kind, [0], []) for name in names]
-    graph = onnx.helper.make_graph([], "initializers", [], outputs, empty)
-    opsets = [onnx.helper.make_opsetid("", 14)]
-    probe = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+def load_plainly(
+    source: str | bytes, options: onnxruntime.SessionOptions, ready: bool = True
+) -> Any:
+    """Make one of ONNX Runtime's native sessions, on the CPU, that writes no profile."""
     with _lock:
         profiling, options.enable_profiling = options.enable_profiling, False
         try:
-            session = onnxruntime.InferenceSession(probe, options, ["CPUExecutionProvider"])
-            values = session.run_with_ort_values(names, {})
-        except Exception:  # add_external_initializers fails on any model but its own
-            return names
+            session = native.InferenceSession(options, source, isinstance(source, str), False)
         finally:
             options.enable_profiling = profiling
-    return [name for name, value in zip(names, values, strict=True) if value.shape() != [0]]
+    if ready:
+        session.initialize_session([CPU], [{}], set())
+    return session
+
+
+def quiet_options(like: onnxruntime.SessionOptions | None = None) -> onnxruntime.SessionOptions:
+    """Make options that log nothing and start no thread, and hold the same weights as `like`."""
+    options = onnxruntime.SessionOptions()
+    if like is not None:
+        options = load_plainly(_model_of([], [], []), like, ready=False).session_options
+    options.log_severity_level, options.enable_profiling = 4, False
+    if _has_global_pool():
+        options.use_per_session_threads = False
+    else:
+        options.intra_op_num_threads = 1
+    return options
+
+
+@functools.cache
+def _has_global_pool() -> bool:
+    """ONNX Runtime then refuses a session with threads of its own."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        load_plainly(_model_of([], [], []), options, ready=False)
+    except Exception:  # ONNX Runtime's errors have no base class of their own
+        return True
+    return False
+
+
+def _model_of(inputs: Any, outputs: Any, initializers: Any) -> bytes:
+    graph = helper.make_graph([], "probe", inputs, outputs, initializers)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    return model.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _giving(tensors: Sequence[onnx.TensorProto], inputs: Any = ()) -> bytes:
+    """A model whose outputs are these tensors."""
+    outputs = [helper.make_tensor_value_info(t.name, t.data_type, None) for t in tensors]
+    return _model_of(inputs, [*outputs, *inputs], tensors)
+
+
+def evaluate_node(node: ir.Node, inputs: Sequence[Array | None]) -> list[Array]:
+    """Run one standard node on arrays, as ONNX Runtime will: ONNX's own evaluator may differ."""
+    proto = ir.serde.serialize_node(node)
+    named = {name: array for name, array in zip(proto.input, inputs, strict=False) if name}
+    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in named.items()]  # type: ignore[arg-type]
+    wanted = list(filter(None, proto.output))
+    outputs = list(map(helper.make_empty_tensor_value_info, wanted))
+    graph = helper.make_graph([proto], "one node", [], outputs, tensors)
+    opsets = [helper.make_opsetid("", node.version or 0)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+    options = quiet_options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    return [
+        a.copy() for a in load_plainly(model.SerializeToString(), options).run(wanted, {}, None)
+    ]
+
+
+def describe_tensors(tensors: Sequence[Any]) -> list[Any]:
+    """Copy what get_outputs() says of tensors, so that their own session need not stay alive."""
+    values = [
+        helper.make_tensor_value_info(each.name, element_type(each), each.shape) for each in tensors
+    ]
+    return list(
+        load_plainly(_model_of(values, values, []), quiet_options(), ready=False).outputs_meta
+    )
+
+
+def element_type(tensor: Any) -> int:
+    """The TensorProto.DataType of a tensor that get_inputs() or get_outputs() describes."""
+    return int(onnx.TensorProto.DataType.Value(tensor.type[len("tensor(") : -1].upper()))
+
+
+class Effects(NamedTuple):
+    """What options change in one model."""
+
+    supplied: frozenset[str] = frozenset()  # the initializers that add_initializer gives
+    inference: Hashable = None  # what changes the shapes that ONNX Runtime reports, or refuses
+    supplies_files: bool = False  # whether external data comes from anywhere but beside the model
+
+
+class Probe:
+    """Finds the effects of options on one model."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graphs = [body for body in bodies_in(model) if isinstance(body, onnx.GraphProto)]
+        names = {tensor.name for graph in graphs for tensor in graph.initializer}
+        names |= {tensor.values.name for graph in graphs for tensor in graph.sparse_initializer}
+        nodes = (node for graph in graphs for node in graph.node)
+        names.update(name for node in nodes if node.op_type == "Constant" for name in node.output)
+        self._names = sorted(names - {""})
+        empty = [helper.make_tensor(name, onnx.TensorProto.FLOAT, [0], []) for name in self._names]
+        self._empty = _giving(empty, [v for v in model.graph.input if v.name not in names])
+        self._has_files = bool(external_tensors(model))
+
+    def effects_of(self, options: onnxruntime.SessionOptions) -> Effects:
+        try:
+            quiet = quiet_options(options)
+            session = load_plainly(self._empty, quiet)
+            values = session.run(self._names, {}, None) if self._names else []
+            if self._has_files:
+                _load_own_external_data(quiet)
+        except Exception:  # external weights from the options fit no model but their own
+            return Effects(supplies_files=True)
+        is_strict = False
+        with suppress(RuntimeError):  # it is not set
+            is_strict = options.get_session_config_entry(_STRICT) == "1"
+        return Effects(
+            frozenset(n for n, value in zip(self._names, values, strict=True) if value.size),
+            (
+                repr([v.shape for v in session.inputs_meta]),
+                options.graph_optimization_level,
+                is_strict,
+            ),
+        )
+
+
+def _load_own_external_data(options: onnxruntime.SessionOptions) -> None:
+    """Raise unless these options read external data from beside a model."""
+    with tempfile.TemporaryDirectory() as folder:
+        location = os.path.basename(folder)  # a name that no other folder has
+        tensor = onnx.numpy_helper.from_array(np.zeros(1, np.float32), location)
+        Path(folder, location).write_bytes(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, location)
+        tensor.ClearField("raw_data")
+        (path := Path(folder, "probe.onnx")).write_bytes(_giving([tensor]))
+        load_plainly(str(path), options)

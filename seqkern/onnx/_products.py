@@ -1,16 +1,22 @@
-"""Finds dense layers and convolutions: a constant product, then any bias and activation."""
+"""Finds dense layers and convolutions: a stored product, then any bias and activation."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
+from seqkern._core import integers_repay
 from seqkern._types import Activation, Array, Precision
-from seqkern.convert._onnx_graph import Node, Value, ancestry
+from seqkern.convert._onnx_constants import Constants
+from seqkern.convert._onnx_graph import attributes_of, input_of, operator_of
+from seqkern.onnx._contractions import Contraction, read_einsum, read_matmul
+from seqkern.onnx._editing import only_reader, rank_of, size_of
 
-_ACTIVATIONS: dict[str, Activation] = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+ACTIVATIONS: dict[str, Activation] = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 # Below this many weights, integers save less than the 0.15 µs that a custom operator costs.
 _LEAST_FOR_INTEGERS = 128 * 128
+# A windowed sinusoid has nine tenths of its power in so many bins, as a few of the rows show.
+_PEAK_BINS, _SAMPLED_LINES = 4, 16
 
 
 class Windows(NamedTuple):
@@ -20,127 +26,146 @@ class Windows(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A dense layer. Its input is the first node's first, and its output the last node's."""
+    """A dense layer. Its output is that of its last node."""
 
-    nodes: list[Node]
-    stored: list[Value | None]  # where the weight and the bias come from
-    weight: Array  # (out, in)
-    bias: Array | None
-    activation: Activation
+    nodes: list[ir.Node]
+    contraction: Contraction
+    bias: Array | None = None
+    stored_bias: ir.Value | None = None
+    activation: Activation = "identity"
     windows: Windows | None = None  # of a convolution, whose input row is a window
 
 
-def find_product(node: Node, only_reader: Callable[[Node], Node | None]) -> Product | None:
-    """The layer that begins at one of the READERS, if seqkern can run it exactly."""
+def find_product(node: ir.Node, constants: Constants) -> Product | None:
+    """Find the layer that begins at one of the READERS, if seqkern can run it exactly."""
     try:
-        product = READERS[node.operator](node)
-    except ValueError:  # its weights are not stored
+        product = READERS[operator_of(node)](node, constants) if len(node.outputs) == 1 else None
+    except ValueError:  # an attribute of the wrong type
         return None
-    if product is None or product.weight.size == 0 or _is_quantised(product):
+    # ONNX Runtime has integer kernels of its own for a quantised graph.
+    if product is None or constants.origin(product.contraction.stored) in constants.dequantised:
         return None
-    reader = only_reader(node)
-    if reader and reader.operator == "BatchNormalization":  # ONNX Runtime folds it into the weights
+    reader = only_reader(node.outputs[0])
+    if reader and reader.op_type == "BatchNormalization":  # ONNX Runtime folds it into the weights
         return None
-    if reader and reader.operator == "Add" and product.bias is None and not product.windows:
-        product = _with_bias(product, reader)
-    if (last := only_reader(product.nodes[-1])) and last.operator in _ACTIVATIONS:
-        return product._replace(
-            nodes=[*product.nodes, last], activation=_ACTIVATIONS[last.operator]
-        )
+    if product.contraction.y_order or product.activation != "identity":
+        return product
+    if reader and operator_of(reader) == "Add" and product.bias is None and not product.windows:
+        product = _with_bias(product, reader, constants)
+    last = only_reader(product.nodes[-1].outputs[0])
+    if last and (activation := ACTIVATIONS.get(operator_of(last))):
+        return product._replace(nodes=[*product.nodes, last], activation=activation)
     return product
 
 
-def _is_quantised(product: Product) -> bool:
-    """ONNX Runtime has integer kernels of its own for such a graph."""
-    makers = (value.source for value in ancestry(product.stored))
-    return any(isinstance(node, Node) and node.operator == "DequantizeLinear" for node in makers)
-
-
-def gains_in_float32(product: Product, rank: int | None) -> bool:
+def gains_in_float32(product: Product) -> bool:
     """Both libraries multiply at the machine's peak, so only the work around that can shrink."""
-    if product.windows is None:
-        # ONNX Runtime too fuses the bias and the activation, but only if the input is a matrix.
-        return len(product.nodes) > 1 and rank is not None and rank > 2
-    # It copies out every window, slowly if they hop, where seqkern transposes every result and
-    # fills whole vectors. These bounds are measured on long signals; short ones gain up to 5x.
-    outputs, depth = map(int, product.weight.shape)
-    if product.windows.steps == 1 or outputs < 8 or depth < 48:
-        return False
-    if product.windows.hop > 1:
-        return 4 * depth >= 3 * outputs
-    return depth >= 2 * outputs and -outputs % 16 <= 8
+    first, contraction = product.nodes[0], product.contraction
+    groups, outputs, depth = map(int, contraction.weight.shape)
+    if product.windows is not None:
+        # It copies out every window, slowly if they hop, where seqkern transposes every result and
+        # fills whole vectors. These bounds are measured on long signals; short ones gain up to 5x.
+        if product.windows.steps == 1 or outputs < 8 or depth < 48:
+            return False
+        if product.windows.hop > 1:
+            return 4 * depth >= 3 * outputs
+        return depth >= 2 * outputs and -outputs % 16 <= 8
+    if first.op_type == "Einsum":  # it arranges the weights anew in every run
+        return True
+    if groups > 1 or len(contraction.outer) > 1:
+        # It multiplies by one matrix of the weights at a time, unprepared, which many rows repay.
+        rows = 1 if rank_of(contraction.x) == 1 else size_of(contraction.x, -2)
+        return rows == 1 and first.inputs[0] is contraction.x
+    # It too fuses the bias and the activation, but only if the input is a matrix.
+    return len(product.nodes) > 1 and (rank_of(product.nodes[-1].outputs[0]) or 0) > 2
 
 
 def precision_for(product: Product, asked: Precision) -> Precision:
+    weight = product.contraction.weight
     # A filter bank on a raw signal has bands far quieter than the rounding of its loudest, and
     # models go on to normalise each band.
-    is_filter_bank = product.windows and product.windows.steps == product.weight.shape[1]
-    return "full" if is_filter_bank or product.weight.size < _LEAST_FOR_INTEGERS else asked
+    is_filter_bank = product.windows and product.windows.steps == weight.shape[2]
+    is_small = weight.size < _LEAST_FOR_INTEGERS or not integers_repay(*weight.shape[:0:-1])
+    if is_filter_bank or is_small:
+        return "full"
+    return "int16" if asked == "int8" and _is_fourier_transform(weight[0]) else asked
 
 
-def _read_matmul(node: Node) -> Product | None:
-    matrix = node.stored_input(1, "B")
-    if matrix is None or matrix.ndim != 2 or matrix.dtype != np.float32 or not node.input(0):
+def _is_fourier_transform(matrix: Array) -> bool:
+    """Whether its rows or its columns are sinusoids. In int8, a spectrum loses its quiet bands."""
+    for lines in matrix, matrix.T:
+        some = np.nan_to_num(lines[:: len(lines) // _SAMPLED_LINES + 1], posinf=0, neginf=0)
+        power = np.sort(np.abs(np.fft.rfft(some.astype(float))) ** 2)
+        if power.shape[1] > 8 * _PEAK_BINS and power[:, -_PEAK_BINS:].sum() > 0.9 * power.sum():
+            return True
+    return False
+
+
+def _read_matmul(node: ir.Node, constants: Constants) -> Product | None:
+    read = read_einsum if node.op_type == "Einsum" else read_matmul
+    contraction = read(node, constants)
+    return contraction and Product([node], contraction)
+
+
+def _read_gemm(node: ir.Node, constants: Constants) -> Product | None:
+    """alpha A B + beta C, and for a FusedGemm an activation."""
+    attributes, product = attributes_of(node), _read_matmul(node, constants)
+    activation = ACTIVATIONS.get(attributes["activation"]) if node.domain else "identity"
+    if product is None or activation is None:
         return None
-    return Product([node], [node.input(1)], matrix.T, None, "identity")
-
-
-def _read_gemm(node: Node) -> Product | None:
-    """alpha A B + beta C, in which B may be transposed."""
-    attributes, product = node.attributes(), _read_matmul(node)
-    if product is None or attributes.get("transA"):
+    product, stored = product._replace(activation=activation), input_of(node, 2)
+    if stored is None:
+        return product
+    contraction, bias, beta = product.contraction, constants.find(stored), attributes.get("beta", 1)
+    most_axes = 2 if contraction.rank == 2 or (rank_of(contraction.x) or 0) > 1 else 1
+    if bias is None or not _is_bias(bias, contraction.outer[0], most_axes):
         return None
-    weight = product.weight.T if attributes.get("transB") else product.weight
-    bias, beta = node.stored_input(2, "C"), attributes.get("beta", 1)
-    if bias is not None and not _is_bias(bias, len(weight), most_axes=2):
-        return None
-    return product._replace(
-        stored=node.inputs[1:],
-        weight=weight * np.float32(attributes.get("alpha", 1)),
-        bias=None if bias is None or not beta else np.resize(bias * np.float32(beta), len(weight)),
-    )
+    bias = np.resize(bias * np.float32(beta), contraction.outer) if beta else None
+    return product._replace(bias=bias, stored_bias=stored)
 
 
-def _read_conv(node: Node) -> Product | None:
+def _read_conv(node: ir.Node, constants: Constants) -> Product | None:
     """Along one axis, with every channel in every result and no step left out."""
-    attributes, filters, bias = (
-        node.attributes(),
-        node.stored_input(1, "W"),
-        node.stored_input(2, "B"),
+    attributes, (x, stored, stored_bias) = (
+        attributes_of(node),
+        (input_of(node, i) for i in range(3)),
     )
-    if filters is None or filters.ndim != 3 or filters.dtype != np.float32 or not node.input(0):
+    if not (x and stored and constants.varies(x)):
+        return None
+    filters, bias = constants.find(stored), constants.find(stored_bias)
+    if filters is None or filters.ndim != 3 or filters.dtype != np.float32 or filters.size == 0:
         return None
     outputs, channels, steps = filters.shape
     (hop,), (before, after) = attributes.pop("strides", [1]), attributes.pop("pads", [0, 0])
-    plain = {"group": 1, "dilations": [1], "kernel_shape": [steps], "auto_pad": b"NOTSET"}
+    plain = {"group": 1, "dilations": [1], "kernel_shape": [steps], "auto_pad": "NOTSET"}
     if plain | attributes != plain or not 0 < hop <= steps:
         return None
     if not (0 <= before < steps and 0 <= after < steps):
         return None
-    if bias is not None and (bias.shape != (outputs,) or bias.dtype != np.float32):
+    if stored_bias and (bias is None or bias.shape != (outputs,) or bias.dtype != np.float32):
         return None
-    weight = filters.swapaxes(1, 2).reshape(outputs, steps * channels)
+    weight = filters.swapaxes(1, 2).reshape(1, outputs, steps * channels)
+    contraction = Contraction(x, stored, weight, (steps * channels,), (outputs,))
     windows = Windows(steps, hop, (before, after))
-    return Product([node], node.inputs[1:], weight, bias, "identity", windows)
+    return Product([node], contraction, bias, stored_bias, windows=windows)
 
 
-READERS = {"MatMul": _read_matmul, "Gemm": _read_gemm, "Conv": _read_conv}
+READERS = {
+    **dict.fromkeys(["MatMul", "Einsum", "com.microsoft.FusedMatMul"], _read_matmul),
+    **dict.fromkeys(["Gemm", "com.microsoft.FusedGemm"], _read_gemm),
+    "Conv": _read_conv,
+}
 
 
-def _with_bias(product: Product, add: Node) -> Product:
-    position = int(add.proto.input[0] == product.nodes[0].proto.output[0])
-    try:
-        bias = add.stored_input(position, "the bias")
-    except ValueError:
+def _with_bias(product: Product, add: ir.Node, constants: Constants) -> Product:
+    stored = input_of(add, int(add.inputs[0] is product.nodes[0].outputs[0]))
+    if stored is None or (rank_of(stored) or 0) > 1:  # more axes could add some to the result
         return product
-    # More axes than one could add some to the result.
-    if bias is None or not _is_bias(bias, len(product.weight), most_axes=1):
+    outer, bias = product.contraction.outer, constants.find(stored)
+    if bias is None or not outer or not _is_bias(bias, outer[-1], most_axes=1) or add.attributes:
         return product
-    return product._replace(
-        nodes=[*product.nodes, add],
-        stored=[*product.stored, add.input(position)],
-        bias=np.resize(bias, len(product.weight)),
-    )
+    bias = np.broadcast_to(bias, outer).ravel()
+    return product._replace(nodes=[*product.nodes, add], bias=bias, stored_bias=stored)
 
 
 def _is_bias(array: Array, outputs: int, most_axes: int) -> bool:

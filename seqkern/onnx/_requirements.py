@@ -1,13 +1,14 @@
-"""Refuses, on import, to go on without onnx and a recent enough ONNX Runtime."""
+"""Refuses, on import, to go on without onnx, onnx-ir and a recent enough ONNX Runtime."""
 
 try:
     import onnx  # noqa: F401
+    import onnx_ir  # noqa: F401
     import onnxruntime
 except ModuleNotFoundError as error:
     error.add_note('seqkern.onnx needs: pip install "seqkern[onnx]" onnxruntime')
     raise
 
-# The first that works with NumPy 2. The operators themselves need 1.17.
+# The first that works with NumPy 2, and the version of the C API that the operators ask for.
 OLDEST = (1, 19)
 
 if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < OLDEST:

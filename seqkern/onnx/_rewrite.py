@@ -1,34 +1,30 @@
 """Replaces a model's nodes with those of seqkern's operators."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx.helper import make_node, make_opsetid
+import onnx_ir as ir
 
 from seqkern._types import Precision
-from seqkern.convert._onnx import QUANTISED_LSTM, by_name, convert_node
-from seqkern.convert._onnx_graph import Node, Value, ancestry, read_nodes
+from seqkern.convert._onnx_cells import QUANTISED_LSTM, convert_node
+from seqkern.convert._onnx_constants import Constants
+from seqkern.convert._onnx_graph import attributes_of, by_name, input_of, name_of, operator_of
 from seqkern.convert._onnx_spelled_out import spelled_out_cells
 from seqkern.dense import Dense
-from seqkern.onnx import _editing
-from seqkern.onnx._kernels import (
-    ConvolutionKernel,
-    DenseKernel,
-    Kernel,
-    ProductKernel,
-    RecurrentKernel,
-)
-from seqkern.onnx._library import DOMAIN, publish
-from seqkern.onnx._products import READERS, find_product, gains_in_float32, precision_for
+from seqkern.onnx._editing import Editor, is_read
+from seqkern.onnx._kernels import ConvolutionKernel, DenseKernel, Kernel, RecurrentKernel
+from seqkern.onnx._loops import read_loop, replace_loop
+from seqkern.onnx._options import evaluate_node
+from seqkern.onnx._products import READERS, Product, find_product, gains_in_float32, precision_for
 
 # How many inputs and outputs a node may have.
 _MOST_INPUTS, _MOST_OUTPUTS = {"GRU": 6, "LSTM": 8}, {"GRU": 2, "LSTM": 3}
 # Positions among its inputs: W, R, B and P; and X, sequence_lens, initial_h and initial_c.
 _WEIGHTS, _OPERANDS = (1, 2, 3, 7), (0, 4, 5, 6)
-_LENGTHS = 1  # among the operands
+_BIAS, _LENGTHS = 3, 1  # among its inputs, and among the operands
 _SWAP_MIDDLE_AXES = (0, 2, 1, 3)
 _NEVER_REPLACED = {
     "RNN": "seqkern has no plain RNN cell",
@@ -46,192 +42,189 @@ class Outcome:
 
     replaced: dict[str, str] = field(default_factory=dict)  # each with a description
     skipped: dict[str, str] = field(default_factory=dict)  # each with the reason
-    kernels: list[Kernel] = field(default_factory=list)  # the new nodes need these alive
+    names: frozenset[str] | None = None  # of all nodes, if the model could be read
+    model: bytes = b""  # with the new nodes
+    kernels: list[Kernel] = field(default_factory=list)  # which need these alive
 
 
-def _recurrent(nodes: Sequence[Node]) -> list[Node]:
-    return [node for node in nodes if node.operator in (*_MOST_INPUTS, *_NEVER_REPLACED)]
+def _recurrent(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    return [node for node in nodes if operator_of(node) in (*_MOST_INPUTS, *_NEVER_REPLACED)]
 
 
-def leave_alone(model: onnx.ModelProto, reason: str) -> Outcome:
-    return Outcome(skipped=dict.fromkeys(by_name(_recurrent(read_nodes(model))), reason))
+def leave_alone(model: ir.Model, reason: str) -> Outcome:
+    nodes = list(model.graph.all_nodes())
+    return Outcome(
+        skipped=dict.fromkeys(by_name([*_recurrent(nodes), *spelled_out_cells(nodes)]), reason)
+    )
 
 
 def rewrite(
-    model: onnx.ModelProto, precision: Precision, threads: int, changeable: Mapping[str, str]
+    model: ir.Model, precision: Precision, spared: Collection[str], changeable: Mapping[str, str]
 ) -> Outcome:
     """Change the model in place. `changeable` says why some initializers are not to be trusted."""
-    nodes = read_nodes(model)
-    if model.functions:  # the reading has refused any that call themselves
-        _editing.separate_calls(model)
-        nodes = read_nodes(model)
-    rewriter = _Rewriter(model, nodes, precision, threads, changeable)
-    spelled_out, outcome = spelled_out_cells(nodes), rewriter.outcome
-    products = [node for node in nodes if node.operator in READERS]
+    nodes = list(model.graph.all_nodes())
+    if any(_is_of_another_opset(node, model) for node in nodes):
+        return leave_alone(model, "the model has a function of another opset than its own")
+    spelled_out = spelled_out_cells(nodes)
+    products = [node for node in nodes if operator_of(node) in READERS]
     # Recurrent nodes come first, so that they get the names that from_onnx gives them.
     names = {node: n for n, node in by_name([*_recurrent(nodes), *spelled_out, *products]).items()}
-    for node in filter(names.__contains__, nodes):
-        if reason := spelled_out.get(node) or _NEVER_REPLACED.get(node.operator):
-            outcome.skipped[names[node]] = reason
-        elif node.operator in _MOST_INPUTS:
-            try:
+    outcome = Outcome(names=frozenset([*names.values(), *map(name_of, nodes)]))
+    if not names:
+        return outcome
+    rewriter = _Rewriter(model, precision, changeable)
+    rewriter.spared.update(n for n in nodes if names.get(n) in spared or name_of(n) in spared)
+    gone: set[ir.Node] = set()
+    for node in (each for each in nodes if each in names and each not in gone):
+        try:
+            if reason := _NEVER_REPLACED.get(operator_of(node)):
+                outcome.skipped[names[node]] = reason
+            elif node.op_type in ("Loop", "Scan"):
+                inner = list(node.attributes["body"].value.all_nodes())
+                outcome.replaced[names[node]] = rewriter.replace_loop(node, inner)
+                gone.update(inner)
+            elif node in spelled_out:
+                outcome.skipped[names[node]] = spelled_out[node]
+            elif node.op_type in _MOST_INPUTS:
                 outcome.replaced[names[node]] = rewriter.replace_recurrent(node)
-            except (TypeError, ValueError) as error:
-                outcome.skipped[names[node]] = str(error)
-        elif description := rewriter.replace_product(node):
-            outcome.replaced[names[node]] = description
+            elif description := rewriter.replace_product(node):
+                outcome.replaced[names[node]] = description
+        except (TypeError, ValueError) as error:
+            where, _, advice = spelled_out.get(node, "").partition(". ")
+            outcome.skipped[names[node]] = (
+                f"{where}, and {error}. {advice}" if where else str(error)
+            )
     if outcome.replaced:
-        rewriter.finish()
+        outcome.model, outcome.kernels = rewriter.editor.write(), rewriter.editor.kernels
     return outcome
+
+
+def _is_of_another_opset(node: ir.Node, model: ir.Model) -> bool:
+    """Whether a node of an inlined function would mean something else in the model's opset."""
+    versions = node.version, model.opset_imports.get(node.domain, node.version)
+    if versions[0] == versions[1] or not onnx.defs.has(node.op_type, node.domain):
+        return False
+    schemas = (onnx.defs.get_schema(node.op_type, each or 0, node.domain) for each in versions)
+    return len({schema.since_version for schema in schemas}) > 1
 
 
 class _Rewriter:
     def __init__(
-        self,
-        model: onnx.ModelProto,
-        nodes: list[Node],
-        precision: Precision,
-        threads: int,
-        changeable: Mapping[str, str],
+        self, model: ir.Model, precision: Precision, changeable: Mapping[str, str]
     ) -> None:
-        self.model, self.precision, self.threads = model, precision, threads
-        self.changeable, self.outcome = changeable, Outcome()
-        self.names = _editing.unused_names(model)
-        # A message cannot be a key, but it keeps its identity while something holds it.
-        self.bodies = _editing.bodies(model)
-        types = _editing.infer_types(model, changeable)
-        self.types = dict(zip(map(id, self.bodies), types, strict=True))
-        self.readers = {id(body): _editing.readers_in(body) for body in self.bodies}
-        self.nodes = {id(node.written): node for node in nodes}
-        # An unrolled model reads the same weights many times.
-        self.prepared: dict[Hashable, Any] = {}
-        self.edits: list[tuple[Node, list[onnx.NodeProto]]] = []
+        self.precision, self.spared = precision, set[ir.Node]()
+        self.constants = Constants(model, changeable, evaluate_node)
+        self.editor = Editor(model, self.constants, changeable)
+        self.prepared: dict[Hashable, Any] = {}  # an unrolled model reads the same weights often
 
-    def why_changeable(self, stored: Sequence[Value | None]) -> str | None:
-        names = sorted(value.name for value in ancestry(stored))
-        return next((self.changeable[name] for name in names if name in self.changeable), None)
+    def precision_of(self, *nodes: ir.Node) -> Precision:
+        return self.precision if self.spared.isdisjoint(nodes) else "full"
 
-    def only_reader(self, node: Node) -> Node | None:
-        readers = self.readers[id(node.body)].get(node.proto.output[0], [])
-        reader = self.nodes.get(id(readers[0])) if len(readers) == 1 else None
-        return reader if reader and len(reader.proto.output) == 1 else None
+    def replace_loop(self, node: ir.Node, inner: list[ir.Node]) -> str:
+        """Returns a description, or raises the reason why the loop stays."""
+        cell = read_loop(node, self.constants, self.precision_of(node, *inner))
+        replace_loop(node, cell, self.editor)
+        kind, inputs = type(cell.layer).__name__, cell.layer.input_size
+        return f"{node.op_type} of {kind} cells, {inputs} to {cell.layer.hidden_size}"
 
-    def new_node(
-        self, operator: str, kernel: Kernel, like: Node, inputs: list[str], outputs: list[str]
-    ) -> onnx.NodeProto:
-        self.outcome.kernels.append(kernel)
-        name = like.proto.name
-        return make_node(operator, inputs, outputs, name, domain=DOMAIN, kernel=publish(kernel))
-
-    def replace_product(self, node: Node) -> str | None:
-        """Returns a description, or None if the node stays."""
-        if id(node.body) not in self.readers or len(node.proto.output) != 1:
-            return None
-        product = find_product(node, self.only_reader)
-        if product is None or self.why_changeable(product.stored):
-            return None
-        types, (output,) = self.types[id(node.body)], product.nodes[-1].proto.output
-        gains = gains_in_float32(product, _editing.rank_of(types.get(output)))
-        if (precision := precision_for(product, self.precision)) == "full" and not gains:
-            return None
-        key = (*_settings(node), *product.stored, product.activation)
-        if key not in self.prepared:
-            self.prepared[key] = Dense(
-                product.weight,
-                product.bias,
-                activation=product.activation,
-                precision=precision,
-            )
-        dense, last = self.prepared[key], product.nodes[-1]
-        kernel: ProductKernel
-        if product.windows:
-            kernel = ConvolutionKernel(dense._bound, self.threads, **product.windows._asdict())
-        else:
-            kernel = DenseKernel(dense._bound, self.threads, needs_matrix=node.operator == "Gemm")
-        if not gains and not kernel.uses_integers:  # some shapes do not repay them
-            return None
-        # It takes the last node's place, after which nothing reads the others.
-        self.edits.append(
-            (last, [self.new_node("Product", kernel, node, [node.proto.input[0]], [output])])
+    def product_kernel(self, product: Product, precision: Precision) -> Kernel:
+        contraction = product.contraction
+        key = (
+            *(_settings(node) for node in product.nodes),
+            *(contraction.stored, product.stored_bias, precision),
+            *(contraction.inner, contraction.outer, contraction.rank, contraction.weight.strides),
+            product.nodes[0].inputs.index(contraction.stored),
         )
-        _editing.declare(node.body, output, types.get(output))
-        operators = " + ".join(each.operator for each in product.nodes)
-        return f"{operators}, {dense.input_size} to {dense.output_size}"
+        if key not in self.prepared:
+            count, activation = len(contraction.weight), product.activation
+            biases = [None] * count if product.bias is None else np.split(product.bias, count)
+            groups = tuple(
+                Dense(weight, bias, activation=activation, precision=precision)._bound
+                for weight, bias in zip(contraction.weight, biases, strict=True)
+            )
+            self.prepared[key] = (
+                ConvolutionKernel(groups[0], *product.windows)
+                if product.windows
+                else DenseKernel(groups, contraction.inner, contraction.outer, contraction.rank)
+            )
+        return self.prepared[key]  # type: ignore[no-any-return]
 
-    def prepare_recurrent(self, node: Node) -> tuple[Any, bool]:
+    def replace_product(self, node: ir.Node) -> str | None:
+        """Returns a description, or None if the node stays."""
+        if (product := find_product(node, self.constants)) is None:
+            return None
+        precision = precision_for(product, self.precision_of(*product.nodes))
+        if precision == "full" and not gains_in_float32(product):
+            return None
+        kernel, contraction = self.product_kernel(product, precision), product.contraction
+        editor, last, x = self.editor, product.nodes[-1], contraction.x
+        if contraction.x_order:
+            x = editor.compute(last, "Transpose", x, perm=contraction.x_order)
+        if contraction.spread:
+            x = editor.compute(last, "Expand", x, np.array(contraction.spread, np.int64))
+            last.outputs[0].shape = None  # ONNX's rule for Einsum misses that broadcast
+        (y,) = editor.add_kernel(last, node.name, kernel, [x])
+        if contraction.y_order:
+            y = editor.compute(last, "Transpose", y, perm=contraction.y_order)
+        editor.replace(last.outputs[0], y)
+        for each in reversed(product.nodes):
+            editor.remove(each)
+        groups, outputs, inputs = contraction.weight.shape
+        operators = " + ".join(each.op_type for each in product.nodes)
+        return f"{operators}, {f'{groups} times ' * (groups > 1)}{inputs} to {outputs}"
+
+    def prepare_recurrent(self, node: ir.Node) -> tuple[Any, bool]:
         """The node's stack, and whether the node is float16."""
-        if id(node.body) not in self.readers:
-            raise ValueError("it is in a graph that is passed to or changed by a function's call")
+        operator, x = operator_of(node), input_of(node, 0)
         if (
-            not node.input(0)
-            or len(node.inputs) > _MOST_INPUTS[node.operator]
-            or len(node.proto.output) > _MOST_OUTPUTS[node.operator]
+            not x
+            or len(node.inputs) > _MOST_INPUTS[operator]
+            or len(node.outputs) > _MOST_OUTPUTS[operator]
         ):
             raise ValueError("it has no input X, or too many inputs or outputs")
-        stored = [node.input(position) for position in _WEIGHTS]
-        if (key := (*_settings(node), *stored)) not in self.prepared:
-            w = node.stored_input(1, "W")
+        if all(value is None or self.constants.is_fixed(value) for value in node.inputs):
+            raise ValueError("all its inputs are stored, so ONNX Runtime runs it just once")
+        precision = self.precision_of(node)
+        key = _settings(node), precision, *(input_of(node, position) for position in _WEIGHTS)
+        if key not in self.prepared:
+            w = self.constants.read(input_of(node, 1), "W")
             if w is not None and w.dtype not in (np.float32, np.float16):
                 raise ValueError(f"its weights are {w.dtype}, not float32 or float16")
-            stack = convert_node(node, True, self.precision)
+            stack = convert_node(node, self.constants, True, precision)
             self.prepared[key] = stack, w is not None and w.dtype == np.float16
-        if reason := self.why_changeable(stored):
-            raise ValueError(reason)
-        stack, half = self.prepared[key]
-        return stack, half
+        return self.prepared[key]  # type: ignore[no-any-return]
 
-    def replace_recurrent(self, node: Node) -> str:
+    def replace_recurrent(self, node: ir.Node) -> str:
         """Returns a description, or raises the reason why the node stays."""
-        stack, half = self.prepare_recurrent(node)
-        (layers,) = stack._levels
-        batch_first = bool(node.attributes().get("layout"))
-        inputs = [node.proto.input[i] if node.input(i) else "" for i in _OPERANDS]
-        outputs = [
-            name if name in self.readers[id(node.body)] else "" for name in node.proto.output
-        ]
-        outputs += [""] * (max(_MOST_OUTPUTS.values()) - len(outputs))
+        (stack, is_half), editor = self.prepare_recurrent(node), self.editor
+        (layers,), batch_first = stack._levels, bool(attributes_of(node).get("layout"))
+        inputs = [input_of(node, position) for position in _OPERANDS]
+        wanted = [i < len(node.outputs) and is_read(node.outputs[i]) for i in range(3)]
         kernel = RecurrentKernel(
             layers,
             list(map(bool, inputs)),
-            list(map(bool, outputs)),
+            wanted,
             batch_first=batch_first,
-            threads=self.threads,
+            # ONNX Runtime's gates saturate if the node has a bias, so a stream outlives a NaN.
+            saturates_nan=input_of(node, _BIAS) is not None,
         )
-        added = []
-
-        def add(operator: str, source: str, target: str, **attributes: Any) -> None:
-            added.append(make_node(operator, [source], [target], **attributes))
-
-        # ONNX Runtime too computes a float16 node in float32.
-        for i, name in enumerate(inputs):
-            if half and name and i != _LENGTHS:
-                inputs[i] = next(self.names)
-                add("Cast", name, inputs[i], to=onnx.TensorProto.FLOAT)
-        for i, name in filter(lambda each: each[1], enumerate(list(outputs))):
-            axes: Sequence[int] = ()
-            if half:
-                outputs[i] = next(self.names)
-                add("Cast", outputs[i], name, to=onnx.TensorProto.FLOAT16)
-            if i == 0 and len(layers) == 2 and not batch_first:
-                # Exporters follow such a node with this very swap, so ONNX Runtime drops both.
-                swapped, outputs[i], axes = outputs[i], next(self.names), _SWAP_MIDDLE_AXES
-                add("Transpose", outputs[i], swapped, perm=axes)
-            _editing.declare(node.body, outputs[i], self.types[id(node.body)].get(name), axes)
-        ours = [self.new_node("Recurrent", kernel, node, inputs, outputs)] * any(outputs)
-        self.edits.append((node, [*ours, *added]))
+        for i, value in enumerate(inputs):
+            if is_half and value and i != _LENGTHS:  # ONNX Runtime too computes in float32
+                inputs[i] = editor.compute(node, "Cast", value, to=ir.DataType.FLOAT)
+        outputs = editor.add_kernel(node, node.name, kernel, inputs, wanted) if any(wanted) else ()
+        for old, new in zip(node.outputs, outputs, strict=False):
+            if is_read(old):
+                if old.index() == 0 and len(layers) == 2 and not batch_first:
+                    # Exporters follow such a node with this very swap, so ONNX Runtime drops both.
+                    new.shape = old.shape and ir.Shape([old.shape[i] for i in _SWAP_MIDDLE_AXES])
+                    new = editor.compute(node, "Transpose", new, perm=_SWAP_MIDDLE_AXES)
+                if is_half:
+                    new = editor.compute(node, "Cast", new, to=ir.DataType.FLOAT16)
+                editor.replace(old, new)
+        editor.remove(node)
         sizes = f"{stack.input_size} to {stack.hidden_size}"
-        return f"{'bidirectional ' * (len(layers) - 1)}{node.operator}, {sizes}"
-
-    def finish(self) -> None:
-        for old, new in self.edits:
-            del old.written.output[:]  # so that it is pruned
-            old.written.domain = ""
-            old.body.node.extend(new)
-        owners: list[onnx.ModelProto | onnx.FunctionProto] = [self.model, *self.model.functions]
-        for owner in owners:
-            owner.opset_import.append(make_opsetid(DOMAIN, 1))
-        _editing.sort_and_prune(self.model)
+        return f"{'bidirectional ' * (len(layers) - 1)}{node.op_type}, {sizes}"
 
 
-def _settings(node: Node) -> list[Hashable]:
-    return [node.operator, *(attribute.SerializeToString() for attribute in node.proto.attribute)]
+def _settings(node: ir.Node) -> Hashable:
+    return operator_of(node), node.version, repr(attributes_of(node))

@@ -1,45 +1,48 @@
 """The session."""
 
 import os
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
+from onnxruntime.capi import onnxruntime_inference_collection
 
 from seqkern._types import Precision
-from seqkern.convert._onnx_graph import FilePath, external_files, load_external_data
+from seqkern.convert._shared import listing
 from seqkern.dense import Dense
-from seqkern.onnx._options import (
-    changeable_initializers,
-    pool_threads,
-    refuse_other_uses,
-    register_operators,
-)
-from seqkern.onnx._rewrite import Outcome, leave_alone, rewrite
+from seqkern.onnx._library import POOL_THREADS
+from seqkern.onnx._options import pool_threads, reason_to_stay, register_operators
+from seqkern.onnx._prepared import Prepared, Request, prepare
+from seqkern.onnx._rewrite import Outcome
 
-Source = FilePath | bytes
-# The rewritten model goes to ONNX Runtime as one message, which cannot pass 2 GiB.
-_MOST_BYTES = 2_000_000_000
+# From its own module, since programs put other things in place of onnxruntime.InferenceSession.
+PlainSession: Any = onnxruntime_inference_collection.InferenceSession
 
 
-class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+def check_precision(precision: Precision) -> None:
+    """Refuse a wrong one, though no node may use it."""
+    Dense([[0.0]], precision=precision)
+
+
+class InferenceSession(PlainSession):  # type: ignore[misc]
     """An ``onnxruntime.InferenceSession`` whose GRU and LSTM nodes run on seqkern.
 
-    So do its constant matrix products and 1-D convolutions, where that is faster. Every other node,
+    So do its stored matrix products and 1-D convolutions, where that is faster. Every other node,
     and every method, is ONNX Runtime's. seqkern's nodes run on the session's own threads, and never
-    take the GIL.
+    take the GIL. Sessions of the same model share their prepared weights.
 
     Parameters
     ----------
-    model : path-like, bytes or onnx.ModelProto
+    path_or_bytes : path-like, bytes or onnx.ModelProto
         It is not changed.
-    sess_options : onnxruntime.SessionOptions, optional
+    sess_options, providers, provider_options, **options
+        As for ONNX Runtime.
     precision : {"full", "int16", "int8"}
         Of the replaced nodes. The integer precisions are faster and approximate, and need no
         calibration.
-    **options
-        For ONNX Runtime, such as ``providers``.
+    full_precision : collection of str
+        The names of nodes that stay in float32, whatever `precision` is.
 
     Examples
     --------
@@ -55,63 +58,82 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
     (5, 1, 2, 1)
     """
 
+    # Other packages subclass the session, so these names must be unlike theirs.
+    _seqkern_precision: Precision = "full"
+    _seqkern_spared: frozenset[str] = frozenset()
+    _seqkern_prepared = Prepared(Outcome())
+
     def __init__(
         self,
-        model: Source | onnx.ModelProto,
+        path_or_bytes: str | os.PathLike[str] | bytes | onnx.ModelProto,
         sess_options: onnxruntime.SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
         precision: Precision = "full",
+        full_precision: Collection[str] = (),
         **options: Any,
     ) -> None:
-        Dense([[0.0]], precision=precision)  # refuses a wrong one, though no node may use it
-        if not isinstance(sess_options, onnxruntime.SessionOptions | None):
-            kind = type(sess_options).__name__
-            raise TypeError(f"sess_options must be an onnxruntime.SessionOptions, not {kind}")
-        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-        if not isinstance(source, str | os.PathLike | bytes):
-            kind = type(model).__name__
-            raise TypeError(f"model must be a path, bytes or an onnx.ModelProto, not {kind}")
-        try:
-            source, self._outcome = _adapt(source, sess_options, precision, options)
-        except (OSError, DecodeError, RecursionError, TypeError, ValueError) as error:
-            # ONNX Runtime has its own errors for a bad file, and a format of its own.
-            self._outcome = Outcome(skipped={"model": f"seqkern cannot read it: {error}"})
-        if self._outcome.replaced:
-            sess_options = sess_options or onnxruntime.SessionOptions()
-            register_operators(sess_options)
-        super().__init__(source, sess_options, **options)
+        check_precision(precision)
+        spared = frozenset(full_precision)
+        if isinstance(full_precision, str) or not all(isinstance(name, str) for name in spared):
+            raise TypeError(f"full_precision must be a list of nodes' names: {full_precision!r}")
+        self._seqkern_precision, self._seqkern_spared = precision, spared
+        if isinstance(path_or_bytes, onnx.ModelProto):
+            path_or_bytes = path_or_bytes.SerializeToString()
+        super().__init__(path_or_bytes, sess_options, providers, provider_options, **options)
+        names = self._seqkern_prepared.outcome.names
+        if names is not None and (unknown := spared - names):
+            raise ValueError(f"full_precision: the model has no node {listing(sorted(unknown))}")
 
     @property
     def replaced(self) -> list[str]:
         """The names of the nodes that run on seqkern. An unnamed node goes by its first output."""
-        return list(self._outcome.replaced)
+        return list(self._seqkern_prepared.outcome.replaced)
 
     @property
     def skipped(self) -> dict[str, str]:
         """Why each recurrent node that stays with ONNX Runtime does so, by name."""
-        return dict(self._outcome.skipped)
+        return dict(self._seqkern_prepared.outcome.skipped)
+
+    def _create_inference_session(self, *arguments: Any, **named: Any) -> None:
+        """ONNX Runtime calls this to load the model, and again whenever the providers change."""
+        load_rewritten(self, super()._create_inference_session, *arguments, **named)
 
 
-def _adapt(
-    source: Source,
-    sess_options: onnxruntime.SessionOptions | None,
-    precision: Precision,
-    options: dict[str, Any],
-) -> tuple[Source, Outcome]:
-    """The model for ONNX Runtime to load, and what became of its nodes."""
-    if isinstance(source, bytes):
-        model = onnx.load_from_string(source)
-    else:
-        model = onnx.load(source, format="protobuf", load_external_data=False)
+def load_rewritten(
+    session: Any,
+    load: Callable[..., None],
+    providers: Any,
+    provider_options: Any,
+    disabled_optimizers: Any = None,
+) -> None:
+    """Have ONNX Runtime's `load` read the rewritten model, and leave the original on show."""
+    path, content, options = session._model_path, session._model_bytes, session._sess_options
+    chosen = options or onnxruntime.SessionOptions()
     try:
-        refuse_other_uses(sess_options, options)
-        if not isinstance(source, bytes):
-            files = {source, *(file for _, file in external_files(model, source))}
-            if sum(map(os.path.getsize, files)) > _MOST_BYTES:
-                raise ValueError("the model and its external data are over 2 GB")
-            load_external_data(model, source)
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        return source, leave_alone(model, str(error))
-    changeable = changeable_initializers(model, sess_options)
-    outcome = rewrite(model, precision, pool_threads(sess_options), changeable)
-    return model.SerializeToString() if outcome.replaced else source, outcome
+        request = Request(
+            session._seqkern_precision,
+            getattr(session, "_seqkern_spared", frozenset()),
+            frozenset(disabled_optimizers or ()),
+            reason_to_stay(chosen, providers or ()),
+        )
+        prepared = prepare(os.fsdecode(path) if path else content, options, request)
+        if prepared.outcome.replaced:
+            register_operators(chosen)
+            session._model_path, session._model_bytes = None, prepared.outcome.model
+            session._sess_options = chosen
+            token = POOL_THREADS.set(pool_threads(chosen))
+            try:
+                load(providers, provider_options, disabled_optimizers)
+            finally:
+                POOL_THREADS.reset(token)
+                session._model_path, session._model_bytes = path, content
+    except Exception as error:  # ONNX Runtime has its own errors, and a format of its own
+        session._sess_options = options
+        prepared = Prepared(Outcome(skipped={"model": f"seqkern cannot read it: {error}"}))
+    if not prepared.outcome.replaced:
+        load(providers, provider_options, disabled_optimizers)
+    reported = {output.name: output for output in prepared.outputs}
+    session._outputs_meta = [reported.get(each.name, each) for each in session._outputs_meta]
+    session._seqkern_prepared = prepared

@@ -40,7 +40,7 @@ def _used_by_methods(kind: type) -> list[Any]:
 
     Their other globals, such as a program's settings, mostly hold a model without calling it.
     """
-    used = []
+    used: list[Any] = []
     for owner in kind.__mro__:
         if owner.__module__.partition(".")[0] not in _LIBRARIES:
             for name, method in vars(owner).items():

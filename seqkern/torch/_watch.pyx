@@ -1,8 +1,8 @@
 """Sees whether a weight has changed, with no copy of it and without touching its memory's owner.
 
 PyTorch's version counter shows most writes. Others need a loan of the weight's storage, as through
-`.data`, or memory that is not PyTorch's own. While there is one, and once more after it has ended, a
-checksum of the whole weight is compared. At any other time a sample is, for what is left, such as
+`.data`, or memory that is not PyTorch's own. While there is one, and once more after it has ended,
+a checksum of the whole weight is compared. At any other time a sample is, for what is left, such as
 collectives and raw storage, which mostly write every number.
 """
 

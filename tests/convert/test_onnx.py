@@ -82,6 +82,7 @@ def test_lstm_attributes(rng, bias, peephole, direction, clip):
     ("names", "alphas", "betas"),
     [
         (["HardSigmoid", "Tanh", "Sigmoid", "Relu"], None, None),
+        (["HardSigmoid", "Tanh"] * 2, [1 / 6, 0.3], [0.5, 0.1]),
         (["HardSigmoid", "HardSigmoid"] * 2, [0.2], [0.5, 0.5]),
         (["HardSigmoid", "Affine", "HardSigmoid", "Tanh"], [0.2, 1.0], [0.5, 0.0]),
         (["HardSigmoid", "Tanh", "Tanh", "Sigmoid", "Relu", "Relu"], [0.2], [0.5]),
@@ -155,10 +156,11 @@ def test_each_direction_has_its_own_activations(rng):
 
 def test_batch_first_layout(rng):
     # ONNX Runtime does not run this layout.
-    proto = model([gru("WRB", layout=1)], weights(rng), ["x"])
+    proto = model([gru("WRB", layout=1)], stored := weights(rng), ["x"])
     x = rng.standard_normal((3, 4, E), np.float32)
-    y, _ = optional("onnx.reference").ReferenceEvaluator(proto).run(None, {"x": x})
-    assert_close(from_onnx(proto)["y"](x).y, y[:, :, 0])
+    time_major = model([gru("WRB")], stored, ["x"]).SerializeToString()
+    y, _ = runtime.InferenceSession(time_major).run(None, {"x": x.swapaxes(0, 1)})
+    assert_close(from_onnx(proto)["y"](x).y, y[:, 0].swapaxes(0, 1))
 
 
 def test_constant_nodes_and_half_precision(rng):
@@ -301,8 +303,10 @@ def test_pytorch_exports(rng, tmp_path, cell, options):
     ("nodes", "message"),
     [
         ([gru(activations=["Softsign", "Tanh"], name="a")], "node 'a'.*'Softsign'"),
-        ([gru(activations=["HardSigmoid", "Tanh"], activation_alpha=[1 / 6])], "'HardSigmoid'"),
-        ([gru(activations=["HardSigmoid", "Tanh"], activation_beta=[0.0])], "'HardSigmoid'"),
+        (
+            [gru(activations=["HardSigmoid", "Tanh"], activation_alpha=[1 / 6], clip=2.0)],
+            "HardSigmoid",
+        ),
         ([gru(layout=2)], "layout must be"),
         ([gru(input_forget=0)], "unsupported attributes: 'input_forget'"),
         ([lstm(input_forget=1)], "LSTM node 'y': input_forget"),
@@ -321,7 +325,7 @@ def test_pytorch_exports(rng, tmp_path, cell, options):
         ([gru(peephole=1)], "'peephole'"),
         ([gru(["x", "R"])], "W: 'x' is a graph input"),
         ([gru(["V", "R"])], "reads 'V'"),
-        ([node("Exp", "R", "V"), gru("WV")], "R: 'V' is computed by a Exp node"),
+        ([node("RandomNormalLike", "R", "V"), gru("WV")], "cannot read R: .*RandomNormalLike"),
         ([node("Identity", "y", "V"), gru("WV")], "model has a cycle"),
         ([node("RNN", "xWR", "yh")], "no GRU or LSTM node; found 'RNN'"),
         ([gru(domain="local")], r"found 'local\.GRU'"),
@@ -389,7 +393,7 @@ def test_a_sparse_index_out_of_range(rng, place):
     w.indices.CopyFrom(tensor(np.full(3 * H * E, place)))
     proto = model([gru()], stored)
     proto.graph.sparse_initializer.append(w)
-    with pytest.raises(ValueError, match=r"cannot read W: .*index"):
+    with pytest.raises(ValueError, match=r"malformed sparse tensor, 'W': .*index"):
         from_onnx(proto)
 
 

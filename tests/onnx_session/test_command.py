@@ -37,7 +37,10 @@ def test_the_report(capsys):
     report = capsys.readouterr().out
     assert f"Nodes that seqkern runs: 1\n  GRU, {E} to {H}: encoder\n" in report
     assert "Left to ONNX Runtime:\n  odd: activation 'Softsign' is not supported" in report
-    assert "On one thread, with random inputs: x (100, 1, 5), lengths (1,)" in report
+    assert (
+        "On one thread, with made-up inputs: x (100, 1, 5) of noise, lengths (1,) of 100" in report
+    )
+    assert re.search(r"Where the time goes now, in float32: .*GRU \d+%", report)
     rows = re.findall(r"^(\w+) +[\d.]+ +[\d.]+x  (\S+), [01] of 1 labels differ$", report, re.M)
     errors = {precision: float(error) for precision, error in rows}
     assert list(errors) == ["full", "int16", "int8"]
@@ -54,12 +57,39 @@ def test_given_inputs_of_numpys_default_types(rng, capsys, named):
 
 def test_the_advice_on_shapes_works(rng, capsys):
     onnx.save(model([gru("WRB")], weights(rng), "x"), "open.onnx")
-    with pytest.raises(SystemExit, match="give --shape, or real ones with --inputs"):
+    with pytest.raises(SystemExit, match=r"cannot guess 'x'; give .* --shape"):
         command.main(["open.onnx"])
     command.main(["open.onnx", "--shape", f"x=3,2,{E}"])
     np.save("x.npy", noise(rng, 3, 2, E))
     command.main(["open.onnx", "--inputs", "x.npy"])
     assert capsys.readouterr().out.count("x (3, 2, 5)") == 2
+
+
+def test_lengths_follow_the_shape_that_was_given(capsys):
+    command.main(["m.onnx", "--shape", f"x=7,1,{E}"])
+    assert "lengths (1,) of 7" in capsys.readouterr().out
+
+
+def test_a_setting_is_asked_for_and_never_guessed(rng, capsys):
+    proto = model([gru("WRB"), node("Neg", ["sr"], ["z"])], weights(rng), [], "y")
+    proto.graph.input.append(helper.make_tensor_value_info("x", 1, ["steps", "batch", E]))
+    proto.graph.input.append(helper.make_tensor_value_info("sr", onnx.TensorProto.INT64, []))
+    onnx.save(proto, "vad.onnx")
+    with pytest.raises(SystemExit, match="cannot guess 'sr'; give --value sr="):
+        command.main(["vad.onnx"])
+    with pytest.raises(SystemExit, match=r"0\.5 is not of type int64"):
+        command.main(["vad.onnx", "--value", "sr=0.5"])
+    with pytest.raises(SystemExit, match="2 numbers do not fill"):
+        command.main(["vad.onnx", "--value", "sr=1,2"])
+    command.main(["vad.onnx", "--value", "sr=16000"])
+    assert "sr () of 16000" in capsys.readouterr().out
+
+
+def test_outputs_that_are_not_finite_are_counted(rng, capsys):
+    onnx.save(model([gru("WRB"), node("Log", "y", "z")], weights(rng), "x", "z"), "log.onnx")
+    command.main(["log.onnx", "--shape", f"x=3,2,{E}"])
+    report = capsys.readouterr().out
+    assert "numbers are not finite" in report and "nan" not in report
 
 
 def test_a_product_that_gains_only_in_integers(rng, capsys):

@@ -104,9 +104,8 @@ def test_a_weight_that_another_node_reads_is_kept(rng):
 
 
 def test_a_node_of_constants_alone(rng):
-    """ONNX Runtime may run it while it loads the model."""
     proto = model([gru()], weights(rng) | usual_feeds(rng), [])
-    assert checked_session(proto, {}).replaced == ["y"]
+    assert "runs it just once" in checked_session(proto, {}).skipped["y"]
 
 
 def test_initializers_that_are_inputs_too(rng):

@@ -19,7 +19,7 @@ def in_int16(proto, feeds, **keywords):
 
 
 def described(session):
-    return [text.split(",")[0] for text in session._outcome.replaced.values()]
+    return [text.split(",")[0] for text in session._seqkern_prepared.outcome.replaced.values()]
 
 
 @pytest.mark.parametrize("shape", [(K,), (1, K), (0, K), (3, 0, K), (200, K), (2, 3, 4, K)])

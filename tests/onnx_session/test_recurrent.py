@@ -174,7 +174,10 @@ def test_an_output_too_large_for_memory_is_an_exception(rng):
     [
         ([gru(activations=["Sigmoid", "Softsign"])], "activation 'Softsign' is not supported"),
         ([lstm(["V", "U"], input_forget=1)], "input_forget"),
-        ([node("Exp", "R", "S"), gru("WS")], "'S' is computed by a Exp node"),
+        (
+            [node("ReduceMax", "x", "m", keepdims=0), node("Mul", "Rm", "S"), gru("WS")],
+            "'x' is a graph",
+        ),
         ([node("RNN", "xAC", "yh", hidden_size=H)], "no plain RNN"),
     ],
 )

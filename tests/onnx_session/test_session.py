@@ -25,7 +25,8 @@ from .sessions import (
     usual_feeds,
 )
 
-session_module = optional("seqkern.onnx._session")
+prepared_module = optional("seqkern.onnx._prepared")
+options_module = optional("seqkern.onnx._options")
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_external_data(proto, agrees, tmp_path, monkeypatch):
     agrees(InferenceSession(path))
     monkeypatch.chdir(tmp_path)
     agrees(InferenceSession("m.onnx"))
-    monkeypatch.setattr(session_module, "_MOST_BYTES", path.stat().st_size + 10)
+    monkeypatch.setattr(prepared_module, "_MOST_BYTES", path.stat().st_size + 10)
     assert "over 2 GB" in agrees(InferenceSession(path), []).skipped["y"]
     (tmp_path / "m.data").unlink()
     with pytest.raises(Exception, match=r"m\.data"):
@@ -79,10 +80,12 @@ def test_bad_arguments_and_files(proto, tmp_path):
         InferenceSession(tmp_path / "none.onnx")
     with pytest.raises(RUNTIME_ERRORS, match=r"(?i)protobuf"):
         InferenceSession(proto.SerializeToString()[:500])
-    with pytest.raises(TypeError, match="model must be a path, bytes or"):
+    with pytest.raises(TypeError, match="Unable to load from type"):
         InferenceSession({})
-    with pytest.raises(TypeError, match="sess_options must be"):
-        InferenceSession(proto, ["CPUExecutionProvider"])
+    with pytest.raises(TypeError, match="full_precision must be"):
+        InferenceSession(proto, full_precision="y")
+    with pytest.raises(ValueError, match="the model has no node 'z'"):
+        InferenceSession(proto, full_precision=["y", "z"])
     with pytest.raises(ValueError, match="precision must be"):
         InferenceSession(proto, precision="int4")
 
@@ -142,19 +145,15 @@ def test_weights_from_the_options_are_not_ignored(rng, proto, tmp_path, external
     assert_same_outputs(run(session, feeds), run(InferenceSession(proto), feeds))
 
 
-def test_another_provider_keeps_its_nodes(proto, monkeypatch):
+def test_another_provider_keeps_its_nodes(monkeypatch):
     monkeypatch.setattr(runtime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
 
-    def outcome(*providers):
-        return session_module._adapt(
-            proto.SerializeToString(), None, "full", {"providers": providers}
-        )[1]
+    def reason(*providers):
+        return options_module.reason_to_stay(options(), providers)
 
-    assert outcome(("CUDAExecutionProvider", {})).skipped == {
-        "y": "CUDAExecutionProvider may run it"
-    }
-    assert outcome("CPUExecutionProvider", "CUDAExecutionProvider").replaced
-    assert outcome("NotInstalledExecutionProvider", "CPUExecutionProvider").replaced
+    assert reason(("CUDAExecutionProvider", {})) == "CUDAExecutionProvider may run it"
+    assert reason("CPUExecutionProvider", "CUDAExecutionProvider") is None
+    assert reason("NotInstalledExecutionProvider", "CPUExecutionProvider") is None
 
 
 def test_io_binding_and_run_async(rng, proto):
@@ -173,15 +172,19 @@ def test_io_binding_and_run_async(rng, proto):
 
 def test_weights_live_exactly_as_long_as_the_runtime_needs_them(rng, proto):
     session, feeds = InferenceSession(proto), usual_feeds(rng)
-    expected, kernel = run(session, feeds), weakref.ref(session._outcome.kernels[0])
-    native, rewritten = session._sess, session._model_bytes
+    expected, kernel = (
+        run(session, feeds),
+        weakref.ref(session._seqkern_prepared.outcome.kernels[0]),
+    )
+    native, rewritten = session._sess, session._seqkern_prepared.outcome.model
     del session
+    prepared_module._latest.clear()
     gc.collect()
     assert_same_outputs(native.run(["y", "h"], feeds, None), expected)
     del native
     assert kernel() is None
     chosen = options(log_severity_level=4)
-    session_module.register_operators(chosen)
+    options_module.register_operators(chosen)
     with pytest.raises(RUNTIME_ERRORS, match="belonged to another seqkern session"):
         runtime.InferenceSession(rewritten, chosen)
 

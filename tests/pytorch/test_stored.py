@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 
 import seqkern as sk
@@ -24,6 +25,7 @@ def heads():
     return [torch.nn.Sequential(sktorch.HierarchicalSoftmax(3, tree)) for tree in TREES]
 
 
+@pytest.mark.skipif(np.__version__ == "1.26.0", reason="it opens no array that NumPy 2 pickled")
 def test_old_modules_and_state_dicts_open_as_the_same_model():
     stored = torch.load(TESTS / "pickles/torch_modules.pt", weights_only=False)
     gru = sktorch.GRU(3, 2, num_layers=2, bidirectional=True, batch_first=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import run_code
+from support import numpy_keeps_the_gil, run_code
 
 REFILL = """
     import contextlib, threading, time
@@ -89,6 +89,7 @@ def test_refilled_offsets_lengths_and_masks_are_used_as_checked():
     )
 
 
+@numpy_keeps_the_gil
 def test_short_calls_keep_the_gil():
     run_code("""
         import sys, threading

@@ -12,7 +12,7 @@ import pytest
 
 import seqkern as sk
 from seqkern import bitcode, hsoftmax
-from support import assert_same
+from support import assert_same, numpy_keeps_the_gil
 
 COUNT = 100_000
 TREE = sk.CodeTree.huffman(np.arange(1, 1001))
@@ -127,6 +127,7 @@ def test_signals_are_heard_while_clustering(rng):
     assert longest_wait_for_signals(lambda: sk.CodeTree.cluster(vectors)) < 0.5
 
 
+@numpy_keeps_the_gil
 def test_small_calls_keep_the_gil():
     x, weight, tree = np.ones((1, 8)), np.ones((15, 8)), sk.CodeTree.balanced(16)
     turns, done = [0], threading.Event()

@@ -33,6 +33,9 @@ cdef bint prepare_dense(
 cdef void release_dense(DenseLayer* layer) noexcept nogil
 cdef double dense_nanoseconds(const Matrix* matrix, Py_ssize_t rows) noexcept nogil
 cdef Status run_dense(const DenseProduct* dense) noexcept nogil
+cdef Status run_groups(
+    const DenseLayer** layers, Py_ssize_t count, const char* x, Py_ssize_t rows, char* out
+) noexcept nogil
 
 
 cdef inline DenseProduct dense_product(

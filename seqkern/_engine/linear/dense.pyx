@@ -207,3 +207,19 @@ cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
         set_float_mode(mode)
     release(&arena)
     return status
+
+
+cdef Status run_groups(
+    const DenseLayer** layers, Py_ssize_t count, const char* x, Py_ssize_t rows, char* out
+) noexcept nogil:
+    """Run layers of one shape side by side, each on its part of every row. It takes no GIL."""
+    cdef DenseProduct product
+    cdef Status status = DONE
+    cdef Py_ssize_t i
+    for i in range(count):
+        product = dense_product(layers[i], x, rows, out, False)
+        x, out = x + product.x_stride, out + product.out_stride
+        product.x_stride, product.out_stride = count * product.x_stride, count * product.out_stride
+        if status == DONE:
+            status = run_dense(&product)
+    return status

@@ -26,7 +26,7 @@ cdef inline void open_gates_with(
     Activation f, CellLayout cell, const real* inputs, real* lane, Py_ssize_t count, bint mix
 ) noexcept nogil:
     cdef Py_ssize_t block
-    cdef Bounds limit = argument_limit(f, cell.clip)
+    cdef Bounds limit = argument_limit(f, cell.clip, cell.saturates_nan)
     cdef const real* x
     cdef real* unit
     cdef vec r, z
@@ -49,7 +49,7 @@ cdef inline void update_state_with(
     bint reset_after,
 ) noexcept nogil:
     cdef Py_ssize_t block
-    cdef Bounds limit = argument_limit(g, cell.clip)
+    cdef Bounds limit = argument_limit(g, cell.clip, cell.saturates_nan)
     cdef real* unit
     cdef vec n, z, h
     for _ in range(count):

@@ -33,7 +33,8 @@ cdef inline void update_cell_state(
     Activation f, Activation g, CellLayout cell, const real* inputs, real* lane, Py_ssize_t count,
     const real* peepholes,
 ) noexcept nogil:
-    cdef Bounds f_limit = argument_limit(f, cell.clip), g_limit = argument_limit(g, cell.clip)
+    cdef Bounds f_limit = argument_limit(f, cell.clip, cell.saturates_nan)
+    cdef Bounds g_limit = argument_limit(g, cell.clip, cell.saturates_nan)
     cdef Py_ssize_t block, at
     cdef real* unit
     cdef vec i, k, n, c
@@ -61,7 +62,8 @@ cdef inline void gate_output(
     Activation f, Activation g, CellLayout cell, const real* inputs, real* lane, Py_ssize_t count,
     const real* peepholes,
 ) noexcept nogil:
-    cdef Bounds f_limit = argument_limit(f, cell.clip), g_limit = argument_limit(g, INFINITY)
+    cdef Bounds f_limit = argument_limit(f, cell.clip, cell.saturates_nan)
+    cdef Bounds g_limit = argument_limit(g, INFINITY, False)
     cdef Py_ssize_t block, at
     cdef real* unit
     cdef vec o, c
@@ -111,7 +113,7 @@ cdef inline void step_back_with(
 ) noexcept nogil:
     cdef Curve f = curve_of(gate_activation, clip), g = curve_of(activation, clip)
     cdef Curve unclipped_g = curve_of(activation, INFINITY)
-    cdef Bounds no_clip = argument_limit(activation, INFINITY)
+    cdef Bounds no_clip = argument_limit(activation, INFINITY, False)
     cdef Py_ssize_t hidden = cell.hidden, width = cell.padded, span = cell.span
     cdef Py_ssize_t lane, block, at
     cdef const real* saved

@@ -1,0 +1,45 @@
+"""Whether a model itself gives a recurrent node a first state other than zeros."""
+
+import onnx_ir as ir
+
+from seqkern.convert._onnx_constants import Constants
+from seqkern.convert._onnx_graph import operator_of, subgraphs_of
+
+# For operators that only copy entries, the inputs that they copy from.
+_COPIED_INPUTS = dict.fromkeys(
+    [
+        *("Identity", "Cast", "CastLike", "Slice", "Split", "Gather", "Expand", "Tile"),
+        *("Reshape", "Squeeze", "Unsqueeze", "Transpose"),
+    ],
+    slice(1),
+) | {"Concat": slice(None), "Where": slice(1, None)}
+
+
+def nonzero_origin(state: ir.Value | None, role: str, constants: Constants) -> str | None:
+    """Say in words what the model itself puts into a state, unless that is only zeros."""
+    waiting, seen = [state], set()
+    while waiting:
+        if (value := waiting.pop()) is None or value in seen:
+            continue
+        seen.add(value)
+        node = value.producer()
+        operator = node and operator_of(node)
+        if value in constants.firsts:
+            waiting.append(constants.firsts[value])
+        elif node is None or operator == "Constant":
+            if constants.is_fixed(value) and constants.read(value, role).any():  # type: ignore[union-attr]
+                return f"the stored, non-zero {value.name!r}"
+        elif operator == "ConstantOfShape":
+            if constants.uniform_value(value) != 0:
+                return f"the non-zero constant {value.name!r}"
+        elif operator == "If":
+            waiting += [
+                each for graph in subgraphs_of(node) for each in graph.outputs[value.index() :][:1]
+            ]
+        elif operator in _COPIED_INPUTS:
+            waiting += node.inputs[_COPIED_INPUTS[operator]]
+        elif not constants.varies(value) and (
+            (array := constants.find(value)) is None or array.any()
+        ):
+            return f"{value.name!r}, which a {operator} node computes from stored values"
+    return None
