@@ -84,13 +84,15 @@ def their_int8(case: models.Case, threads: int) -> onnxruntime.InferenceSession 
 
 def making_sessions(threads: int) -> Table:
     table = Table("Making another session of the same model")
+    kinds = {"seqkern": seqkern.onnx.InferenceSession, PLAIN: onnxruntime.InferenceSession}
     for case in (make() for make in MAKERS):
-        kinds = {"seqkern": seqkern.onnx.InferenceSession, PLAIN: onnxruntime.InferenceSession}
-        calls = {name: partial(kind, case.model, options(threads)) for name, kind in kinds.items()}
-        start = time.perf_counter()
-        kept = calls["seqkern"]()
-        first = duration(time.perf_counter() - start)
-        table.add(case.name, race(calls), first=first, nodes=str(len(kept.replaced)))
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.onnx")).write_bytes(case.model)
+            calls = {name: partial(kind, path, options(threads)) for name, kind in kinds.items()}
+            start = time.perf_counter()
+            calls["seqkern"]()
+            first = duration(time.perf_counter() - start)
+            table.add(case.name, race(calls), first=first)
     return table
 
 
@@ -118,7 +120,7 @@ def whole_models(threads: int) -> Table:
             row[name] = f"{seconds[PLAIN] / seconds[name]:.2f}x ({error:.0e})"
         table.rows.append(row)
         seconds.pop(THEIR_INT8, None)
-        table.seconds[f"{case.name}\nrecurrent: {row['recurrent share']}"] = seconds
+        table.seconds[case.name.replace(" segmentation", "")] = seconds
     return table
 
 

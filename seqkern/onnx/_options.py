@@ -197,6 +197,9 @@ class Probe:
     def effects_of(self, options: onnxruntime.SessionOptions) -> Effects:
         try:
             quiet = quiet_options(options)
+            # The lowest level that applies the overrides of free dimensions.
+            quiet.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            quiet.enable_cpu_mem_arena = quiet.enable_mem_pattern = False
             session = load_plainly(self._empty, quiet)
             values = session.run(self._names, {}, None) if self._names else []
             if self._has_files:

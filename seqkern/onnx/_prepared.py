@@ -26,12 +26,15 @@ _MOST_BYTES = 2_000_000_000
 # A server that makes a session for each call may hold none between calls. So the latest few models
 # outlive their sessions, up to a size that covers streaming models and that no process will miss.
 _KEPT_MODELS, _KEPT_BYTES = 8, 64 << 20
+# Hashing a small model takes as long as loading it, so it is kept, found by a sample, and compared.
+_COMPARED_BYTES, _SAMPLED_BYTES = 16 << 20, 1024
 
 
 class Survey:
     """What is known of a model's bytes, whatever the options."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, identity: bytes) -> None:
+        self.identity = identity
         model = onnx.load_from_string(content)
         if not model.HasField("graph"):
             raise ValueError("it has no graph")
@@ -44,7 +47,6 @@ class Prepared:
     """A model as its sessions load it."""
 
     outcome: Outcome
-    survey: Survey | None = None  # held only to keep it in the cache
     size: int = 0  # of its files, in bytes
     outputs: list[Any] = field(default_factory=list)  # the tensors, as ONNX Runtime reports them
 
@@ -73,8 +75,7 @@ def prepare(
     if isinstance(source, str) and os.path.getsize(source) > _MOST_BYTES:
         raise ValueError("it is over 2 GB")
     content = source if isinstance(source, bytes) else Path(source).read_bytes()
-    digest = hashlib.sha256(content).digest()
-    survey = _surveys[digest] = _surveys.get(digest) or Survey(content)
+    survey = _survey_of(content)
     reason = request.reason_to_stay
     effects = Effects() if options is None or reason else survey.probe.effects_of(options)
     files: list[str] = []
@@ -89,7 +90,7 @@ def prepare(
     except (OSError, ValueError) as error:
         reason, files = str(error), []
     # A model in which nothing is replaced runs as it is, so its external data need not be hashed.
-    key = digest, request, effects, reason
+    key = survey, request, effects, reason
     if prepared := _prepared.get(key):
         return _keep(prepared)
     digests = tuple(map(_digest_file, files))
@@ -107,8 +108,17 @@ def prepare(
         outcome = rewrite(read_graph(model), request.precision, request.spared, changeable)
     if outcome.replaced:
         outputs = _reported_outputs(source, options, request.disabled_optimizers)
-        return _keep(_prepared.setdefault((key, digests), Prepared(outcome, survey, size, outputs)))
-    return _keep(_prepared.setdefault(key, Prepared(outcome, survey)))
+        return _keep(_prepared.setdefault((key, digests), Prepared(outcome, size, outputs)))
+    return _keep(_prepared.setdefault(key, Prepared(outcome, len(survey.identity))))
+
+
+def _survey_of(content: bytes) -> Survey:
+    identity = content if len(content) <= _COMPARED_BYTES else hashlib.sha256(content).digest()
+    sample = identity[:: len(identity) // _SAMPLED_BYTES + 1]
+    survey = _surveys.get(sample)
+    if survey is None or survey.identity != identity:
+        survey = _surveys[sample] = Survey(content, identity)
+    return survey
 
 
 def _digest_file(path: str) -> bytes:

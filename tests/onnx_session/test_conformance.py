@@ -1,6 +1,5 @@
 """Each use runs on ONNX Runtime's class and on seqkern's, and must show the program the same."""
 
-import copy
 import os
 from pathlib import Path
 
@@ -256,9 +255,12 @@ def test_sessions_of_the_same_bytes_share_their_weights(tmp_path):
         return InferenceSession(source, **keywords)._seqkern_prepared.outcome.kernels[0]
 
     first = kernel(saved(tmp_path))
-    assert kernel(copy.copy(gru_model())) is first
+    assert kernel(gru_model()) is first
     assert kernel(gru_model(), precision="int8") is not first
     assert kernel(gru_model(sign=-1)) is not first
+    for position in range(999, 1003):
+        (changed := bytearray(gru_model()))[position] ^= 1
+        assert kernel(bytes(changed)) is not first
 
 
 def test_nodes_that_stay_in_float32():
