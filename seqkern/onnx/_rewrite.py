@@ -1,5 +1,6 @@
 """Replaces a model's nodes with those of seqkern's operators."""
 
+import hashlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -127,6 +128,19 @@ class _Rewriter:
         kind, inputs = type(cell.layer).__name__, cell.layer.input_size
         return f"{node.op_type} of {kind} cells, {inputs} to {cell.layer.hidden_size}"
 
+    def dense_layers(self, product: Product, precision: Precision) -> Any:
+        """Tied weights are often stored as copies. Prepared once, they fill less of the cache."""
+        weights, bias, activation = product.contraction.weight, product.bias, product.activation
+        digest = hashlib.sha256(np.ascontiguousarray(weights.swapaxes(1, 2)).data).digest()
+        key = digest, weights.shape, None if bias is None else bias.tobytes(), activation, precision
+        if key not in self.prepared:
+            biases = [None] * len(weights) if bias is None else np.split(bias, len(weights))
+            self.prepared[key] = tuple(
+                Dense(weight, own, activation=activation, precision=precision)._bound
+                for weight, own in zip(weights, biases, strict=True)
+            )
+        return self.prepared[key]
+
     def product_kernel(self, product: Product, precision: Precision) -> Kernel:
         contraction = product.contraction
         key = (
@@ -136,12 +150,7 @@ class _Rewriter:
             product.nodes[0].inputs.index(contraction.stored),
         )
         if key not in self.prepared:
-            count, activation = len(contraction.weight), product.activation
-            biases = [None] * count if product.bias is None else np.split(product.bias, count)
-            groups = tuple(
-                Dense(weight, bias, activation=activation, precision=precision)._bound
-                for weight, bias in zip(contraction.weight, biases, strict=True)
-            )
+            groups = self.dense_layers(product, precision)
             self.prepared[key] = (
                 ConvolutionKernel(groups[0], *product.windows)
                 if product.windows

@@ -103,7 +103,7 @@ def _storage_fields_work() -> bool:
 
 
 if not MISSING and not _storage_fields_work():
-    MISSING.append("the storage layout of PyTorch 2.7 to 2.14")
+    MISSING.append("the storage layout of PyTorch 2.7 to 2.13")
 
 
 def records_before_dispatch() -> bool:
