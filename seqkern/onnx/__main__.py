@@ -159,13 +159,13 @@ def _report(args: argparse.Namespace) -> None:
     if not ours["int8"].replaced:
         return
     plain = onnxruntime.InferenceSession(args.model, options, **settings)
+    inputs, defaults = plain.get_inputs(), plain.get_overridable_initializers()
     if args.inputs:
-        feeds, contents = stored_inputs(plain.get_inputs(), args.inputs), dict[str, str]()
+        feeds, contents = stored_inputs(inputs, defaults, args.inputs), dict[str, str]()
     else:
+        inputs = inputs + [each for each in defaults if each.name in dict(args.value + args.shape)]
         ids = inputs_cast_to_integers(args.model)
-        feeds, contents = made_up_inputs(
-            plain.get_inputs(), dict(args.shape), dict(args.value), ids
-        )
+        feeds, contents = made_up_inputs(inputs, dict(args.shape), dict(args.value), ids)
     shapes = ", ".join(
         f"{name} {array.shape}" + (f" of {contents[name]}" if contents else "")
         for name, array in feeds.items()

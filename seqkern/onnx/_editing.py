@@ -72,8 +72,8 @@ class Editor:
         maps = [node for node in graph if node.op_type == "ZipMap"]
         for node in maps:  # onnx-ir could not hold the type that inference would give it
             node.op_type = "Unknown"
-        # No rule gives the rank of what a loop carries. So the hints are assumed, until what enters
-        # the loop or leaves a round says otherwise.
+        # No rule gives the rank of what a loop carries. So each hint is assumed, and kept only if
+        # what enters the loop and what leaves a round then have that rank.
         ranks = {v: len(h) for v, h in self._hints.items() if h is not None and v.is_graph_input()}
         carried = [each for node in graph.all_nodes() for each in carried_values(node)]
         while True:
@@ -84,11 +84,7 @@ class Editor:
                 inner
                 for first, inner, after, _ in carried
                 if inner in ranks
-                and not (
-                    first
-                    and ranks[inner] == rank_of(first)
-                    and rank_of(after) in (None, ranks[inner])
-                )
+                and not (first and rank_of(first) == rank_of(after) == ranks[inner])
             }
             if not stale:
                 break

@@ -136,12 +136,12 @@ def _read_arrays(path: str) -> dict[str, Array]:
         raise ValueError(f"{path} is not a whole .npz or .npy file of plain arrays") from None
 
 
-def stored_inputs(inputs: Sequence[Any], path: str) -> dict[str, Array]:
+def stored_inputs(inputs: Sequence[Any], defaults: Sequence[Any], path: str) -> dict[str, Array]:
     """The arrays of a file: by name, or in order if they were saved without names."""
     arrays, feeds = _read_arrays(path), {}
     if arrays.keys() == {f"arr_{i}" for i in range(len(inputs))}:
         arrays = {each.name: arrays[f"arr_{i}"] for i, each in enumerate(inputs)}
-    for wanted in inputs:
+    for wanted in (*inputs, *(each for each in defaults if each.name in arrays)):
         if wanted.name not in arrays:
             raise ValueError(f"{path} has no array {wanted.name!r}, only {listing(arrays)}")
         array, dtype = np.asarray(arrays[wanted.name]), _dtype_of(wanted)

@@ -150,15 +150,18 @@ def replace_loop(loop: ir.Node, cell: LoopCell, editor: Editor) -> None:
         rows = compute("Gather", compute("Shape", rows_of), np.array([axis], np.int64))
         return compute("Concat", rows, np.array([width], np.int64), axis=0)
 
-    def steps_of(steps: Steps, like: ir.Value, axis: int) -> ir.Value:
+    def steps_of(steps: Steps) -> ir.Value:
         value = compute("Transpose", steps.value, perm=[1, 0, 2]) if steps.axis else steps.value
-        if count is not None:
-            value = compute("Gather", value, compute("Range", np.int64(0), count, np.int64(1)))
-        return compute("Expand", value, with_rows(like, axis, 1))
+        if count is None:
+            return value
+        return compute("Gather", value, compute("Range", np.int64(0), count, np.int64(1)))
 
-    x = steps_of(cell.x, cell.firsts[0], 0)
+    x, mask = steps_of(cell.x), steps_of(cell.mask) if cell.mask else None
+    for other, axis in [*((first, 0) for first in cell.firsts), *([(mask, 1)] if mask else [])]:
+        x = compute("Expand", x, with_rows(other, axis, 1))
     shape = with_rows(x, 1, cell.layer.hidden_size)
-    mask = cell.mask and compute("Cast", steps_of(cell.mask, x, 1), to=ir.DataType.INT32)
+    if mask:
+        mask = compute("Cast", compute("Expand", mask, with_rows(x, 1, 1)), to=ir.DataType.INT32)
     inputs = [x, mask, *(compute("Expand", first, shape) for first in cell.firsts), None][:4]
     wanted = [place in cell.results.values() for place in range(3)]
     wanted[1] |= not any(wanted)

@@ -114,10 +114,12 @@ def prepare(
 
 def _survey_of(content: bytes) -> Survey:
     identity = content if len(content) <= _COMPARED_BYTES else hashlib.sha256(content).digest()
-    sample = identity[:: len(identity) // _SAMPLED_BYTES + 1]
-    survey = _surveys.get(sample)
-    if survey is None or survey.identity != identity:
-        survey = _surveys[sample] = Survey(content, identity)
+    key = identity[:: len(identity) // _SAMPLED_BYTES + 1]
+    if (survey := _surveys.get(key)) and survey.identity != identity:
+        key = b"twin" + hashlib.sha256(content).digest()  # its sample is another model's
+        survey = _surveys.get(key)
+    if survey is None:
+        survey = _surveys[key] = Survey(content, identity)
     return survey
 
 

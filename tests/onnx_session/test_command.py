@@ -83,6 +83,13 @@ def test_a_setting_is_asked_for_and_never_guessed(rng, capsys):
         command.main(["vad.onnx", "--value", "sr=1,2"])
     command.main(["vad.onnx", "--value", "sr=16000"])
     assert "sr () of 16000" in capsys.readouterr().out
+    # An input with a default takes a value too.
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(8000), "sr"))
+    onnx.save(proto, "vad.onnx")
+    np.savez("in.npz", x=noise(rng, 3, 1, E), sr=16000)
+    for given in (["--value", "sr=16000"], ["--inputs", "in.npz"]):
+        command.main(["vad.onnx", *given])
+        assert ", sr ()" in capsys.readouterr().out
 
 
 def test_outputs_that_are_not_finite_are_counted(rng, capsys):

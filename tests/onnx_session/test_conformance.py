@@ -260,7 +260,8 @@ def test_sessions_of_the_same_bytes_share_their_weights(tmp_path):
     assert kernel(gru_model(sign=-1)) is not first
     for position in range(999, 1003):
         (changed := bytearray(gru_model()))[position] ^= 1
-        assert kernel(bytes(changed)) is not first
+        twin = kernel(bytes(changed))
+        assert twin is not first and kernel(gru_model()) is first and kernel(bytes(changed)) is twin
 
 
 def test_nodes_that_stay_in_float32():

@@ -102,10 +102,46 @@ def test_a_stale_rank_of_a_carried_value(rng):
     model = parser.parse_model("""
         <ir_version: 8, opset_import: ["": 15]>
         g (float[2, 1, 8] x, int64 n) => (float[N, 2, 1, 8] y) {
-            last, y = Loop(n, "", x) <body = step (int64 k, bool more, float[1, 8] h)
-                => (bool again, new, out) {
+            go = Constant <value = bool {1}> ()
+            last, y = Loop(n, go, x) <body = step (int64 k, bool more, float[1, 8] h)
+                => (bool again, float[A, B, 8] new, float[A, B, 8] out) {
                 again = Identity(more)  new = Neg(h)
                 out = Einsum <equation = "...i,ij->...j"> (h, W) }>
         }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(fixed_noise(8, 8), "W"))
     assert checked_session(model, {"x": noise(rng, 2, 1, 8), "n": np.array(2)}).replaced
+
+
+def test_a_loop_broadcasts_its_steps_states_and_mask(rng):
+    arrays = feeds(rng)
+    arrays |= {"x": arrays["x"][:, :1], "h0": arrays["h0"][:1]}
+    model = loop_model(GRU.replace("GATE", "Sigmoid"), masked=True)
+    for value in (*model.graph.node[0].attribute[0].g.input, *model.graph.input):
+        for dim in value.type.tensor_type.shape.dim:
+            dim.ClearField("dim_param")
+    assert checked_session(model, arrays).replaced == ["loop"]
+
+
+@pytest.mark.parametrize("gap", ["zero", "previous"])
+@pytest.mark.parametrize(("most", "bound"), [(6, 6), (6, 3), (2, 5), (6, 0)])
+def test_a_counted_and_masked_loop_as_keras_writes_it(rng, most, bound, gap):
+    row = f"float[B, {H}]"
+    model = parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 15]>
+        g (float[T, B, {E}] x, bool[T, B, 1] mask, int64 n, int64 bound, {row} h0)
+        => (float[N, B, {H}] y, {row} h_last, int64 rounds)
+        <bool go = {{1}}, float one = {{1}}, float zero = {{0}},
+         int64 i0 = {{0}}, int64 i1 = {{1}}> {{
+            shape = Shape(h0)  zeros = Expand(zero, shape)
+            rounds, h_last, out_last, y = Loop(n, go, i0, h0, zeros) <body = step (
+                int64 k, bool more, int64 time, {row} h, {row} previous)
+                => (bool again, int64 later, {row} h_out, {row} out, {row} step) {{
+                row = Gather(x, time)  keep = Gather(mask, time)  {GRU.replace("GATE", "Sigmoid")}
+                later = Add(time, i1)  again = Less(later, bound)
+                h_out = Where(keep, h_new, h)  out = Where(keep, h_new, {gap})
+                step = Identity(out) }}>
+        }}""")
+    for name, shape in {"W": (E, 3 * H), "R": (H, 3 * H), "B": (3 * H,)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(fixed_noise(*shape), name))
+    session = checked_session(model, feeds(rng, most) | {"bound": np.array(bound)}, 2e-5)
+    assert (session.replaced, session.skipped) == (["rounds"], {})

@@ -54,9 +54,7 @@ def test_any_einsum_gives_what_numpy_gives(rng, data):
     assert not session.skipped
     if session.replaced:
         expected = np.einsum(equation, *(each.astype(float) for each in arrays.values()))
-        np.testing.assert_allclose(
-            session.run(None, {"x": x})[0], expected, atol=1e-4, strict=False
-        )
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -175,3 +173,15 @@ def test_a_fourier_transform_is_never_in_int8():
     w = (np.hanning(256)[:, None] * np.cos(angles)).astype("f")
     node = make_node("MatMul", ["x", "w"], ["y"])
     assert checked([node], fixed_noise(2, 256), 1e-3, "int8", w=w).replaced == ["y"]
+
+
+def test_copies_of_a_weight_keep_their_own_bias_and_order():
+    nodes = [
+        make_node("Gemm", ["x", "w", "b"], ["first"]),
+        make_node("Gemm", ["first", "copy", "b"], ["second"]),
+        make_node("Gemm", ["second", "copy", "other"], ["third"]),
+        make_node("Gemm", ["third", "w", "b"], ["y"], transB=1),
+    ]
+    w, b = fixed_noise(128, 128) / 3, fixed_noise(128)
+    session = checked(nodes, fixed_noise(2, 128), 1e-3, "int16", w=w, copy=w, b=b, other=-b)
+    assert len(session.replaced) == 4
