@@ -22,6 +22,7 @@ _LENGTHS = re.compile(r"(?<![a-z])len(s|gths?)?(?![a-z])", re.IGNORECASE)
 _RATE = re.compile(r"^sr$|rate$", re.IGNORECASE)
 # An input of so few numbers is a setting, such as a sample rate, and may choose what runs.
 _MOST_IN_A_SETTING = 4
+_NOISE = ("noise",)
 
 
 def _dtype_of(wanted: Any) -> np.dtype[Any]:
@@ -77,6 +78,21 @@ def _is_setting(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
     )
 
 
+def _guess_values(
+    wanted: Any, first: Any, shapes: Mapping[str, tuple[int, ...]], ids: Container[str]
+) -> Sequence[str] | None:
+    """Give what --value might have said, or _NOISE, or None if the user must say."""
+    name, shape, dtype = wanted.name, shapes[wanted.name], _dtype_of(wanted)
+    if dtype.kind in "iu" and _LENGTHS.search(name):
+        steps = _count_steps(first, shapes[first.name])
+        return [str(steps)] if steps else None
+    if dtype.kind == "f" and _STATE.search(name) and shape and name != first.name:
+        return ["0"]
+    if _is_setting(shape, dtype) or _RATE.search(name):
+        return None
+    return ["1"] if dtype.kind != "f" or name in ids else _NOISE  # 1 is a valid id and mask
+
+
 def made_up_inputs(
     inputs: Sequence[Any],
     shapes: Mapping[str, tuple[int, ...]],
@@ -97,27 +113,10 @@ def made_up_inputs(
     rng, feeds, contents = np.random.default_rng(0), {}, {}
     for wanted in inputs:
         name, shape, dtype = wanted.name, shapes[wanted.name], _dtype_of(wanted)
-        given = values.get(name)
-        if given is None and dtype.kind in "iu" and _LENGTHS.search(name):
-            steps = _count_steps(inputs[0], shapes[names[0]])
-            given = [str(steps)] if steps else None
-            if given is None:
-                continue
-        elif (
-            given is None
-            and _STATE.search(name)
-            and dtype.kind == "f"
-            and shape
-            and name != names[0]
-        ):
-            given = ["0"]
-        elif given is None and (_is_setting(shape, dtype) or _RATE.search(name)):
-            continue
-        if given is None and (dtype.kind != "f" or name in ids):
-            given = ["1"]  # a valid id and mask
-        if given is None:
+        given = values.get(name) or _guess_values(wanted, inputs[0], shapes, ids)
+        if given is _NOISE:
             feeds[name], contents[name] = np.asarray(rng.standard_normal(shape), dtype), "noise"
-        else:
+        elif given:
             feeds[name], contents[name] = _fill(name, given, shape, dtype), ",".join(given)
     if missing := [name for name in names if name not in feeds]:
         raise ValueError(
