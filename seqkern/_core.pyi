@@ -2,9 +2,11 @@ from seqkern._bind.arguments import *
 from seqkern._bind.cells import *
 from seqkern._bind.crf import *
 from seqkern._bind.dense import *
+from seqkern._bind.frames import *
 from seqkern._bind.indexing import *
 from seqkern._bind.optim import *
 from seqkern._bind.paddle import *
+from seqkern._bind.plans import *
 from seqkern._bind.pooling import *
 from seqkern._bind.ragged import *
 from seqkern._bind.recurrent import *

@@ -10,9 +10,11 @@ from seqkern._bind.arguments import *  # no-cython-lint
 from seqkern._bind.cells import *  # no-cython-lint
 from seqkern._bind.crf import *  # no-cython-lint
 from seqkern._bind.dense import *  # no-cython-lint
+from seqkern._bind.frames import *  # no-cython-lint
 from seqkern._bind.indexing import *  # no-cython-lint
 from seqkern._bind.optim import *  # no-cython-lint
 from seqkern._bind.paddle import *  # no-cython-lint
+from seqkern._bind.plans import *  # no-cython-lint
 from seqkern._bind.pooling import *  # no-cython-lint
 from seqkern._bind.ragged import *  # no-cython-lint
 from seqkern._bind.recurrent import *  # no-cython-lint

@@ -8,6 +8,8 @@ from seqkern._simd cimport (
     dots,
     optim,
     packing,
+    plan_elementwise,
+    plan_moves,
     pool,
     quantize,
     row_kernels,
@@ -43,5 +45,9 @@ pool.list_kernels(&kernels.pooling)
 crf.list_kernels(&kernels.crf)
 optim.list_kernels(&kernels.optim)
 tree_kernels.list_kernels(&kernels.trees)
+kernels.plans.elementwise = plan_elementwise.elementwise
+kernels.plans.gather = plan_moves.gather
+kernels.plans.transpose = plan_moves.transpose
+kernels.plans.copy_runs = plan_moves.copy_runs
 
 table = PyCapsule_New(&kernels, "seqkern.Kernels", NULL)

@@ -8,6 +8,7 @@ from seqkern._simd.cells.gru_table cimport GruKernels
 from seqkern._simd.cells.lstm_table cimport LstmKernels
 from seqkern._simd.crf_table cimport CrfKernels
 from seqkern._simd.optim_table cimport OptimKernels
+from seqkern._simd.plan_table cimport PlanKernels
 from seqkern._simd.pool_table cimport PoolKernels
 from seqkern._simd.row_table cimport RowKernels
 from seqkern._simd.tree_table cimport TreeKernels
@@ -117,6 +118,7 @@ cdef struct Kernels:
     CrfKernels crf
     OptimKernels optim
     TreeKernels trees
+    PlanKernels plans  # float32 only
 
 
 cdef inline Py_ssize_t words_for(Precision precision, Py_ssize_t depth) noexcept nogil:

@@ -77,6 +77,13 @@ enum { TILE_ROWS = 4, PANEL_VECTORS = 3 };
 enum { TILE_ROWS = 3, PANEL_VECTORS = 3 };
 #endif
 
+/* A frame plan's strip. Its running values, two operands for each and constants must fit too. */
+#if VECTOR_BYTES == 64 || defined(NEON)
+enum { STRIP_VECTORS = 8 };
+#else
+enum { STRIP_VECTORS = 4 };
+#endif
+
 /* An array of negative size does not compile, in any version of C. */
 #define STATIC_ASSERT(name, holds) typedef char name[(holds) ? 1 : -1]
 /* tile.pxd has one case for each height and width, and one row takes three panels at once. */
@@ -175,6 +182,24 @@ static CYTHON_INLINE vec swap_lanes(vec v, int distance) {
     vec result = v;
     SHUFFLE(result, v, v, i ^ distance);
     return result;
+}
+
+/* result[i] = (a then b)[pattern[i]], for a pattern that is not constant. Any pattern is safe. */
+static CYTHON_INLINE vec pick(vec a, vec b, const void *pattern) {
+    vec_bits order;
+    memcpy(&order, pattern, sizeof order);
+#if defined(X86) && VECTOR_BYTES == 64
+    return X86(permutex2var)(a, (__m512i)order, b);
+#elif defined(X86) && VECTOR_BYTES == 32 && REAL_BITS == 32 /* where `a` stays in its place */
+    return _mm256_blendv_ps(a, _mm256_permutevar8x32_ps(b, (__m256i)order), (vec)(order << 28));
+#elif defined(__GNUC__) && !defined(__clang__)
+    return __builtin_shuffle(a, b, order);
+#else
+    real both[2 * VLEN];
+    vec_store(both, a), vec_store(both + VLEN, b);
+    for (int i = 0; i < VLEN; i++) LANE(a, i) = both[((real_bits *)&order)[i] % (2 * VLEN)];
+    return a;
+#endif
 }
 
 static CYTHON_INLINE vec fold(vec v, int distance, int add) {

@@ -10,6 +10,7 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
         VLEN
         TILE_ROWS
         PANEL_VECTORS
+        STRIP_VECTORS
 
     double by_type "BY_TYPE"(double for_float32, double for_float64)
     vec splat(real x)
@@ -27,6 +28,7 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     vec square_root(vec v)
     vec swap_lanes(vec v, int distance)
     vec interleave(vec a, vec b, int half)
+    vec pick(vec a, vec b, const void* pattern)
     real total "vec_total"(vec v)
     real largest "vec_largest"(vec v)
     vec low_bits_as_exponent(vec v)

@@ -63,7 +63,7 @@ def from_onnx(
     stacks: dict[str, GRUStack | LSTMStack] = {}
     for name, node in by_name(n for n in nodes if operator_of(n) in cells.CELLS).items():
         with errors_in(f"{operator_of(node)} node {name!r}"):
-            stacks[name] = cells.convert_node(node, constants, batch_first)
+            stacks[name] = cells.convert_node(node, constants.read, batch_first)
             if not ignore_initial_h:
                 cells.refuse_stored_states(node, constants)
     if not stacks:

@@ -65,9 +65,15 @@ class _Curve(NamedTuple):
 
 
 def convert_node(
-    node: ir.Node, constants: Constants, batch_first: bool | None, precision: Precision = "full"
+    node: ir.Node,
+    read: Callable[[ir.Value | None, str], Array | None],
+    batch_first: bool | None,
+    precision: Precision = "full",
 ) -> GRUStack | LSTMStack:
-    """One GRU or LSTM node's weights and attributes. Its states and lengths are left to calls."""
+    """Convert a GRU or LSTM node's weights and attributes. Its states and lengths are for calls.
+
+    `read` gets an input's array, as Constants.read does.
+    """
     cell = CELLS[operator_of(node)]
     operator, attributes = _OPERATORS[cell], attributes_of(node)
     if unknown := attributes.keys() - _ATTRIBUTES - {operator.own_attribute}:
@@ -82,7 +88,7 @@ def convert_node(
     time_major = not read_flag(attributes.get("layout", 0), "layout")
 
     def stored(position: int, role: str) -> Array | None:
-        return constants.read(input_of(node, position), role)
+        return read(input_of(node, position), role)
 
     w, r, b = (stored(position, role) for position, role in enumerate("WRB", 1))
     if w is None or r is None:

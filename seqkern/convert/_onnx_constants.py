@@ -45,6 +45,11 @@ def carried_values(node: ir.Node) -> list[tuple[Any, ir.Value, ir.Value, Any]]:
     return list(zip(*parts, strict=False))
 
 
+def is_random(node: ir.Node) -> bool:
+    """Whether a node may give other results on each run."""
+    return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and len(node.inputs) > 2)
+
+
 def before_identities(value: ir.Value) -> ir.Value:
     while (node := value.producer()) and operator_of(node) == "Identity" and input_of(node, 0):
         value = node.inputs[0]  # type: ignore[assignment]
@@ -139,17 +144,15 @@ class Constants:
             obstacle = next(filter(None, map(self._obstacles.get, read)), None)
             if node.op_type == "DequantizeLinear" or not self.dequantised.isdisjoint(read):
                 self.dequantised.update(node.outputs)
-            is_random = str(node.op_type).startswith(_RANDOM)
-            is_random |= node.op_type == "Dropout" and len(node.inputs) > 2
             for value in node.outputs:
-                if is_random or node.domain or node.op_type in ("Loop", "Scan", "SequenceMap"):
+                if is_random(node) or node.domain or node.op_type in ("Loop", "Scan", "SequenceMap"):
                     computed = f"{value.name!r} is computed by a {node.op_type} node, not stored"
                     obstacle = obstacle or computed
                 if node.op_type == "Constant":  # ONNX Runtime takes it for an initializer
                     obstacle = self._changeable.get(value.name or "")
                 if obstacle:
                     self._obstacles[value] = obstacle
-            if is_random or (
+            if is_random(node) or (
                 node.op_type not in ("Shape", "Size") and not self._varying.isdisjoint(read)
             ):
                 self._varying.update(node.outputs)
@@ -211,7 +214,7 @@ class Constants:
             if (value := waiting[-1]) in self._arrays:
                 waiting.pop()
             elif (node := value.producer()) is None or node.op_type == "Constant":
-                self._arrays[value] = array = _stored_array(value)
+                self._arrays[value] = array = stored_array(value)
                 self._room += _PASSES_OVER_WEIGHTS * array.size
             elif missing := [each for each in self._needed_by(node) if each not in self._arrays]:
                 waiting += missing
@@ -241,7 +244,8 @@ class Constants:
         self._arrays.update(zip((v for v in node.outputs if v.name), results, strict=False))
 
 
-def _stored_array(value: ir.Value) -> Array:
+def stored_array(value: ir.Value) -> Array:
+    """Read an initializer, or the result of a Constant node."""
     tensor = ir.convenience.get_const_tensor(value)
     if tensor is None:
         raise ValueError(f"{value.name!r} holds no tensor")

@@ -85,8 +85,12 @@ def precision_for(product: Product, asked: Precision) -> Precision:
     # A filter bank on a raw signal has bands far quieter than the rounding of its loudest, and
     # models go on to normalise each band.
     is_filter_bank = product.windows and product.windows.steps == weight.shape[2]
-    is_small = weight.size < _LEAST_FOR_INTEGERS or not integers_repay(*weight.shape[:0:-1])
-    if is_filter_bank or is_small:
+    return "full" if is_filter_bank else precision_for_weights(weight, asked)
+
+
+def precision_for_weights(weight: Array, asked: Precision) -> Precision:
+    """Choose the precision of a product by weights of shape (groups, out, in)."""
+    if weight.size < _LEAST_FOR_INTEGERS or not integers_repay(*weight.shape[:0:-1]):
         return "full"
     return "int16" if asked == "int8" and _is_fourier_transform(weight[0]) else asked
 

@@ -199,7 +199,7 @@ class _Rewriter:
             w = self.constants.read(input_of(node, 1), "W")
             if w is not None and w.dtype not in (np.float32, np.float16):
                 raise ValueError(f"its weights are {w.dtype}, not float32 or float16")
-            stack = convert_node(node, self.constants, True, precision)
+            stack = convert_node(node, self.constants.read, True, precision)
             self.prepared[key] = stack, w is not None and w.dtype == np.float16
         return self.prepared[key]  # type: ignore[no-any-return]
 

@@ -1,0 +1,1 @@
+"""Runs frame plans: whole models as fixed lists of steps, on one stream or many."""

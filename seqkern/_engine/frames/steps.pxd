@@ -1,0 +1,82 @@
+from libc.stdint cimport int32_t, int64_t
+
+from seqkern._simd.table cimport Kernels
+
+cdef enum StepKind:
+    COPY
+    ELEMENTWISE
+    GATHER
+    TRANSPOSE
+    PRODUCT
+    RECURRENCE
+    LOOKUP
+    STEP_KINDS
+
+cdef enum:
+    MEMORY = -1  # in place of a port: the stream's own memory
+
+# The first words of the steps that _simd/plan_table.pxd does not describe. Strides count numbers.
+
+# The runs follow. Between two ports they are moved in their order, and may overlap.
+cdef struct Copy:
+    int32_t source_port
+    int32_t target_port
+    int32_t runs
+
+# A dense layer, without its activation. The rows of its result are padded to whole vectors.
+cdef struct Dense:
+    int32_t rows
+    int32_t left
+    int32_t row_stride
+    int32_t depth_stride
+    int32_t out
+
+# Some sequences of one length, through a layer. Their lanes already hold the first states.
+cdef struct Recurrence:
+    int32_t length
+    int32_t sequences
+    int32_t inputs  # W x + b, as padded rows: each time's rows follow those of the time before
+    int32_t lanes
+    int32_t out  # padded rows likewise; unused if the length is 1, since the lanes hold them
+    int32_t saturates_nan
+
+# Rows of a stored table. The address of each index follows. With no width, it only checks them.
+cdef struct Lookup:
+    int32_t indices
+    int32_t table
+    int32_t rows
+    int32_t width
+    int32_t out
+    int32_t out_stride
+
+cdef struct Step:
+    StepKind kind
+    const int32_t* words
+    const void* layer  # a DenseLayer for a product, or a Layer for a recurrence
+
+cdef struct FramePlan:
+    const Kernels* kernels
+    const Step* steps
+    Py_ssize_t step_count
+    const float* stored
+    Py_ssize_t memory  # numbers for each stream
+    Py_ssize_t largest_group
+    Py_ssize_t workspace  # bytes that the products of a group need
+    double nanoseconds  # a rough cost of one frame
+
+# One of the caller's arrays, with a row for each frame or for each stream.
+cdef struct Port:
+    float* data
+    Py_ssize_t stride
+    const int64_t* row_of_frame  # or NULL if those are the same
+
+cdef struct Outcome:
+    bint copied_nan  # in or out, though not from port to port
+    Py_ssize_t failed_step  # the lookup whose index was out of range, or -1
+    Py_ssize_t failed_frame
+
+cdef Py_ssize_t scratch_bytes(const FramePlan* plan, Py_ssize_t streams) noexcept nogil
+cdef Outcome run_steps(
+    const FramePlan* plan, const Port* ports, const int64_t* frames, Py_ssize_t count,
+    char* scratch,
+) noexcept nogil

@@ -1,0 +1,196 @@
+"""Takes a group of streams through a plan, a step at a time.
+
+Each stream has a memory of its own, and a step does the same in each. A product takes the streams
+as more rows, so its weights are read once for the group. No result depends on the group.
+"""
+
+from libc.string cimport memcpy, memmove
+
+from seqkern._base.arena cimport round_up
+from seqkern._base.platform cimport flush_subnormals, set_float_mode
+from seqkern._engine.linear.dense cimport DenseLayer
+from seqkern._engine.linear.matrix cimport Matrix, multiply, plain_product
+from seqkern._engine.ragged.rows cimport copy_rows
+from seqkern._engine.rnn.cell cimport Stage, state_width
+from seqkern._engine.rnn.layer cimport Layer
+from seqkern._simd.cell_table cimport CellLayout
+from seqkern._simd.plan_table cimport Elementwise, Gather, Group, Run, Transpose
+from seqkern._simd.table cimport Product
+
+cdef enum:
+    SIZE = 4  # bytes in a number
+
+cdef struct Pass:
+    const Kernels* kernels
+    Group group
+    const Port* ports
+    const int64_t* frames  # each stream's
+    char* workspace
+
+# The rows of all streams make a grid. A call takes the longer side, and a loop the shorter.
+cdef struct Grid:
+    Py_ssize_t calls
+    Py_ssize_t rows
+    bint across  # whether a call's rows are one from each stream
+
+# Where the rows of a grid lie, in bytes.
+cdef struct Rows:
+    char* data
+    Py_ssize_t call_stride
+    Py_ssize_t stride
+
+
+cdef inline Grid grid_of(const Pass* p, Py_ssize_t rows) noexcept nogil:
+    # Two tiles' worth of one stream's rows run at full speed, and lie closer together.
+    if rows >= min(p.group.streams, 2 * p.kernels.tile_rows):
+        return Grid(calls=p.group.streams, rows=rows, across=False)
+    return Grid(calls=rows, rows=p.group.streams, across=True)
+
+
+cdef inline Rows rows_at(
+    const Pass* p, Grid grid, Py_ssize_t address, Py_ssize_t stride
+) noexcept nogil:
+    cdef char* data = <char*>(p.group.memory + address)
+    if grid.across:
+        return Rows(data=data, call_stride=stride * SIZE, stride=p.group.stride * SIZE)
+    return Rows(data=data, call_stride=p.group.stride * SIZE, stride=stride * SIZE)
+
+
+cdef inline void multiply_rows(
+    const Pass* p, Grid grid, const Matrix* matrix, const char* bias, Rows left,
+    Py_ssize_t depth_stride, Rows out,
+) noexcept nogil:
+    cdef Product product = plain_product(
+        matrix, left.data, left.stride, grid.rows, bias, out.data, out.stride
+    )
+    product.left_depth_stride, product.workspace = depth_stride * SIZE, p.workspace
+    for _ in range(grid.calls):
+        multiply(matrix, &product)
+        product.left += left.call_stride
+        product.out += out.call_stride
+
+
+cdef void run_dense(const Pass* p, const Dense* step, const DenseLayer* layer) noexcept nogil:
+    cdef Grid grid = grid_of(p, step.rows)
+    multiply_rows(p, grid, &layer.matrix, layer.bias, rows_at(p, grid, step.left, step.row_stride),
+                  step.depth_stride, rows_at(p, grid, step.out, layer.matrix.columns))
+
+
+cdef inline Rows slot_of(Rows lanes, const Layer* layer, int slot) noexcept nogil:
+    lanes.data += layer.cell.layout.lane_at[slot] * SIZE
+    return lanes
+
+
+cdef void run_recurrence(const Pass* p, const Recurrence* step, const Layer* layer) noexcept nogil:
+    cdef CellLayout layout = layer.cell.layout
+    cdef Py_ssize_t width = round_up(state_width(&layer.cell, 0), p.kernels.vlen), call
+    cdef Grid grid = grid_of(p, step.sequences)
+    cdef Rows inputs = rows_at(p, grid, step.inputs, layout.input_width)
+    cdef Rows lanes = rows_at(p, grid, step.lanes, layout.lane_width)
+    cdef Rows out = rows_at(p, grid, step.out, width)
+    cdef Rows output = slot_of(lanes, layer, layer.cell.states[0])
+    cdef const Stage* stage
+    cdef int index
+    layout.input_width, layout.lane_width = inputs.stride // SIZE, lanes.stride // SIZE
+    layout.saturates_nan = step.saturates_nan
+    mode = flush_subnormals()
+    for _ in range(step.length):
+        for index in range(layer.cell.stage_count):
+            stage = &layer.cell.stages[index]
+            multiply_rows(p, grid, &layer.matrices[index], layer.biases[index],
+                          slot_of(lanes, layer, stage.source), 1,
+                          slot_of(lanes, layer, stage.target))
+            if stage.kernels.forward:
+                for call in range(grid.calls):
+                    stage.kernels.forward(&layout, inputs.data + call * inputs.call_stride,
+                                          lanes.data + call * lanes.call_stride, grid.rows)
+        if step.length > 1:
+            for call in range(grid.calls):
+                copy_rows(out.data + call * out.call_stride, out.stride,
+                          output.data + call * output.call_stride, output.stride, grid.rows,
+                          width * SIZE)
+        inputs.data += step.sequences * layer.cell.layout.input_width * SIZE
+        out.data += step.sequences * width * SIZE
+    set_float_mode(mode)
+
+
+cdef inline float* row_of(const Pass* p, int port, Py_ssize_t stream) noexcept nogil:
+    if port == MEMORY:
+        return p.group.memory + stream * p.group.stride
+    cdef const Port* array = &p.ports[port]
+    cdef int64_t frame = p.frames[stream]
+    return array.data + (array.row_of_frame[frame] if array.row_of_frame else frame) * array.stride
+
+
+cdef bint run_copy(const Pass* p, const Copy* step) noexcept nogil:
+    """True if a NaN entered or left a stream's memory."""
+    cdef const Run* runs = <const Run*>(step + 1)
+    cdef const float* source
+    cdef float* target
+    cdef Py_ssize_t stream, i
+    cdef bint copied_nan = False
+    for stream in range(p.group.streams):
+        source, target = row_of(p, step.source_port, stream), row_of(p, step.target_port, stream)
+        if step.source_port == MEMORY or step.target_port == MEMORY:
+            copied_nan |= p.kernels.plans.copy_runs(target, source, runs, step.runs)
+            continue
+        for i in range(step.runs):
+            memmove(target + runs[i].target, source + runs[i].source, runs[i].length * sizeof(float))
+    return copied_nan
+
+
+cdef Py_ssize_t run_lookup(const Pass* p, const Lookup* step) noexcept nogil:
+    """Returns the first stream that has an index out of range, or -1. A negative one wraps."""
+    cdef const int32_t* addresses = <const int32_t*>(step + 1)
+    cdef Py_ssize_t stream, i, row
+    cdef float* memory
+    cdef double index
+    for stream in range(p.group.streams):
+        memory = row_of(p, MEMORY, stream)
+        for i in range(step.indices):
+            index = memory[addresses[i]]
+            if not -step.rows <= index < step.rows:
+                return stream
+            row = <Py_ssize_t>index + (step.rows if index <= -1 else 0)
+            memcpy(memory + step.out + i * step.out_stride,
+                   p.group.stored + step.table + row * step.width, step.width * sizeof(float))
+    return -1
+
+
+cdef Py_ssize_t scratch_bytes(const FramePlan* plan, Py_ssize_t streams) noexcept nogil:
+    return streams * plan.memory * SIZE + plan.workspace
+
+
+cdef Outcome run_steps(
+    const FramePlan* plan, const Port* ports, const int64_t* frames, Py_ssize_t count,
+    char* scratch,
+) noexcept nogil:
+    """Run that many frames, each of another stream, and at most the plan's largest group."""
+    cdef Pass p = Pass(
+        kernels=plan.kernels, ports=ports, frames=frames,
+        group=Group(memory=<float*>scratch, stride=plan.memory, streams=count, stored=plan.stored),
+        workspace=scratch + count * plan.memory * SIZE,
+    )
+    cdef Outcome outcome = Outcome(copied_nan=False, failed_step=-1, failed_frame=-1)
+    cdef const Step* step
+    cdef Py_ssize_t index, stream
+    for index in range(plan.step_count):
+        step = &plan.steps[index]
+        if step.kind == ELEMENTWISE:
+            p.kernels.plans.elementwise(&p.group, <const Elementwise*>step.words)
+        elif step.kind == GATHER:
+            p.kernels.plans.gather(&p.group, <const Gather*>step.words)
+        elif step.kind == TRANSPOSE:
+            p.kernels.plans.transpose(&p.group, <const Transpose*>step.words)
+        elif step.kind == PRODUCT:
+            run_dense(&p, <const Dense*>step.words, <const DenseLayer*>step.layer)
+        elif step.kind == RECURRENCE:
+            run_recurrence(&p, <const Recurrence*>step.words, <const Layer*>step.layer)
+        elif step.kind == COPY:
+            outcome.copied_nan |= run_copy(&p, <const Copy*>step.words)
+        else:
+            stream = run_lookup(&p, <const Lookup*>step.words)
+            if stream >= 0:
+                outcome.failed_step, outcome.failed_frame = index, frames[stream]
+                break
+    return outcome

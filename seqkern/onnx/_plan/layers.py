@@ -1,0 +1,127 @@
+"""Writes products and recurrences as steps on the engine's own layers."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from seqkern import _core
+from seqkern._types import Array, Precision
+from seqkern.onnx._plan.gathers import gather_rows
+from seqkern.onnx._plan.operations import Product, Recurrence, digest_of
+from seqkern.onnx._plan.ports import Addresses
+from seqkern.onnx._plan.program import BLOCK, Binder, Program
+from seqkern.onnx._products import precision_for_weights
+
+# From this many weights up, a product may go to integers or BLAS, which need contiguous rows.
+# Copying them is then a small part of its work.
+_LEAST_FOR_PLAIN_ROWS = 6144
+# Rough costs in cycles. A multiply-add of vectors takes half of one, or waits four for the last.
+_PER_PRODUCT, _PER_MULTIPLY_ADD, _LATENCY, _PER_GATE = 60, 0.6, 4, 12
+
+
+def _strides_of(addresses: Array, must_be_plain: bool) -> tuple[int, int] | None:
+    """The strides along the rows and the depth, if a product can read the matrix in place."""
+    (rows, depth), first = addresses.shape, int(addresses[0, 0])
+    row_stride = int(addresses[1, 0]) - first if rows > 1 else depth
+    depth_stride = int(addresses[0, 1]) - first if depth > 1 else 1
+    if first < 0 or first // BLOCK != addresses[-1, -1] // BLOCK or row_stride < 0 or depth_stride < 1:
+        return None
+    if must_be_plain and (depth_stride > 1 or row_stride < depth):
+        return None
+    strided = first + row_stride * np.arange(rows)[:, None] + depth_stride * np.arange(depth)
+    return (row_stride, depth_stride) if (addresses == strided).all() else None
+
+
+class LayerWriter:
+    """Steps that have the same weights, as in a loop, share them."""
+
+    def __init__(self, program: Program, addresses: Addresses) -> None:
+        self._program, self._addresses = program, addresses
+        self._binders: dict[Hashable, Binder] = {}
+        self.weights = 0  # how many are distinct
+
+    def _shared(self, key: Hashable, binder: Binder, weights: int) -> Binder:
+        if key not in self._binders:
+            self._binders[key] = functools.cache(binder)
+            self.weights += weights
+        return self._binders[key]
+
+    def _cycles(self, rows: int, depth: int, outputs: int) -> float:
+        vectors = rows * self._program.padded(outputs) // self._program.vlen
+        return _PER_PRODUCT + depth * max(_LATENCY, _PER_MULTIPLY_ADD * vectors)
+
+    def write_product(self, product: Product) -> None:
+        block, order = self._multiply(product, may_reorder=True)
+        rows, outputs = product.result.shape
+        starts = block + self._program.padded(outputs) * np.arange(rows)
+        self._addresses.set(product.result[order], starts[:, None] + np.arange(outputs))
+
+    def _multiply(self, product: Product, may_reorder: bool) -> tuple[int, Array]:
+        """Add a product's step. Returns the address of its rows, and their order there."""
+        program, left = self._program, self._addresses.of(product.left)
+        (rows, depth), weight, bias = left.shape, product.weight, product.bias
+        # The inputs are summed in their order in memory, and so are fewer runs to gather.
+        inputs = np.argsort(left[rows // 2], kind="stable")
+        left, order = left[:, inputs], np.arange(rows)
+        must_be_plain = weight.size >= _LEAST_FOR_PLAIN_ROWS
+        strides = _strides_of(left, must_be_plain)
+        if not strides and may_reorder:
+            by_address = np.argsort(left[:, 0], kind="stable")
+            if strides := _strides_of(left[by_address], must_be_plain):
+                order = by_address
+        first = int(left[order[0], 0])
+        if not strides:
+            strides = program.padded(depth), 1
+            first = program.new_block(rows * strides[0])
+            gather_rows(program, left, first + strides[0] * np.arange(rows))
+
+        def bind(asked: Precision) -> Any:
+            is_exact = "full" in (asked, product.coarsest)
+            precision = "full" if is_exact else precision_for_weights(weight[None], asked)
+            return _core.BoundDense(weight[:, inputs], bias, "identity", precision)
+
+        key = digest_of(weight, bias, inputs), product.coarsest
+        block = program.new_block(rows * program.padded(len(weight)))
+        program.add_step(
+            "product",
+            (rows, first, *strides, block),
+            cycles=self._cycles(rows, depth, len(weight)),
+            binder=self._shared(key, bind, weight.size),
+        )
+        return block, order
+
+    def write_recurrence(self, recurrence: Recurrence) -> None:
+        program, (length, sequences, width) = self._program, recurrence.x.shape
+        weights: list[Any] = recurrence.weights
+        x, hidden = recurrence.x.reshape(-1, width), recurrence.result.shape[2]
+        projection = Product(np.empty(0), x, weights[0], weights[2], recurrence.coarsest)
+        inputs, _ = self._multiply(projection, may_reorder=False)
+
+        def bind(asked: Precision) -> Any:
+            precision = "full" if recurrence.coarsest == "full" else asked
+            own = [weights[0][:, :0], weights[1], None, *weights[3:]]
+            return recurrence.cell(*own, **recurrence.options | {"precision": precision})._levels[0][0]
+
+        key = digest_of(weights[1], *weights[3:]), *recurrence.options.items(), recurrence.coarsest
+        binder = self._shared(key, bind, weights[1].size)
+        lane_width, places = _core.lane_layout(binder("full"))
+        lanes = program.new_block(sequences * lane_width)
+        states = lanes + np.array(places)[:, None] + lane_width * np.arange(sequences)
+        first_states = self._addresses.of(recurrence.first_states).reshape(-1, hidden)
+        gather_rows(program, first_states, states.ravel())
+        out, starts, padded = lanes, states, program.padded(hidden)
+        if length > 1:
+            out = program.new_block(length * sequences * padded)
+            outputs = out + padded * np.arange(length * sequences).reshape(length, sequences)
+            starts = np.vstack([outputs, states[1:]])
+        self._addresses.set(recurrence.result, starts[..., None] + np.arange(hidden))
+        columns = len(weights[1]) // hidden * padded
+        gates = _PER_PRODUCT + _PER_GATE * sequences * columns / program.vlen
+        program.add_step(
+            "recurrence",
+            (length, sequences, inputs, lanes, out, recurrence.saturates_nan),
+            cycles=length * (self._cycles(sequences, hidden, columns) + gates),
+            binder=binder,
+        )

@@ -1,0 +1,194 @@
+"""Makes a model's plan for some feeds: it walks the graph, fuses, and writes the steps."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from seqkern import _core
+from seqkern._types import Array, Precision
+from seqkern.onnx._plan.accuracy import spare_fragile_products
+from seqkern.onnx._plan.chains import write_chain
+from seqkern.onnx._plan.fusion import Flow, fuse
+from seqkern.onnx._plan.gathers import UNUSED, fetch
+from seqkern.onnx._plan.layers import LayerWriter
+from seqkern.onnx._plan.operations import Chain, Input, Lookup, Product, Recurrence
+from seqkern.onnx._plan.ports import Addresses, Output, write_outputs
+from seqkern.onnx._plan.program import Program
+from seqkern.onnx._plan.trace import FLOAT, WIDE_INTEGERS, Computed, Limits, Trace
+from seqkern.onnx._plan.walk import NodeError, Walk
+
+# A group's memory should stay in the second cache, beside some weights.
+_GROUP_BYTES = 512 << 10
+# More streams than this no longer speed a product up.
+_LARGEST_GROUP = 48
+# Ctrl-C is heard between groups.
+_MOST_GROUP_CYCLES = 1e8
+_CYCLES_PER_NANOSECOND = 3.5
+
+
+@dataclass
+class Frame:
+    """What a walk found that a frame computes."""
+
+    trace: Trace
+    nodes: int  # that a runtime would run for it
+    inputs: dict[str, Array]  # the feeds whose numbers it reads, but for the states
+    fixed: dict[str, Array]  # the feeds whose values decide its shapes or branches
+    states: dict[str, Array]
+    outputs: dict[str, Computed]  # but for the states
+    next_states: list[Computed]
+
+
+def walk_frame(
+    model: ir.Model,
+    feeds: Mapping[str, Array],
+    states: Mapping[str, str],
+    limits: Limits,
+    spared: Collection[ir.Node] = (),
+) -> Frame:
+    """Walk a model. A ValueError says why it cannot be planned.
+
+    Integer and boolean feeds stay inputs, unless a node can be planned only at their values.
+    """
+    fixed = {name for name, array in feeds.items() if not array.size}
+    while True:
+        trace = Trace(limits)
+        try:
+            return _walk_frame(model, feeds, states, fixed, Walk(trace, spared))
+        except NodeError as error:
+            flow = Flow(trace.operations, trace.id_count)
+            causes = [flow.inputs_behind(each.ids) for each in error.computed]
+            whole = [names for names in causes if all(feeds[n].dtype != FLOAT for n in names)]
+            if not any(whole):
+                raise
+            fixed = fixed.union(*whole)
+
+
+def _walk_frame(
+    model: ir.Model, feeds: Mapping[str, Array], states: Mapping[str, str], fixed: set[str], walk: Walk
+) -> Frame:
+    graph, trace = model.graph, walk.trace
+    inputs = {name: a for name, a in feeds.items() if name not in fixed and name not in states}
+    results = [value.name or "" for value in graph.outputs]
+    state_port = len(inputs) + len(set(results) - set(states.values()))
+    values: dict[str | None, Any] = {name: feeds[name] for name in fixed}
+    for port, name in enumerate(inputs):
+        values[name] = _read_input(trace, name, feeds[name], port, 0)
+    offset = 0
+    for name in (name for name in states if name not in fixed):
+        values[name] = _read_input(trace, name, feeds[name], state_port, offset)
+        offset += feeds[name].size
+    walk.values.update((value, values[value.name]) for value in graph.inputs if value.name in values)
+    outputs = {}
+    for name, result in zip(results, walk.run(graph), strict=True):
+        if not isinstance(result, np.ndarray | Computed):
+            raise ValueError(f"its output {name!r} is not a tensor")
+        if result.dtype != FLOAT and result.dtype.kind not in "biu":
+            raise ValueError(f"its output {name!r} is {result.dtype}, not float32")
+        outputs[name] = Computed(trace, trace.ids_of(result), result.dtype)
+    for name, output in states.items():
+        given = outputs[output]
+        if (given.shape, given.dtype) != (feeds[name].shape, FLOAT):
+            raise ValueError(
+                f"its output {output!r} is {given.dtype} of shape {given.shape}, so it cannot "
+                f"replace the state {name!r}, which is float32 of shape {feeds[name].shape}"
+            )
+    return Frame(
+        trace,
+        walk.computing_nodes,
+        inputs,
+        {name: feeds[name] for name in feeds if name in fixed and name not in states},
+        {name: feeds[name] for name in states},
+        {name: each for name, each in outputs.items() if name not in states.values()},
+        [outputs[name] for name in states.values()],
+    )
+
+
+def _read_input(trace: Trace, name: str, array: Array, port: int, offset: int) -> Computed:
+    if array.dtype != FLOAT and (array.dtype.kind not in "biu"):
+        raise ValueError(f"its input {name!r} is {array.dtype}, not float32")
+    ids = trace.record(Input(trace.new_ids(array.shape), name, port, offset))
+    if array.dtype.kind in "iu" and array.itemsize > 2:
+        trace.node_name = name
+        trace.as_type(ids, WIDE_INTEGERS[1])
+    return Computed(trace, ids, array.dtype)
+
+
+class Plan:
+    """A frame's steps. bind() prepares their weights, and gives what runs them."""
+
+    def __init__(self, frame: Frame) -> None:
+        trace, self.frame = frame.trace, frame
+        self._port_sizes = [each.size for each in (*frame.inputs.values(), *frame.outputs.values())]
+        outputs = [
+            Output(each.ids, port, 0)
+            for port, each in enumerate(frame.outputs.values(), len(frame.inputs))
+        ]
+        offset = 0
+        for each in frame.next_states:
+            outputs.append(Output(each.ids, len(self._port_sizes), offset))
+            offset += each.size
+        self._port_sizes.append(offset)
+        operations = fuse(trace.operations, trace.id_count, [each.ids for each in outputs])
+        spare_fragile_products(operations, trace.id_count)
+        inputs = [each for each in operations if isinstance(each, Input)]
+        program = self.program = Program()
+        addresses = Addresses(program, inputs, trace.id_count)
+        layers = LayerWriter(program, addresses)
+        self._complaints: dict[int, str] = {}
+        for operation in operations:
+            if isinstance(operation, Chain):
+                write_chain(program, addresses, operation)
+            elif isinstance(operation, Product):
+                layers.write_product(operation)
+            elif isinstance(operation, Recurrence):
+                layers.write_recurrence(operation)
+            elif isinstance(operation, Lookup):
+                _write_lookup(program, addresses, operation)
+                self._complaints[len(program.steps) - 1] = operation.complaint
+        write_outputs(program, addresses, inputs, outputs, self._port_sizes)
+        self.memory, self.weights = program.place_blocks(), layers.weights
+        self.nanoseconds = 1 + program.cycles / _CYCLES_PER_NANOSECOND
+
+    def bind(self, precision: Precision) -> _core.FrameRunner:
+        frame, program = self.frame, self.program
+        steps = [
+            (_core.STEP_KINDS[kind], words, binder and binder(precision))
+            for kind, words, binder in program.steps
+        ]
+        group = min(_GROUP_BYTES / (4 * self.memory), _MOST_GROUP_CYCLES / (1 + program.cycles))
+        bound = _core.BoundPlan(
+            steps,
+            program.stored_numbers(),
+            memory=self.memory,
+            port_sizes=self._port_sizes,
+            inputs=len(frame.inputs),
+            largest_group=int(np.clip(group, 1, _LARGEST_GROUP)),
+            nanoseconds=self.nanoseconds,
+        )
+        outputs = [(name, each.dtype, each.shape) for name, each in frame.outputs.items()]
+        return _core.FrameRunner(
+            bound, frame.inputs, frame.fixed, outputs, self._port_sizes[-1], self._complaints
+        )
+
+
+def _write_lookup(program: Program, addresses: Addresses, lookup: Lookup) -> None:
+    (rows, width), count = lookup.table.shape, len(lookup.indices)
+    indices = fetch(program, _one_a_vector(addresses.of(lookup.indices), program.vlen))
+    stride = program.padded(width)
+    block = program.new_block(count * stride) if width else 0
+    filler = bytes(4 * (program.padded(rows * width) - rows * width))
+    table = program.store(lookup.table.tobytes() + filler)
+    addresses.set(lookup.result, block + stride * np.arange(count)[:, None] + np.arange(width))
+    cycles = count * (10 + width / program.vlen)
+    program.add_step("lookup", (count, table, rows, width, block, stride), indices, cycles=cycles)
+
+
+def _one_a_vector(addresses: Array, vlen: int) -> Array:
+    """Zero has no address, so an index that is always 0 has to be gathered."""
+    wanted = np.full((len(addresses), vlen), UNUSED)
+    wanted[:, 0] = addresses
+    return wanted

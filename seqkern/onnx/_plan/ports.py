@@ -1,0 +1,164 @@
+"""Copies between the caller's arrays and a stream's memory, and knows where each id lies."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from seqkern import _core
+from seqkern._types import Array
+from seqkern.onnx._plan.gathers import UNUSED, cut_into_vectors, fetch
+from seqkern.onnx._plan.operations import Input
+from seqkern.onnx._plan.program import ZERO, Program
+
+_NOT_LOADED = -3
+# A smaller input is loaded whole. Of a larger one, such as a cache of past frames, steps often read
+# a small part.
+_LOADED_WHOLE = 1024
+_CYCLES_PER_RUN = 6
+
+
+class Output(NamedTuple):
+    """Ids that go to a port, from `offset` on."""
+
+    ids: Array
+    port: int
+    offset: int
+
+
+def _runs_of(breaks: Array) -> tuple[Array, Array]:
+    """The starts and lengths of the runs that begin where `breaks` is true."""
+    starts = np.flatnonzero(breaks)
+    return starts, np.diff(starts, append=len(breaks))
+
+
+def _copy(program: Program, ports: tuple[int, int], *runs: Array) -> None:
+    """`runs` are the sources, the targets and the lengths."""
+    if count := len(runs[0]):
+        cycles = _CYCLES_PER_RUN * count + 2 * runs[2].sum() / program.vlen
+        program.add_step("copy", ports, count, np.stack(runs, 1), cycles=cycles)
+
+
+class Addresses:
+    """Where each id lies. An input's numbers are loaded just before a step first reads them."""
+
+    def __init__(self, program: Program, inputs: Sequence[Input], id_count: int) -> None:
+        self._program, self._inputs = program, [each for each in inputs if each.result.size]
+        self._addresses = np.full(id_count, _NOT_LOADED)
+        self._addresses[0] = ZERO
+
+    def set(self, ids: Array, addresses: Array) -> None:
+        self._addresses[ids] = addresses
+
+    def of(self, ids: Array) -> Array:
+        addresses = self._addresses[ids]
+        if addresses.min() > _NOT_LOADED:
+            return np.asarray(addresses)
+        needed = np.unique(ids[addresses == _NOT_LOADED])
+        for given in self._inputs:
+            first = given.result.flat[0]
+            low, high = np.searchsorted(needed, [first, first + given.result.size])
+            if low < high:
+                whole = given.result.size <= _LOADED_WHOLE
+                self._load(given, given.result.ravel() if whole else needed[low:high])
+        return np.asarray(self._addresses[ids])
+
+    def _load(self, given: Input, ids: Array) -> None:
+        """Load sorted ids, and any short gaps between them. Each run begins a vector."""
+        program = self._program
+        starts, counts = _runs_of(np.r_[True, np.diff(ids) > program.vlen])
+        firsts, lengths = ids[starts], ids[starts + counts - 1] - ids[starts] + 1
+        room = -(-lengths // program.vlen) * program.vlen
+        targets = program.new_block(int(room.sum())) + np.cumsum(room) - room
+        sources = firsts - given.result.flat[0] + given.offset
+        _copy(program, (given.port, _core.MEMORY_PORT), sources, targets, lengths)
+        places = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        loaded = np.repeat(firsts, lengths) + places
+        is_new = self._addresses[loaded] == _NOT_LOADED
+        self._addresses[loaded[is_new]] = (np.repeat(targets, lengths) + places)[is_new]
+
+
+class _Move(NamedTuple):
+    source_port: int
+    source: int
+    target_port: int
+    target: int
+    length: int
+
+
+def write_outputs(
+    program: Program,
+    addresses: Addresses,
+    inputs: Sequence[Input],
+    outputs: Sequence[Output],
+    port_sizes: Sequence[int],
+) -> None:
+    """Add the last steps. No port is written before them, since a state is updated in place."""
+    outputs = [each for each in outputs if each.ids.size]
+    moves = _in_safe_order([m for each in outputs for m in _moves_to(each, inputs, program.vlen)], port_sizes)
+    moved = [np.zeros(size, bool) for size in port_sizes]
+    for move in moves:
+        moved[move.target_port][move.target : move.target + move.length] = True
+    stores = []
+    for output in outputs:
+        left = np.flatnonzero(~moved[output.port][output.offset : output.offset + output.ids.size])
+        if len(left):
+            stores.append((output.port, _staged_runs(program, addresses, output, left)))
+    for ports in dict.fromkeys((move.source_port, move.target_port) for move in moves):
+        own = np.array([m for m in moves if (m.source_port, m.target_port) == ports])
+        own = own[(ports[0] != ports[1]) | (own[:, 1] != own[:, 3])]
+        _copy(program, ports, own[:, 1], own[:, 3], own[:, 4])
+    for port, runs in stores:
+        _copy(program, (_core.MEMORY_PORT, port), *runs)
+
+
+def _moves_to(output: Output, inputs: Sequence[Input], vlen: int) -> list[_Move]:
+    """Find the long runs of an output that are an input's, such as a cache that only shifts."""
+    ids, moves = output.ids.ravel(), []
+    for given in inputs:
+        if given.result.size >= vlen:
+            places = ids - given.result.flat[0]
+            is_own = (places >= 0) & (places < given.result.size)
+            starts, lengths = _runs_of(np.r_[True, (np.diff(ids) != 1) | np.diff(is_own)])
+            long = is_own[starts] & (lengths >= vlen)
+            moves += [
+                _Move(given.port, given.offset + places[start], output.port, output.offset + start, length)
+                for start, length in zip(starts[long].tolist(), lengths[long].tolist(), strict=True)
+            ]
+    return moves
+
+
+def _in_safe_order(moves: list[_Move], port_sizes: Sequence[int]) -> list[_Move]:
+    """Order moves so that none reads what another wrote, and leave out any that still would.
+
+    Moves out of the state come first, then those within it, and last those into it.
+    """
+    state = len(port_sizes) - 1
+
+    def turn(move: _Move) -> tuple[int, ...]:
+        is_upward = move.target > move.source
+        stage = (move.target_port == state) + (move.source_port != state)
+        return move.target_port == state, stage, is_upward, -move.target if is_upward else move.target
+
+    written, safe = np.zeros(port_sizes[state], bool), []
+    for move in sorted(moves, key=turn):
+        if move.source_port != state or not written[move.source : move.source + move.length].any():
+            safe.append(move)
+            if move.target_port == state and (move.source_port, move.source) != (state, move.target):
+                written[move.target : move.target + move.length] = True
+    return safe
+
+
+def _staged_runs(program: Program, addresses: Addresses, output: Output, left: Array) -> list[Array]:
+    """Bring the numbers at the positions `left` into runs in memory, in the output's order."""
+    breaks = np.r_[True, np.diff(left) != 1]
+    # Vectors that begin with each row are alike, so that a transposition can make them.
+    if (row := [1, *(size for size in output.ids.shape if size > 1)][-1]) >= program.vlen:
+        breaks |= left % row == 0
+    dealt = cut_into_vectors(breaks, program.vlen)
+    own = addresses.of(output.ids.ravel()[left])
+    sources = fetch(program, np.where(dealt == UNUSED, UNUSED, own[dealt.clip(0)]))
+    targets, lengths = output.offset + left[dealt[:, 0]], (dealt != UNUSED).sum(1)
+    follows = (np.diff(sources) == lengths[:-1]) & (np.diff(targets) == lengths[:-1])
+    starts = np.flatnonzero(np.r_[True, ~follows])
+    return [sources[starts], targets[starts], np.add.reduceat(lengths, starts)]

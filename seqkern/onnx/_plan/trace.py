@@ -1,0 +1,249 @@
+"""The values of a graph while it is walked, and the operations that arithmetic on them records."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from seqkern import _core
+from seqkern._types import Array, Precision
+from seqkern.onnx._plan.operations import (
+    Chain,
+    Instruction,
+    Lookup,
+    Operation,
+    Product,
+    Reduction,
+    is_ids,
+    side_by_side,
+)
+
+FLOAT, BOOL = np.dtype(np.float32), np.dtype(np.bool_)
+# A plan holds every number as a float32. Integers of these types are checked to stay below a limit
+# at which sums, quotients and comparisons are all still exact.
+WIDE_INTEGERS = np.dtype(np.int32), np.dtype(np.int64)
+_INTEGER_LIMIT = 2**23
+# Groups with fewer outputs than this would leave a product's vectors nearly empty.
+_LEAST_GROUP_OUTPUTS = 4
+
+
+class Limits(NamedTuple):
+    """The most that one walk may take on. They bound its time, and the size of its plan."""
+
+    nodes: int  # counted each time that a loop passes them
+    numbers: int  # in the results of all nodes
+    multiply_adds: int
+
+
+class TooLargeError(ValueError):
+    """The walk has passed one of its limits."""
+
+
+class Computed:
+    """A tensor that each frame computes, as the ids of its numbers."""
+
+    __slots__ = ("dtype", "ids", "trace")
+    __array_ufunc__ = None  # NumPy then leaves `array * computed` to this class
+
+    def __init__(self, trace: "Trace", ids: Any, dtype: np.dtype[Any] = FLOAT) -> None:
+        self.trace, self.ids, self.dtype = trace, np.asarray(ids), dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ids.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.ids.ndim
+
+    @property
+    def size(self) -> int:
+        return self.ids.size
+
+    def moved(self, ids: Any) -> "Computed":
+        return Computed(self.trace, ids, self.dtype)
+
+    def reshape(self, shape: Sequence[int]) -> "Computed":
+        return self.moved(self.ids.reshape(shape))
+
+    def transpose(self, order: Sequence[int]) -> "Computed":
+        return self.moved(self.ids.transpose(order))
+
+    def __getitem__(self, key: Any) -> "Computed":
+        return self.moved(self.ids[key])
+
+    def apply(self, operation: str, *others: Any) -> "Computed":
+        return self.trace.compute(operation, self, *others, dtype=self.dtype)
+
+    def __add__(self, other: Any) -> "Computed":
+        return self.apply("add", other)
+
+    def __sub__(self, other: Any) -> "Computed":
+        return self.apply("subtract", other)
+
+    def __rsub__(self, other: Any) -> "Computed":
+        return self.apply("subtract_from", other)
+
+    def __mul__(self, other: Any) -> "Computed":
+        return self.apply("square") if other is self else self.apply("multiply", other)
+
+    def __truediv__(self, other: Any) -> "Computed":
+        return self.apply("divide", other)
+
+    def __rtruediv__(self, other: Any) -> "Computed":
+        return self.apply("divide_into", other)
+
+    def __neg__(self) -> "Computed":
+        return self * -1
+
+    def __lt__(self, other: Any) -> "Computed":
+        return self.trace.compute("less", self, other, dtype=BOOL)
+
+    def __gt__(self, other: Any) -> "Computed":
+        return self.trace.compute("greater", self, other, dtype=BOOL)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Tensor: TypeAlias = Array | Computed
+
+
+def operand_of(tensor: Any) -> Array:
+    if isinstance(tensor, Computed):
+        return tensor.ids
+    return np.asarray(tensor, np.float32)
+
+
+class Trace:
+    """Records operations in the order that they can run."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.operations: list[Operation] = []
+        self.id_count = 1
+        self.numbers = self.multiply_adds = 0
+        # of the node that is being walked
+        self.node_name = ""
+        self.coarsest: Precision = "full"
+
+    def afford(self, shape: Sequence[int]) -> None:
+        """Refuse an array of that shape, before it is made, if it would pass the limit."""
+        if self.numbers + math.prod(max(int(size), 1) for size in shape) > self.limits.numbers:
+            raise TooLargeError(f"a frame has over {self.limits.numbers:,} numbers")
+
+    def spend(self, shape: Sequence[int]) -> None:
+        self.afford(shape)
+        self.numbers += math.prod(shape)
+
+    def count_multiply_adds(self, count: int) -> None:
+        self.multiply_adds += count
+        if self.multiply_adds > self.limits.multiply_adds:
+            raise TooLargeError(f"a frame has over {self.limits.multiply_adds:,} multiply-adds")
+
+    def new_ids(self, shape: Sequence[int]) -> Array:
+        self.spend(shape)
+        first, self.id_count = self.id_count, self.id_count + math.prod(shape)
+        return np.arange(first, self.id_count, dtype=np.int64).reshape(shape)
+
+    def record(self, operation: Operation) -> Array:
+        if operation.result.size:
+            self.operations.append(operation)
+        return operation.result
+
+    def ids_of(self, tensor: Tensor) -> Array:
+        """Get a tensor's ids. Stored numbers other than zero get theirs by being loaded."""
+        if isinstance(tensor, Computed):
+            return tensor.ids
+        self.spend(tensor.shape)
+        bits = operand_of(tensor).view(np.int32)
+        if not bits.any():
+            return np.zeros(tensor.shape, np.int64)
+        self.check_stored(tensor)
+        distinct, places = np.unique(bits.ravel(), return_inverse=True)
+        ids = self.compute("load", distinct.view(np.float32)).ids
+        return np.where(bits == 0, 0, ids[places].reshape(bits.shape))
+
+    def check_stored(self, array: Array) -> None:
+        """Refuse stored numbers that float32 might not hold."""
+        if array.dtype.kind in "iu":
+            if array.size and max(-int(array.min()), int(array.max())) >= _INTEGER_LIMIT:
+                raise ValueError(f"it has integers beyond {_INTEGER_LIMIT:,}")
+        elif array.dtype not in (FLOAT, BOOL):
+            raise ValueError(f"it works in {array.dtype}, not float32")
+
+    def compute(
+        self, operation: str, first: Any, *others: Any, dtype: np.dtype[Any] = FLOAT
+    ) -> Computed:
+        """Apply one instruction to `first`, with NumPy's broadcasting."""
+        loaded, *operands = map(operand_of, (first, *others))
+        instructions = [Instruction("load", (loaded,))]
+        if operation != "load":
+            instructions.append(Instruction(operation, tuple(operands)))
+        shape = np.broadcast(loaded, *operands).shape
+        ids = self.record(Chain(self.new_ids(shape), None, instructions))
+        return self.as_type(ids, dtype)
+
+    def reduce(self, operation: str, terms: Computed, factors: Tensor | None = None) -> Computed:
+        """Combine terms along their first axis, or sum their products with factors."""
+        ids, weights = terms.ids, None
+        if factors is not None:
+            ids, weights = np.broadcast_arrays(ids, operand_of(factors))
+            self.count_multiply_adds(ids.size)
+        self.spend(ids.shape)
+        if len(ids) == 0:
+            nothing = {"add": 0, "multiply": 1, "maximum": -np.inf, "minimum": np.inf}[operation]
+            return terms.moved(self.ids_of(np.full(ids.shape[1:], nothing, terms.dtype)))
+        if len(ids) == 1:
+            first = terms.moved(ids[0])
+            return first if weights is None else first * self.as_tensor(weights[0])
+        if terms.dtype != FLOAT and operation in ("add", "multiply"):
+            raise ValueError("it sums or multiplies many computed integers")
+        chain = Chain(self.new_ids(ids.shape[1:]), Reduction(operation, ids, weights), [])
+        return terms.moved(self.record(chain))
+
+    def as_tensor(self, operand: Array) -> Tensor:
+        return Computed(self, operand) if is_ids(operand) else operand
+
+    def as_type(self, ids: Array, dtype: np.dtype[Any]) -> Computed:
+        """Give newly computed whole numbers, or any floats, their type."""
+        if dtype in WIDE_INTEGERS:
+            limit = np.empty((_INTEGER_LIMIT, 0), np.float32)
+            self.look_up(ids, limit, f"an integer at {self.node_name!r} is beyond {len(limit):,}")
+        elif dtype not in (FLOAT, BOOL):
+            raise ValueError(f"it computes in {dtype}, not float32")
+        return Computed(self, ids, dtype)
+
+    def look_up(self, indices: Array, table: Array, complaint: str) -> Array:
+        """Take rows of a stored matrix. Even if nothing reads them, their indices are checked."""
+        result = self.new_ids((indices.size, table.shape[1]))
+        if indices.size:
+            self.operations.append(Lookup(result, indices.ravel(), table, complaint))
+        return result.reshape(*indices.shape, table.shape[1])
+
+    def multiply(self, left: Computed, right: Tensor, bias: Array | None = None) -> Computed:
+        """Multiply (groups, rows, depth) by (groups, outputs, depth), and add a stored bias.
+
+        The result is (groups, rows, outputs).
+        """
+        if left.dtype != FLOAT or right.dtype != FLOAT:
+            raise ValueError(f"it multiplies {left.dtype} by {right.dtype}, not float32")
+        (groups, rows, depth), outputs = left.shape, right.shape[1]
+        is_narrow = outputs < (_LEAST_GROUP_OUTPUTS if groups > 1 else 2)
+        if isinstance(right, Computed) or is_narrow or not left.size:
+            terms, factors = left.transpose((2, 0, 1)), right.transpose((2, 0, 1))
+            sums = self.reduce("add", terms[..., None], factors[:, :, None])
+            return sums if bias is None else sums + bias[:, None]
+        self.spend(left.shape)
+        self.count_multiply_adds(left.size * outputs)
+        together = max(1, _core.vector_length() // outputs)  # narrow groups share a vector
+        results = []
+        for first in range(0, groups, together):
+            some = slice(first, first + together)
+            ids = left.ids[some].swapaxes(0, 1).reshape(rows, -1)
+            weight = side_by_side(right[some]) if len(right[some]) > 1 else right[first]
+            own_bias = None if bias is None else bias[some].ravel()
+            result = self.new_ids((rows, len(weight)))
+            self.record(Product(result, ids, weight, own_bias, self.coarsest))
+            results.append(result.reshape(rows, -1, outputs).swapaxes(0, 1))
+        return Computed(self, np.concatenate(results))
