@@ -43,7 +43,7 @@ cnp.import_array()
 
 
 @cython.final
-cdef class Tensor:
+cdef class FrameTensor:
     """One frame's input or output."""
 
     cdef str name
@@ -135,17 +135,17 @@ cdef class FrameRunner:
         dict complaints,
     ):
         self.bound, self.state_size, self.complaints = bound, state_size, complaints
-        self.inputs = [Tensor(name, a.dtype, a.shape, a) for name, a in inputs.items()]
-        self.fixed = [Tensor(name, a.dtype, a.shape, a) for name, a in fixed.items()]
-        self.outputs = [Tensor(*output) for output in outputs]
-        self.output_numbers = {(<Tensor>each).name: i for i, each in enumerate(self.outputs)}
-        sizes = [(<Tensor>each).size for each in self.inputs + self.outputs]
+        self.inputs = [FrameTensor(name, a.dtype, a.shape, a) for name, a in inputs.items()]
+        self.fixed = [FrameTensor(name, a.dtype, a.shape, a) for name, a in fixed.items()]
+        self.outputs = [FrameTensor(*output) for output in outputs]
+        self.output_numbers = {(<FrameTensor>each).name: i for i, each in enumerate(self.outputs)}
+        sizes = [(<FrameTensor>each).size for each in self.inputs + self.outputs]
         if bound.port_sizes != (*sizes, state_size) or bound.inputs != len(inputs):
             raise ValueError("the plan has other ports than these")
 
     def fits(self, dict feeds not None):
         """Whether the feeds are arrays of the planned names, types and shapes, and no others."""
-        cdef Tensor tensor
+        cdef FrameTensor tensor
         if len(feeds) != len(self.inputs) + len(self.fixed):
             return False
         for tensor in self.inputs:
@@ -159,11 +159,15 @@ cdef class FrameRunner:
     def run(self, names, dict feeds not None):
         """Compute the outputs of those names, or all, from feeds that fit a plan with no state.
 
-        Returns None for a name that is unknown, a NaN in or out, or an index out of range.
+        Returns None for names that are not outputs, a NaN in or out, or an index out of range.
         """
-        cdef list arrays = []
-        cdef Tensor tensor
+        cdef list arrays = [], numbers = None
+        cdef FrameTensor tensor
         cdef Py_ssize_t first_output = len(self.inputs), i
+        if names is not None and not (isinstance(names, (list, tuple)) and not names):
+            numbers = self.numbers_of(names)
+            if not numbers:
+                return None
         for tensor in self.inputs:
             given = feeds.get(tensor.name)
             if self.state_size or not tensor.describes(given):
@@ -183,13 +187,17 @@ cdef class FrameRunner:
         if outcome.copied_nan or outcome.failed_step >= 0:
             return None
         cdef list results = [
-            (<Tensor>self.outputs[i]).in_own_type(arrays[first_output + i])
+            (<FrameTensor>self.outputs[i]).in_own_type(arrays[first_output + i])
             for i in range(len(self.outputs))
         ]
-        if not names:
-            return results
-        numbers = [self.output_numbers.get(name) for name in names]
-        return None if None in numbers else [results[number] for number in numbers]
+        return results if numbers is None else [results[number] for number in numbers]
+
+    cdef list numbers_of(self, names):
+        """The places of some outputs, or none unless `names` lists distinct ones."""
+        if not isinstance(names, (list, tuple)):
+            return []
+        numbers = [self.output_numbers.get(name) if type(name) is str else None for name in names]
+        return [] if None in numbers or len(set(numbers)) < len(numbers) else numbers
 
     cdef ndarray read_states(self, states):
         cdef ndarray array = as_real_target(states, "states")
@@ -203,9 +211,9 @@ cdef class FrameRunner:
 
     cdef int check_others(self, dict given, Py_ssize_t rows) except -1:
         """Check the given inputs that the plan does not read."""
-        cdef dict fixed = {(<Tensor>each).name: each for each in self.fixed}
-        cdef list names = [(<Tensor>each).name for each in self.inputs]
-        cdef Tensor tensor
+        cdef dict fixed = {(<FrameTensor>each).name: each for each in self.fixed}
+        cdef list names = [(<FrameTensor>each).name for each in self.inputs]
+        cdef FrameTensor tensor
         for name in given.keys() - set(names):
             if name not in fixed:
                 raise ValueError(f"inputs has {name!r}, but a step takes only {names + [*fixed]}")
@@ -227,7 +235,7 @@ cdef class FrameRunner:
         chosen = checked_copy(chosen, "streams", stored.shape[0], "streams")
         cdef Py_ssize_t rows = chosen.shape[0], read = 0, i
         cdef list arrays = [], strides = []
-        cdef Tensor tensor
+        cdef FrameTensor tensor
         for tensor in self.inputs:
             if tensor.name in inputs:
                 array = as_array(inputs[tensor.name], tensor.name)

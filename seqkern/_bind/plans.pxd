@@ -9,6 +9,6 @@ cdef class BoundPlan:
     cdef FramePlan plan
     cdef ndarray stored
     cdef list kept  # whatever else the plan points into
-    cdef readonly tuple port_sizes
-    cdef readonly Py_ssize_t inputs  # the first ports, which no step writes
-    cdef readonly bint has_lookups
+    cdef tuple port_sizes
+    cdef Py_ssize_t inputs  # the first ports, which no step writes
+    cdef bint has_lookups

@@ -26,7 +26,7 @@ cnp.import_array()
 STEP_KINDS = {
     "copy": engine.COPY, "elementwise": engine.ELEMENTWISE, "gather": engine.GATHER,
     "transpose": engine.TRANSPOSE, "product": engine.PRODUCT, "recurrence": engine.RECURRENCE,
-    "lookup": engine.LOOKUP,
+    "lookup": engine.LOOKUP, "rare_function": engine.RARE_FUNCTION,
 }
 OPERAND_SOURCES = {
     "vector": op.MEMORY_VECTOR, "number": op.MEMORY_NUMBER, "stored": op.STORED_VECTOR,
@@ -42,7 +42,7 @@ OPERATIONS = {
     "erf": op.ERROR_FUNCTION, "softplus": op.SOFTPLUS, "sin": op.SINE, "cos": op.COSINE,
     "atan": op.ARCTANGENT, "vector_sum": op.VECTOR_SUM, "vector_maximum": op.VECTOR_MAXIMUM,
 }
-MEMORY_PORT = MEMORY
+MEMORY_PORT, STRIP_STREAMS = MEMORY, engine.STRIP
 
 # A step's words, as they are read in turn.
 cdef struct Words:
@@ -111,13 +111,14 @@ cdef int check_copy(BoundPlan bound, Words* words) except -1:
     return 0
 
 
-cdef int check_elementwise(BoundPlan bound, Words* words) except -1:
+cdef int check_elementwise(BoundPlan bound, Words* words, bint is_rare) except -1:
     cdef int64_t count = take(words, 1)[0], vectors = take(words, 1)[0], i
     cdef const Instruction* listed = <const Instruction*>take(words, count, sizeof(Instruction))
     cdef int64_t vlen = bound.plan.kernels.vlen
     cdef int source, k
     require(count >= 2 and listed[0].operation == op.LOAD)
     require(listed[count - 1].operation == op.STORE)
+    require(not is_rare or count == 3 and operands_of(listed[1].operation) < 2)
     for i in range(count):
         require(0 <= listed[i].operation < op.OPERATIONS)
         require(listed[i].operation != op.STORE or listed[i].sources[0] == op.MEMORY_VECTOR)
@@ -193,13 +194,23 @@ cdef int check_lookup(BoundPlan bound, Words* words) except -1:
     return 0
 
 
+cdef int check_prefetched(BoundPlan bound, const Step* step) except -1:
+    cdef Words words = Words(step.prefetched, step.prefetched_count)
+    return check_addresses(&words, words.left, 1, bound.port_sizes[bound.plan.state_port])
+
+
+cdef ndarray own_words(words):
+    return frozen_copy(as_array(words, "words"), "words", NPY_INT32)
+
+
 cdef Step read_step(BoundPlan bound, int kind, ndarray array, layer) except *:
     cdef Words words = Words(<const int32_t*>PyArray_BYTES(array), cnp.PyArray_SIZE(array))
-    cdef Step step = Step(kind=engine.COPY, words=words.upcoming, layer=NULL)
+    cdef Step step = Step(kind=engine.COPY, words=words.upcoming, layer=NULL, prefetched=NULL,
+                          prefetched_count=0)
     if kind == engine.COPY:
         check_copy(bound, &words)
-    elif kind == engine.ELEMENTWISE:
-        check_elementwise(bound, &words)
+    elif kind == engine.ELEMENTWISE or kind == engine.RARE_FUNCTION:
+        check_elementwise(bound, &words, kind == engine.RARE_FUNCTION)
     elif kind == engine.GATHER:
         check_gather(bound, &words)
     elif kind == engine.TRANSPOSE:
@@ -220,7 +231,10 @@ cdef Step read_step(BoundPlan bound, int kind, ndarray array, layer) except *:
 
 @cython.final
 cdef class BoundPlan:
-    """`steps` are (kind, words, layer). The first `inputs` ports are only read."""
+    """`steps` are (kind, words, layer, places in the state to prefetch).
+
+    The first `inputs` ports are only read, and the last one is the state.
+    """
 
     def __cinit__(
         self, steps, stored, *, int memory, port_sizes, Py_ssize_t inputs, int largest_group,
@@ -229,6 +243,8 @@ cdef class BoundPlan:
         require(memory >= 0 and largest_group >= 1 and nanoseconds > 0 and inputs >= 0)
         self.stored = aligned_copy(as_array(stored, "stored"))
         self.port_sizes, self.inputs = tuple([int(size) for size in port_sizes]), inputs
+        require(inputs < len(self.port_sizes))
+        self.plan.state_port = len(self.port_sizes) - 1
         self.plan.kernels, self.plan.memory = kernels_for(NPY_FLOAT32), memory
         self.plan.stored = <const float*>PyArray_BYTES(self.stored)
         self.plan.largest_group, self.plan.nanoseconds = largest_group, nanoseconds
@@ -237,10 +253,13 @@ cdef class BoundPlan:
         cdef Step* read = <Step*>PyArray_BYTES(table)
         cdef Py_ssize_t i
         self.kept = [table]
-        for i, (kind, words, layer) in enumerate(listed):
-            words = frozen_copy(as_array(words, "words"), "words", NPY_INT32)
+        for i, (kind, words, layer, places) in enumerate(listed):
+            words, places = own_words(words), own_words(places)
             read[i] = read_step(self, kind, words, layer)
-            self.kept += [words, layer]
+            read[i].prefetched = <const int32_t*>PyArray_BYTES(places)
+            read[i].prefetched_count = cnp.PyArray_SIZE(places)
+            check_prefetched(self, &read[i])
+            self.kept += [words, layer, places]
         self.plan.steps, self.plan.step_count = read, len(listed)
 
 

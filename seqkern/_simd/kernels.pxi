@@ -46,6 +46,7 @@ crf.list_kernels(&kernels.crf)
 optim.list_kernels(&kernels.optim)
 tree_kernels.list_kernels(&kernels.trees)
 kernels.plans.elementwise = plan_elementwise.elementwise
+kernels.plans.rare_function = plan_elementwise.rare_function
 kernels.plans.gather = plan_moves.gather
 kernels.plans.transpose = plan_moves.transpose
 kernels.plans.copy_runs = plan_moves.copy_runs

@@ -1,8 +1,6 @@
 # Runs an elementwise step of a frame plan: a list of instructions, on a strip of vectors at a time.
 #
-# The strip's running values stay in registers, so a chain of operators is one pass over memory. A
-# strip lies along one stream's vectors, or across the same vector of several streams. No number
-# depends on another vector, so that choice changes no result.
+# The strip's running values stay in registers, so a chain of operators is one pass over memory.
 
 from libc.math cimport INFINITY, atanf, cosf, powf, sinf
 from libc.stdint cimport int32_t
@@ -22,6 +20,14 @@ from seqkern._simd.functions cimport (
 )
 from seqkern._simd.plan_table cimport Elementwise, Group, Instruction
 from seqkern._simd.softplus cimport log1p_exp_minus_abs
+from seqkern._simd.strips cimport (
+    Strip,
+    first_of_strip,
+    place,
+    strip_across,
+    strip_along,
+    strips_over,
+)
 from seqkern._simd.vector cimport (
     REAL_BITS,
     STRIP_VECTORS,
@@ -39,18 +45,6 @@ from seqkern._simd.vector cimport (
     total,
     vec,
 )
-
-# `width` and `across` reach the functions below as constants, which unrolls their loops.
-cdef struct Strip:
-    int width
-    bint across
-    real* memory  # of its first stream
-    Py_ssize_t stride
-    const real* stored
-
-
-cdef inline real* place(Strip s, const int32_t* addresses, int i) noexcept nogil:
-    return s.memory + addresses[0] + i * s.stride if s.across else s.memory + addresses[i]
 
 
 cdef inline void fetch(Strip s, vec* x, int source, const int32_t* addresses) noexcept nogil:
@@ -139,31 +133,8 @@ cdef inline void apply(Strip s, int operation, vec* v, const vec* x, const vec* 
         v[i] = computed(operation, v[i], x[i], y[i])
 
 
-cdef inline void apply_by_libm(Strip s, int operation, vec* v, const vec* x) noexcept nogil:
-    """Apply one of the rare functions, a number at a time."""
-    cdef real numbers[STRIP_VECTORS * VLEN]
-    cdef real exponents[STRIP_VECTORS * VLEN]
-    cdef int i
-    for i in range(s.width):
-        store(numbers + i * VLEN, v[i])
-        store(exponents + i * VLEN, x[i])
-    for i in range(s.width * VLEN):
-        if operation == op.POWER:
-            numbers[i] = powf(numbers[i], exponents[i])
-        elif operation == op.SINE:
-            numbers[i] = sinf(numbers[i])
-        elif operation == op.COSINE:
-            numbers[i] = cosf(numbers[i])
-        else:
-            numbers[i] = atanf(numbers[i])
-    for i in range(s.width):
-        v[i] = load(numbers + i * VLEN)
-
-
 cdef inline void apply_binary(Strip s, int operation, vec* v, const vec* x) noexcept nogil:
-    if operation == op.LOAD:
-        apply(s, op.LOAD, v, x, x)
-    elif operation == op.ADD:
+    if operation == op.ADD:
         apply(s, op.ADD, v, x, x)
     elif operation == op.SUBTRACT:
         apply(s, op.SUBTRACT, v, x, x)
@@ -185,10 +156,8 @@ cdef inline void apply_binary(Strip s, int operation, vec* v, const vec* x) noex
         apply(s, op.GREATER, v, x, x)
     elif operation == op.EQUAL:
         apply(s, op.EQUAL, v, x, x)
-    elif operation == op.LEAK:
-        apply(s, op.LEAK, v, x, x)
     else:
-        apply_by_libm(s, op.POWER, v, x)
+        apply(s, op.LEAK, v, x, x)
 
 
 cdef inline void apply_unary(Strip s, int operation, vec* v) noexcept nogil:
@@ -216,10 +185,8 @@ cdef inline void apply_unary(Strip s, int operation, vec* v) noexcept nogil:
         apply(s, op.SOFTPLUS, v, v, v)
     elif operation == op.VECTOR_SUM:
         apply(s, op.VECTOR_SUM, v, v, v)
-    elif operation == op.VECTOR_MAXIMUM:
-        apply(s, op.VECTOR_MAXIMUM, v, v, v)
     else:
-        apply_by_libm(s, operation, v, v)
+        apply(s, op.VECTOR_MAXIMUM, v, v, v)
 
 
 cdef inline void run_strip(Strip s, const Elementwise* step, Py_ssize_t first) noexcept nogil:
@@ -254,30 +221,51 @@ cdef inline void run_strip(Strip s, const Elementwise* step, Py_ssize_t first) n
         store(place(s, addresses, i), v[i])
 
 
-cdef inline Strip strip_of(Group g, Py_ssize_t stream, int width, bint across) noexcept nogil:
-    return Strip(width=width, across=across, memory=<real*>(g.memory + stream * g.stride),
-                 stride=g.stride, stored=<const real*>g.stored)
+cdef inline void run_by_libm(Group g, const Elementwise* step) noexcept nogil:
+    """Run a step of one rare function, a number at a time. Its calls would spill a strip."""
+    cdef const Instruction* listed = <const Instruction*>(step + 1)
+    cdef const int32_t* addresses = <const int32_t*>(listed + step.instructions)
+    cdef int operation = listed[1].operation, operands = op.operands_of(operation), i
+    cdef Py_ssize_t stream, first
+    cdef vec v, x = splat(0)
+    cdef real* numbers = <real*>&v
+    cdef Strip s
+    for stream in range(g.streams):
+        s = strip_along(g, stream, 1)
+        for first in range(step.vectors):
+            fetch(s, &v, listed[0].sources[0], addresses + first)
+            if operands:
+                fetch(s, &x, listed[1].sources[0], addresses + step.vectors + first)
+            for i in range(VLEN):
+                if operation == op.POWER:
+                    numbers[i] = powf(numbers[i], (<real*>&x)[i])
+                elif operation == op.SINE:
+                    numbers[i] = sinf(numbers[i])
+                elif operation == op.COSINE:
+                    numbers[i] = cosf(numbers[i])
+                else:
+                    numbers[i] = atanf(numbers[i])
+            store(place(s, addresses + (1 + operands) * step.vectors + first, 0), v)
+
+
+cdef inline void run_by_strips(Group g, const Elementwise* step) noexcept nogil:
+    cdef Py_ssize_t vectors = step.vectors, along = strips_over(vectors), stream, strip, first
+    cdef Py_ssize_t across = strips_over(g.streams)
+    for strip in range(across):
+        for first in range(vectors):
+            run_strip(strip_across(g, strip), step, first)
+    for stream in range(across * STRIP_VECTORS, g.streams):
+        for strip in range(along):
+            run_strip(strip_along(g, stream, STRIP_VECTORS), step, first_of_strip(strip, vectors))
+        for first in range(along * STRIP_VECTORS, vectors):
+            run_strip(strip_along(g, stream, 1), step, first)
 
 
 cdef inline void elementwise(const Group* group, const Elementwise* step) noexcept nogil:
-    """A last strip overlaps the one before it. That is safe, as no step writes what it reads."""
-    cdef Group g = group[0]
-    cdef Py_ssize_t vectors = step.vectors, width = STRIP_VECTORS, in_strips = 0
-    cdef Py_ssize_t stream, strip, first
-    if REAL_BITS != 32:
-        return
-    if g.streams >= width and vectors < 2 * width and vectors != width:
-        for strip in range((g.streams + width - 1) // width):
-            stream = min(strip * width, g.streams - width)
-            for first in range(vectors):
-                run_strip(strip_of(g, stream, STRIP_VECTORS, True), step, first)
-        return
-    if vectors >= width:
-        # A strip costs about as much as three single vectors.
-        in_strips = vectors - vectors % width if vectors % width < 3 else vectors
-    for stream in range(g.streams):
-        for strip in range((in_strips + width - 1) // width):
-            first = min(strip * width, vectors - width)
-            run_strip(strip_of(g, stream, STRIP_VECTORS, False), step, first)
-        for first in range(in_strips, vectors):
-            run_strip(strip_of(g, stream, 1, False), step, first)
+    if REAL_BITS == 32:
+        run_by_strips(group[0], step)
+
+
+cdef inline void rare_function(const Group* group, const Elementwise* step) noexcept nogil:
+    if REAL_BITS == 32:
+        run_by_libm(group[0], step)

@@ -4,8 +4,10 @@ from libc.stdint cimport int32_t
 
 from seqkern._simd.packing cimport transpose as transpose_square
 from seqkern._simd.plan_table cimport Gather, Group, Pick, Run, Transpose
+from seqkern._simd.strips cimport Strip, place, strip_across, strip_along, strips_over
 from seqkern._simd.vector cimport (
     REAL_BITS,
+    STRIP_VECTORS,
     VLEN,
     if_equal,
     load,
@@ -20,24 +22,36 @@ from seqkern._simd.vector cimport (
 )
 
 
+cdef inline void gather_strip(Strip s, const Gather* step) noexcept nogil:
+    """Make every vector, in one stream or across several."""
+    cdef const int32_t* targets = <const int32_t*>(step + 1)
+    cdef const int32_t* counts = targets + step.vectors
+    cdef const Pick* upcoming = <const Pick*>(counts + step.vectors)
+    cdef vec v[STRIP_VECTORS]
+    cdef Py_ssize_t vector
+    cdef int32_t target
+    cdef int i
+    for vector in range(step.vectors):
+        for i in range(s.width):
+            v[i] = splat(0)
+        for _ in range(counts[vector]):
+            for i in range(s.width):
+                v[i] = pick(v[i], load(place(s, &upcoming.source, i)), s.stored + upcoming.pattern)
+            upcoming += 1
+        target = targets[vector]
+        for i in range(s.width):
+            store(place(s, &target, i), v[i])
+
+
 cdef inline void gather(const Group* group, const Gather* step) noexcept nogil:
     cdef Group g = group[0]
-    cdef Py_ssize_t vectors = step.vectors, stream, i
-    cdef const int32_t* targets = <const int32_t*>(step + 1)
-    cdef const int32_t* counts = targets + vectors
-    cdef const Pick* upcoming
-    cdef real* memory
-    cdef vec v
+    cdef Py_ssize_t across = strips_over(g.streams), strip, stream
     if REAL_BITS != 32:
         return
-    for stream in range(g.streams):
-        memory, upcoming = <real*>(g.memory + stream * g.stride), <const Pick*>(counts + vectors)
-        for i in range(vectors):
-            v = splat(0)
-            for _ in range(counts[i]):
-                v = pick(v, load(memory + upcoming.source), g.stored + upcoming.pattern)
-                upcoming += 1
-            store(memory + targets[i], v)
+    for strip in range(across):
+        gather_strip(strip_across(g, strip), step)
+    for stream in range(across * STRIP_VECTORS, g.streams):
+        gather_strip(strip_along(g, stream, 1), step)
 
 
 cdef inline void transpose(const Group* group, const Transpose* step) noexcept nogil:
@@ -63,21 +77,22 @@ cdef inline void transpose(const Group* group, const Transpose* step) noexcept n
 cdef inline bint copy_runs(
     float* target, const float* source, const Run* runs, Py_ssize_t count
 ) noexcept nogil:
+    """Copy runs between two arrays, and say whether any number was NaN."""
     cdef vec v, found = splat(0)
     cdef const real* origin
-    cdef real* place
+    cdef real* goal
     cdef Py_ssize_t i, left
     if REAL_BITS != 32:
         return False
     for i in range(count):
-        origin, place = <const real*>(source + runs[i].source), <real*>(target + runs[i].target)
+        origin, goal = <const real*>(source + runs[i].source), <real*>(target + runs[i].target)
         left = runs[i].length
         while left > VLEN:
             v = load(origin)
-            store(place, v)
-            found = if_equal(v, v, found, splat(1))
-            origin, place, left = origin + VLEN, place + VLEN, left - VLEN
+            store(goal, v)
+            found = if_equal(v, v, found, v)
+            origin, goal, left = origin + VLEN, goal + VLEN, left - VLEN
         v = load_first(origin, left)
-        store_first(place, v, left)
-        found = if_equal(v, v, found, splat(1))
+        store_first(goal, v, left)
+        found = if_equal(v, v, found, v)
     return total(found) != 0

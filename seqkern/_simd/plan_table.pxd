@@ -90,6 +90,8 @@ cdef struct Group:
 
 cdef struct PlanKernels:
     void (*elementwise)(const Group*, const Elementwise*) noexcept nogil
+    # For three instructions: LOAD, then POWER, SINE, COSINE or ARCTANGENT, then STORE.
+    void (*rare_function)(const Group*, const Elementwise*) noexcept nogil
     void (*gather)(const Group*, const Gather*) noexcept nogil
     void (*transpose)(const Group*, const Transpose*) noexcept nogil
     # Arguments: the target, the source, the runs, and how many. True if it copied a NaN.

@@ -21,16 +21,10 @@ typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef real_bits vec_bits __attribute__((vector_size(VECTOR_BYTES)));
 #define splat(x) ((real)(x) - (vec){0})
-#define if_less(a, b, yes, no) \
-    ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
-#define if_equal(a, b, yes, no) \
-    ((vec)(((vec_bits)((a) == (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) == (b)) & (vec_bits)(no))))
 #else /* MSVC has no vector types, so a vector is one number. */
 typedef real vec, unaligned_vec;
 typedef real_bits vec_bits;
 #define splat(x) ((real)(x))
-#define if_less(a, b, yes, no) ((a) < (b) ? (yes) : (no))
-#define if_equal(a, b, yes, no) ((a) == (b) ? (yes) : (no))
 #endif
 #define VLEN ((int)(sizeof(vec) / sizeof(real)))
 
@@ -42,6 +36,20 @@ typedef real_bits vec_bits;
 #define X86(op) BY_TYPE(_mm_##op##_ps, _mm_##op##_pd)
 #elif VECTOR_BYTES == 16 && defined(__aarch64__)
 #define NEON(op) BY_TYPE(v##op##q_f32, v##op##q_f64)
+#endif
+
+#if defined(X86) && VECTOR_BYTES == 64 /* GCC would make a vector of the mask, and then use that */
+#define COMPARE(a, b, how) BY_TYPE(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(a, b, how)
+#define if_less(a, b, yes, no) X86(mask_blend)(COMPARE(a, b, _CMP_LT_OQ), no, yes)
+#define if_equal(a, b, yes, no) X86(mask_blend)(COMPARE(a, b, _CMP_EQ_OQ), no, yes)
+#elif defined(__GNUC__)
+#define if_less(a, b, yes, no) \
+    ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
+#define if_equal(a, b, yes, no) \
+    ((vec)(((vec_bits)((a) == (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) == (b)) & (vec_bits)(no))))
+#else
+#define if_less(a, b, yes, no) ((a) < (b) ? (yes) : (no))
+#define if_equal(a, b, yes, no) ((a) == (b) ? (yes) : (no))
 #endif
 
 /* at_least and at_most keep a NaN in x; x86 returns its second operand then. */
@@ -106,8 +114,7 @@ static CYTHON_INLINE vec positions(void) {
 #if defined(X86) && VECTOR_BYTES == 64
 #define load_first(p, count) X86(maskz_loadu)((1u << (count)) - 1, p)
 #define store_first(p, v, count) X86(mask_storeu)(p, (1u << (count)) - 1, v)
-#define first_equal(a, b) \
-    __builtin_ctz(BY_TYPE(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(a, b, _CMP_EQ_OQ) | 1u << VLEN)
+#define first_equal(a, b) __builtin_ctz(COMPARE(a, b, _CMP_EQ_OQ) | 1u << VLEN)
 #elif defined(X86) && VECTOR_BYTES == 32
 #define FIRST_LANES(count) ((__m256i)(positions() < splat((int)(count))))
 #define load_first(p, count) X86(maskload)(p, FIRST_LANES(count))

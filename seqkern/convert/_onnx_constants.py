@@ -47,7 +47,8 @@ def carried_values(node: ir.Node) -> list[tuple[Any, ir.Value, ir.Value, Any]]:
 
 def is_random(node: ir.Node) -> bool:
     """Whether a node may give other results on each run."""
-    return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and len(node.inputs) > 2)
+    name = str(node.op_type)  # bytes, if it is not UTF-8
+    return name.startswith(_RANDOM) or (name == "Dropout" and len(node.inputs) > 2)
 
 
 def before_identities(value: ir.Value) -> ir.Value:
@@ -145,7 +146,11 @@ class Constants:
             if node.op_type == "DequantizeLinear" or not self.dequantised.isdisjoint(read):
                 self.dequantised.update(node.outputs)
             for value in node.outputs:
-                if is_random(node) or node.domain or node.op_type in ("Loop", "Scan", "SequenceMap"):
+                if (
+                    is_random(node)
+                    or node.domain
+                    or node.op_type in ("Loop", "Scan", "SequenceMap")
+                ):
                     computed = f"{value.name!r} is computed by a {node.op_type} node, not stored"
                     obstacle = obstacle or computed
                 if node.op_type == "Constant":  # ONNX Runtime takes it for an initializer

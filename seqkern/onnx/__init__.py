@@ -1,4 +1,4 @@
-"""Whole ONNX models, with their recurrent and dense layers on seqkern and the rest on ONNX Runtime.
+"""ONNX models: small ones wholly on seqkern, and others with their recurrent and dense layers.
 
 It needs ``pip install "seqkern[onnx]"`` and ONNX Runtime 1.19 or later.
 ``python -m seqkern.onnx model.onnx`` shows what a model would gain.
@@ -7,5 +7,6 @@ It needs ``pip install "seqkern[onnx]"`` and ONNX Runtime 1.19 or later.
 from seqkern.onnx import _requirements  # noqa: F401 (it explains a missing or old package)
 from seqkern.onnx._install import install
 from seqkern.onnx._session import InferenceSession
+from seqkern.onnx._streaming import StreamingModel
 
-__all__ = ["InferenceSession", "install"]
+__all__ = ["InferenceSession", "StreamingModel", "install"]

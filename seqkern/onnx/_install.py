@@ -61,6 +61,7 @@ def install(precision: Precision = "full") -> AbstractContextManager[None]:
 def _wrap_plain_session() -> None:
     """Once and for good: another package may wrap ours in turn. Uninstalled, it only passes on."""
     plain_init, plain_create = PlainSession.__init__, PlainSession._create_inference_session
+    plain_run = PlainSession.run
 
     @functools.wraps(plain_init)
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
@@ -81,7 +82,12 @@ def _wrap_plain_session() -> None:
             if not hasattr(type(self), name) and vars(self).get(name, ours) == ours:  # not its own
                 vars(self)[name] = kind(getattr(self._seqkern_prepared.outcome, name))
 
-    PlainSession.__init__, PlainSession._create_inference_session = (
-        __init__,
-        _create_inference_session,
-    )
+    @functools.wraps(plain_run)
+    def run(self: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        if isinstance(self, InferenceSession) or "_seqkern_plans" not in vars(self):
+            return plain_run(self, output_names, input_feed, run_options)
+        by_nodes = functools.partial(plain_run, self)
+        return self._seqkern_plans.run(by_nodes, output_names, input_feed, run_options)
+
+    PlainSession.__init__, PlainSession.run = __init__, run
+    PlainSession._create_inference_session = _create_inference_session

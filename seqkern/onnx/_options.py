@@ -157,6 +157,25 @@ def evaluate_node(node: ir.Node, inputs: Sequence[Array | None]) -> list[Array]:
     ]
 
 
+def read_feeds(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Array]:
+    """Check feeds as ONNX Runtime does, without running the model, and copy them as arrays."""
+    graph = model.graph
+    stored = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    if missing := [v.name for v in graph.input if v.name not in stored and v.name not in feeds]:
+        raise ValueError(f"Required inputs ({missing}) are missing from input feed ({[*feeds]}).")
+    fed = [value for value in graph.input if value.name in feeds]
+    if others := [value.name for value in fed if not value.type.HasField("tensor_type")]:
+        raise ValueError(f"the model's input {others[0]!r} is not a tensor")
+    if not (names := [value.name for value in fed]):
+        raise ValueError(f"feeds must hold some of the model's inputs, not {[*feeds]}")
+    native = {
+        name: a.astype(a.dtype.newbyteorder("=")) if isinstance(a, np.ndarray) else a
+        for name, a in feeds.items()
+    }
+    arrays = load_plainly(_model_of(fed, fed, []), quiet_options()).run(names, native, None)
+    return {name: array.copy() for name, array in zip(names, arrays, strict=True)}
+
+
 def describe_tensors(tensors: Sequence[Any]) -> list[Any]:
     """Copy what get_outputs() says of tensors, so that their own session need not stay alive."""
     values = [

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ from seqkern.convert._onnx_graph import read_graph
 from seqkern.onnx._editing import FIRST_IR_WITH_DEFAULTS
 from seqkern.onnx._options import CPU, Effects, Probe, describe_tensors, load_plainly, quiet_options
 from seqkern.onnx._rewrite import Outcome, leave_alone, rewrite
+from seqkern.onnx._session_plans import MOST_PLANNED_BYTES, SessionPlans
 
 Source = str | bytes
 # The rewritten model goes to ONNX Runtime as one message, which cannot pass 2 GiB.
@@ -47,6 +48,7 @@ class Prepared:
     """A model as its sessions load it."""
 
     outcome: Outcome
+    plans: SessionPlans
     size: int = 0  # of its files, in bytes
     outputs: list[Any] = field(default_factory=list)  # the tensors, as ONNX Runtime reports them
 
@@ -76,6 +78,7 @@ def prepare(
         raise ValueError("it is over 2 GB")
     content = source if isinstance(source, bytes) else Path(source).read_bytes()
     survey = _survey_of(content)
+    content = survey.identity if len(content) <= _COMPARED_BYTES else content  # one copy is kept
     reason = request.reason_to_stay
     effects = Effects() if options is None or reason else survey.probe.effects_of(options)
     files: list[str] = []
@@ -89,7 +92,7 @@ def prepare(
             raise ValueError("the model and its external data are over 2 GB")
     except (OSError, ValueError) as error:
         reason, files = str(error), []
-    # A model in which nothing is replaced runs as it is, so its external data need not be hashed.
+    # A model that is neither changed nor planned runs as it is, so its external data is not hashed.
     key = survey, request, effects, reason
     if prepared := _prepared.get(key):
         return _keep(prepared)
@@ -98,18 +101,38 @@ def prepare(
         return _keep(prepared)
     model = onnx.load_from_string(content)
     if reason:
-        outcome = leave_alone(read_graph(model), reason)
+        outcome, plans = leave_alone(read_graph(model), reason), SessionPlans.none(reason)
     else:
         if files:
             load_external_data(model, str(source))
             if digests != tuple(map(_digest_file, files)):
                 raise ValueError("its external data is being written")
         changeable = _changeable_initializers(model, effects)
+        plans = _plans_for(model, None if files else content, size, request, effects, changeable)
         outcome = rewrite(read_graph(model), request.precision, request.spared, changeable)
     if outcome.replaced:
         outputs = _reported_outputs(source, options, request.disabled_optimizers)
-        return _keep(_prepared.setdefault((key, digests), Prepared(outcome, size, outputs)))
-    return _keep(_prepared.setdefault(key, Prepared(outcome, len(survey.identity))))
+        return _keep(_prepared.setdefault((key, digests), Prepared(outcome, plans, size, outputs)))
+    if not reason and size <= MOST_PLANNED_BYTES:
+        return _keep(_prepared.setdefault((key, digests), Prepared(outcome, plans, size)))
+    return _keep(_prepared.setdefault(key, Prepared(outcome, plans, len(survey.identity))))
+
+
+def _plans_for(
+    model: onnx.ModelProto,
+    content: bytes | None,
+    size: int,
+    request: Request,
+    effects: Effects,
+    changeable: Collection[str],
+) -> SessionPlans:
+    """`content` is the model's bytes, if it has no external data."""
+    if size > MOST_PLANNED_BYTES:
+        return SessionPlans.none(f"a model of over {MOST_PLANNED_BYTES >> 20} MB would not gain")
+    if effects.supplied:
+        return SessionPlans.none(f"sess_options supplies its weight {min(effects.supplied)!r}")
+    content = content or model.SerializeToString()
+    return SessionPlans(content, request.precision, request.spared, has_defaults=bool(changeable))
 
 
 def _survey_of(content: bytes) -> Survey:

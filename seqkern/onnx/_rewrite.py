@@ -12,14 +12,28 @@ import onnx_ir as ir
 from seqkern._types import Precision
 from seqkern.convert._onnx_cells import QUANTISED_LSTM, convert_node
 from seqkern.convert._onnx_constants import Constants
-from seqkern.convert._onnx_graph import attributes_of, by_name, input_of, name_of, operator_of
+from seqkern.convert._onnx_graph import (
+    attributes_of,
+    by_name,
+    input_of,
+    name_of,
+    operator_of,
+    subgraphs_of,
+)
 from seqkern.convert._onnx_spelled_out import spelled_out_cells
 from seqkern.dense import Dense
 from seqkern.onnx._editing import Editor, is_read
 from seqkern.onnx._kernels import ConvolutionKernel, DenseKernel, Kernel, RecurrentKernel
 from seqkern.onnx._loops import read_loop, replace_loop
 from seqkern.onnx._options import evaluate_node
-from seqkern.onnx._products import READERS, Product, find_product, gains_in_float32, precision_for
+from seqkern.onnx._products import (
+    ACTIVATIONS,
+    READERS,
+    Product,
+    find_product,
+    gains_in_float32,
+    precision_for,
+)
 
 # How many inputs and outputs a node may have.
 _MOST_INPUTS, _MOST_OUTPUTS = {"GRU": 6, "LSTM": 8}, {"GRU": 2, "LSTM": 3}
@@ -52,6 +66,28 @@ def _recurrent(nodes: Sequence[ir.Node]) -> list[ir.Node]:
     return [node for node in nodes if operator_of(node) in (*_MOST_INPUTS, *_NEVER_REPLACED)]
 
 
+def _names_of_candidates(
+    nodes: Sequence[ir.Node], spelled_out: Collection[ir.Node]
+) -> dict[ir.Node, str]:
+    """Name the nodes that might be replaced. Recurrent ones come first, as in from_onnx."""
+    products = [node for node in nodes if operator_of(node) in READERS]
+    return {node: n for n, node in by_name([*_recurrent(nodes), *spelled_out, *products]).items()}
+
+
+def spared_nodes(model: ir.Model, names: Collection[str]) -> set[ir.Node]:
+    """Find the nodes of those names, those inside them, and the products that they finish."""
+    if not names:
+        return set()
+    nodes = list(model.graph.all_nodes())
+    given = _names_of_candidates(nodes, spelled_out_cells(nodes))
+    spared = {node for node in nodes if given.get(node) in names or name_of(node) in names}
+    for finishing in ACTIVATIONS, ["Add"]:
+        read = [v for node in spared if node.op_type in finishing for v in node.inputs if v]
+        spared.update(filter(None, (value.producer() for value in read)))
+    graphs = [graph for node in spared for graph in subgraphs_of(node)]
+    return spared.union(*(graph.all_nodes() for graph in graphs))
+
+
 def leave_alone(model: ir.Model, reason: str) -> Outcome:
     nodes = list(model.graph.all_nodes())
     return Outcome(
@@ -67,14 +103,12 @@ def rewrite(
     if any(_is_of_another_opset(node, model) for node in nodes):
         return leave_alone(model, "the model has a function of another opset than its own")
     spelled_out = spelled_out_cells(nodes)
-    products = [node for node in nodes if operator_of(node) in READERS]
-    # Recurrent nodes come first, so that they get the names that from_onnx gives them.
-    names = {node: n for n, node in by_name([*_recurrent(nodes), *spelled_out, *products]).items()}
+    names = _names_of_candidates(nodes, spelled_out)
     outcome = Outcome(names=frozenset([*names.values(), *map(name_of, nodes)]))
     if not names:
         return outcome
     rewriter = _Rewriter(model, precision, changeable)
-    rewriter.spared.update(n for n in nodes if names.get(n) in spared or name_of(n) in spared)
+    rewriter.spared = spared_nodes(model, spared)
     gone: set[ir.Node] = set()
     for node in (each for each in nodes if each in names and each not in gone):
         try:

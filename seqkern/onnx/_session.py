@@ -15,6 +15,7 @@ from seqkern.onnx._library import POOL_THREADS
 from seqkern.onnx._options import pool_threads, reason_to_stay, register_operators
 from seqkern.onnx._prepared import Prepared, Request, prepare
 from seqkern.onnx._rewrite import Outcome
+from seqkern.onnx._session_plans import SessionPlans
 
 # From its own module, since programs put other things in place of onnxruntime.InferenceSession.
 PlainSession: Any = onnxruntime_inference_collection.InferenceSession
@@ -28,9 +29,10 @@ def check_precision(precision: Precision) -> None:
 class InferenceSession(PlainSession):  # type: ignore[misc]
     """An ``onnxruntime.InferenceSession`` whose GRU and LSTM nodes run on seqkern.
 
-    So do its stored matrix products and 1-D convolutions, where that is faster. Every other node,
-    and every method, is ONNX Runtime's. seqkern's nodes run on the session's own threads, and never
-    take the GIL. Sessions of the same model share their prepared weights.
+    So do its stored matrix products and 1-D convolutions, where that is faster. Every other node is
+    ONNX Runtime's. seqkern's nodes run on the session's own threads, and never take the GIL. A
+    small model, such as a frame of a denoiser, runs wholly on seqkern, as one plan. Sessions of the
+    same model share their prepared weights and their plans.
 
     Parameters
     ----------
@@ -61,7 +63,8 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
     # Other packages subclass the session, so these names must be unlike theirs.
     _seqkern_precision: Precision = "full"
     _seqkern_spared: frozenset[str] = frozenset()
-    _seqkern_prepared = Prepared(Outcome())
+    _seqkern_plans = SessionPlans.none("the session has no model yet")
+    _seqkern_prepared = Prepared(Outcome(), _seqkern_plans)
 
     def __init__(
         self,
@@ -95,6 +98,27 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
     def skipped(self) -> dict[str, str]:
         """Why each recurrent node that stays with ONNX Runtime does so, by name."""
         return dict(self._seqkern_prepared.outcome.skipped)
+
+    @property
+    def plans(self) -> dict[str, str]:
+        """Whether :meth:`run` plans the feeds that it has seen, and if not why, by their shapes."""
+        return dict(self._seqkern_plans.verdicts)
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        """As ONNX Runtime's. A small model runs as one plan, made when its shapes are first seen.
+
+        Examples
+        --------
+        >>> import onnx.parser, seqkern.onnx
+        >>> session = seqkern.onnx.InferenceSession(onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 14]>
+        ...     g (float[N] x) => (float[N] y) { square = Mul (x, x)  y = Add (square, x) }'''))
+        >>> session.run(None, {"x": np.float32([1, 2, 3])})
+        [array([ 2.,  6., 12.], dtype=float32)]
+        >>> session.plans
+        {'x (3,)': 'planned: 2 nodes in 3 steps'}
+        """
+        return self._seqkern_plans.run(super().run, output_names, input_feed, run_options)
 
     def _create_inference_session(self, *arguments: Any, **named: Any) -> None:
         """ONNX Runtime calls this to load the model, and again whenever the providers change."""
@@ -131,9 +155,12 @@ def load_rewritten(
                 session._model_path, session._model_bytes = path, content
     except Exception as error:  # ONNX Runtime has its own errors, and a format of its own
         session._sess_options = options
-        prepared = Prepared(Outcome(skipped={"model": f"seqkern cannot read it: {error}"}))
+        reason = f"seqkern cannot read it: {error}"
+        prepared = Prepared(Outcome(skipped={"model": reason}), SessionPlans.none(reason))
     if not prepared.outcome.replaced:
         load(providers, provider_options, disabled_optimizers)
     reported = {output.name: output for output in prepared.outputs}
     session._outputs_meta = [reported.get(each.name, each) for each in session._outputs_meta]
-    session._seqkern_prepared = prepared
+    session._seqkern_prepared, session._seqkern_plans = prepared, prepared.plans
+    if chosen.enable_profiling:
+        session._seqkern_plans = SessionPlans.none("a profile has to show the nodes")

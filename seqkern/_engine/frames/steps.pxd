@@ -5,15 +5,16 @@ from seqkern._simd.table cimport Kernels
 cdef enum StepKind:
     COPY
     ELEMENTWISE
+    RARE_FUNCTION
     GATHER
     TRANSPOSE
     PRODUCT
     RECURRENCE
     LOOKUP
-    STEP_KINDS
 
 cdef enum:
     MEMORY = -1  # in place of a port: the stream's own memory
+    STRIP = 8  # a multiple of this many streams fills the strips of every target
 
 # The first words of the steps that _simd/plan_table.pxd does not describe. Strides count numbers.
 
@@ -53,6 +54,10 @@ cdef struct Step:
     StepKind kind
     const int32_t* words
     const void* layer  # a DenseLayer for a product, or a Layer for a recurrence
+    # Places in a stream's state that later steps will need. With thousands of streams, a state
+    # comes from main memory, and the arithmetic can hide that wait.
+    const int32_t* prefetched
+    Py_ssize_t prefetched_count
 
 cdef struct FramePlan:
     const Kernels* kernels
@@ -60,6 +65,7 @@ cdef struct FramePlan:
     Py_ssize_t step_count
     const float* stored
     Py_ssize_t memory  # numbers for each stream
+    int state_port
     Py_ssize_t largest_group
     Py_ssize_t workspace  # bytes that the products of a group need
     double nanoseconds  # a rough cost of one frame

@@ -7,7 +7,7 @@ as more rows, so its weights are read once for the group. No result depends on t
 from libc.string cimport memcpy, memmove
 
 from seqkern._base.arena cimport round_up
-from seqkern._base.platform cimport flush_subnormals, set_float_mode
+from seqkern._base.platform cimport flush_subnormals, prefetch_far, set_float_mode
 from seqkern._engine.linear.dense cimport DenseLayer
 from seqkern._engine.linear.matrix cimport Matrix, multiply, plain_product
 from seqkern._engine.ragged.rows cimport copy_rows
@@ -26,6 +26,9 @@ cdef struct Pass:
     const Port* ports
     const int64_t* frames  # each stream's
     char* workspace
+    int state_port
+    const Step* step
+    Py_ssize_t prefetched  # the streams for which this step has done that
 
 # The rows of all streams make a grid. A call takes the longer side, and a loop the shorter.
 cdef struct Grid:
@@ -56,8 +59,28 @@ cdef inline Rows rows_at(
     return Rows(data=data, call_stride=p.group.stride * SIZE, stride=stride * SIZE)
 
 
+cdef inline float* row_of(const Pass* p, int port, Py_ssize_t stream) noexcept nogil:
+    if port == MEMORY:
+        return p.group.memory + stream * p.group.stride
+    cdef const Port* array = &p.ports[port]
+    cdef int64_t frame = p.frames[stream]
+    return array.data + (array.row_of_frame[frame] if array.row_of_frame else frame) * array.stride
+
+
+cdef inline void prefetch_states(Pass* p, Py_ssize_t streams) noexcept nogil:
+    """Prefetch what the step lists, for that many more streams."""
+    cdef const float* state
+    cdef Py_ssize_t i
+    if p.step.prefetched_count:
+        for _ in range(min(streams, p.group.streams - p.prefetched)):
+            state = row_of(p, p.state_port, p.prefetched)
+            for i in range(p.step.prefetched_count):
+                prefetch_far(state + p.step.prefetched[i])
+            p.prefetched += 1
+
+
 cdef inline void multiply_rows(
-    const Pass* p, Grid grid, const Matrix* matrix, const char* bias, Rows left,
+    Pass* p, Grid grid, const Matrix* matrix, const char* bias, Rows left,
     Py_ssize_t depth_stride, Rows out,
 ) noexcept nogil:
     cdef Product product = plain_product(
@@ -65,12 +88,13 @@ cdef inline void multiply_rows(
     )
     product.left_depth_stride, product.workspace = depth_stride * SIZE, p.workspace
     for _ in range(grid.calls):
+        prefetch_states(p, 1)  # a few lines at a time, as the core can wait for only so many
         multiply(matrix, &product)
         product.left += left.call_stride
         product.out += out.call_stride
 
 
-cdef void run_dense(const Pass* p, const Dense* step, const DenseLayer* layer) noexcept nogil:
+cdef void run_dense(Pass* p, const Dense* step, const DenseLayer* layer) noexcept nogil:
     cdef Grid grid = grid_of(p, step.rows)
     multiply_rows(p, grid, &layer.matrix, layer.bias, rows_at(p, grid, step.left, step.row_stride),
                   step.depth_stride, rows_at(p, grid, step.out, layer.matrix.columns))
@@ -81,7 +105,7 @@ cdef inline Rows slot_of(Rows lanes, const Layer* layer, int slot) noexcept nogi
     return lanes
 
 
-cdef void run_recurrence(const Pass* p, const Recurrence* step, const Layer* layer) noexcept nogil:
+cdef void run_recurrence(Pass* p, const Recurrence* step, const Layer* layer) noexcept nogil:
     cdef CellLayout layout = layer.cell.layout
     cdef Py_ssize_t width = round_up(state_width(&layer.cell, 0), p.kernels.vlen), call
     cdef Grid grid = grid_of(p, step.sequences)
@@ -112,14 +136,6 @@ cdef void run_recurrence(const Pass* p, const Recurrence* step, const Layer* lay
         inputs.data += step.sequences * layer.cell.layout.input_width * SIZE
         out.data += step.sequences * width * SIZE
     set_float_mode(mode)
-
-
-cdef inline float* row_of(const Pass* p, int port, Py_ssize_t stream) noexcept nogil:
-    if port == MEMORY:
-        return p.group.memory + stream * p.group.stride
-    cdef const Port* array = &p.ports[port]
-    cdef int64_t frame = p.frames[stream]
-    return array.data + (array.row_of_frame[frame] if array.row_of_frame else frame) * array.stride
 
 
 cdef bint run_copy(const Pass* p, const Copy* step) noexcept nogil:
@@ -167,7 +183,8 @@ cdef Outcome run_steps(
 ) noexcept nogil:
     """Run that many frames, each of another stream, and at most the plan's largest group."""
     cdef Pass p = Pass(
-        kernels=plan.kernels, ports=ports, frames=frames,
+        kernels=plan.kernels, ports=ports, frames=frames, state_port=plan.state_port, step=NULL,
+        prefetched=0,
         group=Group(memory=<float*>scratch, stride=plan.memory, streams=count, stored=plan.stored),
         workspace=scratch + count * plan.memory * SIZE,
     )
@@ -175,9 +192,12 @@ cdef Outcome run_steps(
     cdef const Step* step
     cdef Py_ssize_t index, stream
     for index in range(plan.step_count):
-        step = &plan.steps[index]
+        step = p.step = &plan.steps[index]
+        p.prefetched = 0
         if step.kind == ELEMENTWISE:
             p.kernels.plans.elementwise(&p.group, <const Elementwise*>step.words)
+        elif step.kind == RARE_FUNCTION:
+            p.kernels.plans.rare_function(&p.group, <const Elementwise*>step.words)
         elif step.kind == GATHER:
             p.kernels.plans.gather(&p.group, <const Gather*>step.words)
         elif step.kind == TRANSPOSE:
@@ -193,4 +213,5 @@ cdef Outcome run_steps(
             if stream >= 0:
                 outcome.failed_step, outcome.failed_frame = index, frames[stream]
                 break
+        prefetch_states(&p, count)
     return outcome

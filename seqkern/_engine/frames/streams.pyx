@@ -5,7 +5,7 @@ from seqkern._base.parallel cimport run_interruptible_chunks, team_size
 from seqkern._base.platform cimport shared_add
 from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
-from seqkern._engine.frames.steps cimport run_steps, scratch_bytes
+from seqkern._engine.frames.steps cimport STRIP, run_steps, scratch_bytes
 from seqkern._engine.ragged.by_stream cimport ByStream, find_streams, lay_out_by_stream, order_rows
 
 # Frames that can run at once, since each is of another stream.
@@ -15,6 +15,7 @@ cdef struct Wave:
     int64_t* frames
     Py_ssize_t count
     Py_ssize_t groups
+    Py_ssize_t unit  # groups begin at multiples of this
     char* scratch
     Py_ssize_t scratch_bytes  # for each thread
     int64_t failures
@@ -33,10 +34,11 @@ cdef Status run_frame(const FramePlan* plan, const Port* ports, Outcome* outcome
 
 cdef void run_groups(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
     cdef Wave* wave = <Wave*>job
-    cdef Py_ssize_t group, low, high
+    cdef Py_ssize_t units = (wave.count + wave.unit - 1) // wave.unit, group, low, high
     cdef Outcome outcome
     for group in range(first, stop):
-        low, high = group * wave.count // wave.groups, (group + 1) * wave.count // wave.groups
+        low = group * units // wave.groups * wave.unit
+        high = min(wave.count, (group + 1) * units // wave.groups * wave.unit)
         outcome = run_steps(wave.plan, wave.ports, wave.frames + low, high - low,
                             wave.scratch + thread * wave.scratch_bytes)
         if outcome.failed_step >= 0 and shared_add(&wave.failures, 1) == 0:
@@ -49,6 +51,7 @@ cdef Status run_wave(Wave* wave, int most_threads) noexcept nogil:
     cdef Py_ssize_t largest = wave.plan.largest_group
     cdef int threads = min(most_threads, team_size(nanoseconds, wave.count))
     wave.groups = min(wave.count, round_up((wave.count + largest - 1) // largest, threads))
+    wave.unit = STRIP if largest % STRIP == 0 and wave.count >= STRIP * wave.groups else 1
     return run_interruptible_chunks(
         run_groups, wave, wave.groups, nanoseconds / wave.groups, threads, 0
     )

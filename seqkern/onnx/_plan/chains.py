@@ -14,7 +14,7 @@ from seqkern.onnx._plan.gathers import (
     cycles_to_fetch,
     fetch,
 )
-from seqkern.onnx._plan.operations import Chain, Reduction, is_ids
+from seqkern.onnx._plan.operations import RARE_FUNCTIONS, Chain, Reduction, is_ids
 from seqkern.onnx._plan.ports import Addresses
 from seqkern.onnx._plan.program import ZERO, Program
 
@@ -22,7 +22,7 @@ from seqkern.onnx._plan.program import ZERO, Program
 _CYCLES = {
     **dict.fromkeys(["divide", "divide_into", "sqrt", "vector_sum", "vector_maximum"], 5),
     **dict.fromkeys(["sigmoid", "tanh", "exp", "log", "erf", "softplus"], 10),
-    **dict.fromkeys(["power", "sin", "cos", "atan"], 300),
+    **dict.fromkeys(RARE_FUNCTIONS, 300),
 }
 _CYCLES_PER_STEP = 30
 _ACROSS_A_VECTOR = {"add": "vector_sum", "maximum": "vector_maximum"}
@@ -161,12 +161,14 @@ def write_chain(program: Program, addresses: Addresses, chain: Chain) -> None:
     used = layout.dealt != UNUSED
     addresses.set(chain.result.ravel()[layout.dealt[used]], block + np.flatnonzero(used))
     program.add_step(
-        "elementwise",
+        "rare_function" if chain.is_rare else "elementwise",
         (len(instructions), count),
         instructions,
         *tables,
         block + program.vlen * np.arange(count),
-        cycles=_CYCLES_PER_STEP + count * (len(instructions) + sum(_CYCLES.get(i.operation, 0) for i in chain.instructions)),
+        cycles=_CYCLES_PER_STEP
+        + count
+        * (len(instructions) + sum(_CYCLES.get(i.operation, 0) for i in chain.instructions)),
     )
 
 

@@ -90,7 +90,7 @@ def _drop_unread(flow: Flow, outputs: list[Array]) -> list[int]:
 
 def _append_to_maker(flow: Flow, index: int, chain: Chain, readers: list[int]) -> None:
     """Fuse a chain of one instruction into what makes an operand, if nothing else reads that."""
-    if len(chain.instructions) != 2:
+    if len(chain.instructions) != 2 or chain.is_rare:
         return
     (_, (loaded,)), last = chain.instructions
     ways = [(loaded, last)]
@@ -103,6 +103,8 @@ def _append_to_maker(flow: Flow, index: int, chain: Chain, readers: list[int]) -
         if place == _NOBODY or readers[place] != 1 or not isinstance(flow[place], Chain | Product):
             continue
         maker, shape = flow[place], chain.result.shape
+        if isinstance(maker, Chain) and maker.is_rare:
+            continue
         if (order := _order_of(ids, maker.result)) is None:
             continue
         result = chain.result.ravel()[order]
@@ -161,7 +163,10 @@ def _join_independent(flow: Flow) -> None:
         else:
             latest[kind] = index
     for place, products in joining.items():
-        result, left = (np.concatenate(each) for each in zip(*((p.result, p.left) for p in products), strict=True))
+        result, left = (
+            np.concatenate(each)
+            for each in zip(*((p.result, p.left) for p in products), strict=True)
+        )
         flow.operations[place] = replace(products[0], result=result, left=left)
 
 

@@ -26,7 +26,12 @@ def _strides_of(addresses: Array, must_be_plain: bool) -> tuple[int, int] | None
     (rows, depth), first = addresses.shape, int(addresses[0, 0])
     row_stride = int(addresses[1, 0]) - first if rows > 1 else depth
     depth_stride = int(addresses[0, 1]) - first if depth > 1 else 1
-    if first < 0 or first // BLOCK != addresses[-1, -1] // BLOCK or row_stride < 0 or depth_stride < 1:
+    if (
+        first < 0
+        or first // BLOCK != addresses[-1, -1] // BLOCK
+        or row_stride < 0
+        or depth_stride < 1
+    ):
         return None
     if must_be_plain and (depth_stride > 1 or row_stride < depth):
         return None
@@ -80,7 +85,8 @@ class LayerWriter:
         def bind(asked: Precision) -> Any:
             is_exact = "full" in (asked, product.coarsest)
             precision = "full" if is_exact else precision_for_weights(weight[None], asked)
-            return _core.BoundDense(weight[:, inputs], bias, "identity", precision)
+            own_bias = None if bias is None else bias.copy()
+            return _core.BoundDense(weight.take(inputs, 1), own_bias, "identity", precision, True)
 
         key = digest_of(weight, bias, inputs), product.coarsest
         block = program.new_block(rows * program.padded(len(weight)))
@@ -102,7 +108,9 @@ class LayerWriter:
         def bind(asked: Precision) -> Any:
             precision = "full" if recurrence.coarsest == "full" else asked
             own = [weights[0][:, :0], weights[1], None, *weights[3:]]
-            return recurrence.cell(*own, **recurrence.options | {"precision": precision})._levels[0][0]
+            return recurrence.cell(*own, **recurrence.options | {"precision": precision})._levels[
+                0
+            ][0]
 
         key = digest_of(weights[1], *weights[3:]), *recurrence.options.items(), recurrence.coarsest
         binder = self._shared(key, bind, weights[1].size)

@@ -115,22 +115,38 @@ def _split_to_sequence(call: Call, x: Array, split: Array | None = None) -> list
     if split is None or split.ndim == 0:
         sizes = _sizes_of_pieces(x.shape[axis], sizes[0])
     pieces = _cut(x, sizes, axis)
-    return [p.squeeze(axis) for p in pieces] if split is None and not call.get("keepdims", 1) else pieces
+    return (
+        [p.squeeze(axis) for p in pieces]
+        if split is None and not call.get("keepdims", 1)
+        else pieces
+    )
 
 
 def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = None) -> Array:
     counts, mode = call.integers("pads", pads), call.get("mode", "constant")
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[call.integers("axes", axes, slice(None))] = np.reshape(counts, (2, -1)).T
-    sizes = [size + before + after for size, (before, after) in zip(x.shape, widths.tolist(), strict=True)]
+    sizes = [
+        size + before + after
+        for size, (before, after) in zip(x.shape, widths.tolist(), strict=True)
+    ]
     call.trace.afford(np.abs(widths).sum(1) + x.shape)
     if min(sizes, default=0) < 0:
         raise ValueError("it crops more than there is")
-    x = x[*(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, widths, strict=True))]
+    x = x[
+        *(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, widths, strict=True))
+    ]
     if mode != "constant":
-        return np.pad(x, widths.clip(0), {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}[mode])  # type: ignore[call-overload,no-any-return]
+        return np.pad(
+            x, widths.clip(0), {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}[mode]
+        )  # type: ignore[call-overload,no-any-return]
     padded = np.full(sizes, 0 if value is None else value.reshape(()), x.dtype)
-    padded[*(slice(first, first + size) for first, size in zip(widths[:, 0].clip(0), x.shape, strict=True))] = x
+    padded[
+        *(
+            slice(first, first + size)
+            for first, size in zip(widths[:, 0].clip(0), x.shape, strict=True)
+        )
+    ] = x
     return padded
 
 
@@ -171,6 +187,7 @@ def _by_runtime(call: Call, *inputs: Array | None, data: Sequence[int]) -> Array
         _refuse_unless(call, "mode", "nearest")
         if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
             raise ValueError("it crops as it resizes")
+    call.trace.count_evaluation()
     call.trace.afford([result_size(call.node, inputs)])
     arrays = [each.astype(np.float32) if i in data else each for i, each in enumerate(inputs)]  # type: ignore[union-attr]
     return evaluate_node(call.node, arrays)[0].astype(np.int64)

@@ -12,6 +12,9 @@ import numpy as np
 
 from seqkern._types import Array, Precision
 
+# The C library computes these a number at a time, so each is a step of its own.
+RARE_FUNCTIONS = frozenset(["power", "sin", "cos", "atan"])
+
 
 def is_ids(operand: Array) -> bool:
     return operand.dtype.kind == "i"
@@ -52,6 +55,10 @@ class Chain:
     result: Array
     reduction: Reduction | None
     instructions: list[Instruction]
+
+    @property
+    def is_rare(self) -> bool:
+        return any(each.operation in RARE_FUNCTIONS for each in self.instructions[1:2])
 
     def reads(self) -> list[Array]:
         operands = [operand for each in self.instructions for operand in each.operands]

@@ -15,13 +15,13 @@ from seqkern.onnx._plan.fusion import Flow, fuse
 from seqkern.onnx._plan.gathers import UNUSED, fetch
 from seqkern.onnx._plan.layers import LayerWriter
 from seqkern.onnx._plan.operations import Chain, Input, Lookup, Product, Recurrence
-from seqkern.onnx._plan.ports import Addresses, Output, write_outputs
+from seqkern.onnx._plan.ports import Addresses, Output, spread_prefetches, write_outputs
 from seqkern.onnx._plan.program import Program
 from seqkern.onnx._plan.trace import FLOAT, WIDE_INTEGERS, Computed, Limits, Trace
 from seqkern.onnx._plan.walk import NodeError, Walk
 
 # A group's memory should stay in the second cache, beside some weights.
-_GROUP_BYTES = 512 << 10
+_GROUP_BYTES = 768 << 10
 # More streams than this no longer speed a product up.
 _LARGEST_GROUP = 48
 # Ctrl-C is heard between groups.
@@ -39,7 +39,16 @@ class Frame:
     fixed: dict[str, Array]  # the feeds whose values decide its shapes or branches
     states: dict[str, Array]
     outputs: dict[str, Computed]  # but for the states
-    next_states: list[Computed]
+    next_states: list[tuple[str, Computed]]  # the output that replaces each state
+
+    def state_of(self, feeds: Mapping[str, Array]) -> Array:
+        """Lay the states among some feeds end to end."""
+        return np.concatenate([np.empty(0, FLOAT), *(feeds[name].ravel() for name in self.states)])
+
+    def split_state(self, state: Array) -> list[Array]:
+        ends = np.cumsum([each.size for each in self.states.values()])
+        pairs = zip(self.states.values(), ends, strict=True)
+        return [state[end - each.size : end].reshape(each.shape) for each, end in pairs]
 
 
 def walk_frame(
@@ -68,11 +77,17 @@ def walk_frame(
 
 
 def _walk_frame(
-    model: ir.Model, feeds: Mapping[str, Array], states: Mapping[str, str], fixed: set[str], walk: Walk
+    model: ir.Model,
+    feeds: Mapping[str, Array],
+    states: Mapping[str, str],
+    fixed: set[str],
+    walk: Walk,
 ) -> Frame:
     graph, trace = model.graph, walk.trace
     inputs = {name: a for name, a in feeds.items() if name not in fixed and name not in states}
     results = [value.name or "" for value in graph.outputs]
+    if len(set(results)) < len(results):
+        raise ValueError("it lists an output twice")
     state_port = len(inputs) + len(set(results) - set(states.values()))
     values: dict[str | None, Any] = {name: feeds[name] for name in fixed}
     for port, name in enumerate(inputs):
@@ -81,7 +96,9 @@ def _walk_frame(
     for name in (name for name in states if name not in fixed):
         values[name] = _read_input(trace, name, feeds[name], state_port, offset)
         offset += feeds[name].size
-    walk.values.update((value, values[value.name]) for value in graph.inputs if value.name in values)
+    walk.values.update(
+        (value, values[value.name]) for value in graph.inputs if value.name in values
+    )
     outputs = {}
     for name, result in zip(results, walk.run(graph), strict=True):
         if not isinstance(result, np.ndarray | Computed):
@@ -103,7 +120,7 @@ def _walk_frame(
         {name: feeds[name] for name in feeds if name in fixed and name not in states},
         {name: feeds[name] for name in states},
         {name: each for name, each in outputs.items() if name not in states.values()},
-        [outputs[name] for name in states.values()],
+        [(name, outputs[name]) for name in states.values()],
     )
 
 
@@ -128,7 +145,7 @@ class Plan:
             for port, each in enumerate(frame.outputs.values(), len(frame.inputs))
         ]
         offset = 0
-        for each in frame.next_states:
+        for _, each in frame.next_states:
             outputs.append(Output(each.ids, len(self._port_sizes), offset))
             offset += each.size
         self._port_sizes.append(offset)
@@ -151,22 +168,28 @@ class Plan:
                 self._complaints[len(program.steps) - 1] = operation.complaint
         write_outputs(program, addresses, inputs, outputs, self._port_sizes)
         self.memory, self.weights = program.place_blocks(), layers.weights
+        self._prefetched = spread_prefetches(program, self._port_sizes)
         self.nanoseconds = 1 + program.cycles / _CYCLES_PER_NANOSECOND
+        in_products = sum(step.cycles for step in program.steps if step.kind == "product")
+        self.product_nanoseconds = in_products / _CYCLES_PER_NANOSECOND
 
     def bind(self, precision: Precision) -> _core.FrameRunner:
         frame, program = self.frame, self.program
         steps = [
-            (_core.STEP_KINDS[kind], words, binder and binder(precision))
-            for kind, words, binder in program.steps
+            (_core.STEP_KINDS[kind], words, binder and binder(precision), places)
+            for (kind, words, binder, _), places in zip(
+                program.steps, self._prefetched, strict=True
+            )
         ]
         group = min(_GROUP_BYTES / (4 * self.memory), _MOST_GROUP_CYCLES / (1 + program.cycles))
+        unit = _core.STRIP_STREAMS if group >= _core.STRIP_STREAMS else 1
         bound = _core.BoundPlan(
             steps,
             program.stored_numbers(),
             memory=self.memory,
             port_sizes=self._port_sizes,
             inputs=len(frame.inputs),
-            largest_group=int(np.clip(group, 1, _LARGEST_GROUP)),
+            largest_group=int(np.clip(group // unit * unit, 1, _LARGEST_GROUP)),
             nanoseconds=self.nanoseconds,
         )
         outputs = [(name, each.dtype, each.shape) for name, each in frame.outputs.items()]

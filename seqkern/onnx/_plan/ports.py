@@ -9,13 +9,15 @@ from seqkern import _core
 from seqkern._types import Array
 from seqkern.onnx._plan.gathers import UNUSED, cut_into_vectors, fetch
 from seqkern.onnx._plan.operations import Input
-from seqkern.onnx._plan.program import ZERO, Program
+from seqkern.onnx._plan.program import LINE, ZERO, Program
 
 _NOT_LOADED = -3
 # A smaller input is loaded whole. Of a larger one, such as a cache of past frames, steps often read
 # a small part.
 _LOADED_WHOLE = 1024
 _CYCLES_PER_RUN = 6
+# The state is prefetched at an even pace, and has arrived before the last steps write it.
+_PREFETCHING_SHARE = 0.9
 
 
 class Output(NamedTuple):
@@ -95,7 +97,9 @@ def write_outputs(
 ) -> None:
     """Add the last steps. No port is written before them, since a state is updated in place."""
     outputs = [each for each in outputs if each.ids.size]
-    moves = _in_safe_order([m for each in outputs for m in _moves_to(each, inputs, program.vlen)], port_sizes)
+    moves = _in_safe_order(
+        [m for each in outputs for m in _moves_to(each, inputs, program.vlen)], port_sizes
+    )
     moved = [np.zeros(size, bool) for size in port_sizes]
     for move in moves:
         moved[move.target_port][move.target : move.target + move.length] = True
@@ -122,7 +126,13 @@ def _moves_to(output: Output, inputs: Sequence[Input], vlen: int) -> list[_Move]
             starts, lengths = _runs_of(np.r_[True, (np.diff(ids) != 1) | np.diff(is_own)])
             long = is_own[starts] & (lengths >= vlen)
             moves += [
-                _Move(given.port, given.offset + places[start], output.port, output.offset + start, length)
+                _Move(
+                    given.port,
+                    given.offset + places[start],
+                    output.port,
+                    output.offset + start,
+                    length,
+                )
                 for start, length in zip(starts[long].tolist(), lengths[long].tolist(), strict=True)
             ]
     return moves
@@ -138,18 +148,28 @@ def _in_safe_order(moves: list[_Move], port_sizes: Sequence[int]) -> list[_Move]
     def turn(move: _Move) -> tuple[int, ...]:
         is_upward = move.target > move.source
         stage = (move.target_port == state) + (move.source_port != state)
-        return move.target_port == state, stage, is_upward, -move.target if is_upward else move.target
+        return (
+            move.target_port == state,
+            stage,
+            is_upward,
+            -move.target if is_upward else move.target,
+        )
 
     written, safe = np.zeros(port_sizes[state], bool), []
     for move in sorted(moves, key=turn):
         if move.source_port != state or not written[move.source : move.source + move.length].any():
             safe.append(move)
-            if move.target_port == state and (move.source_port, move.source) != (state, move.target):
+            if move.target_port == state and (move.source_port, move.source) != (
+                state,
+                move.target,
+            ):
                 written[move.target : move.target + move.length] = True
     return safe
 
 
-def _staged_runs(program: Program, addresses: Addresses, output: Output, left: Array) -> list[Array]:
+def _staged_runs(
+    program: Program, addresses: Addresses, output: Output, left: Array
+) -> list[Array]:
     """Bring the numbers at the positions `left` into runs in memory, in the output's order."""
     breaks = np.r_[True, np.diff(left) != 1]
     # Vectors that begin with each row are alike, so that a transposition can make them.
@@ -162,3 +182,19 @@ def _staged_runs(program: Program, addresses: Addresses, output: Output, left: A
     follows = (np.diff(sources) == lengths[:-1]) & (np.diff(targets) == lengths[:-1])
     starts = np.flatnonzero(np.r_[True, ~follows])
     return [sources[starts], targets[starts], np.add.reduceat(lengths, starts)]
+
+
+def spread_prefetches(program: Program, port_sizes: Sequence[int]) -> list[Array]:
+    """List for each step some cache lines of the state, in the order that copies need them."""
+    state, needed_by = len(port_sizes) - 1, np.full(-(-port_sizes[-1] // LINE), len(program.steps))
+    for index, step in reversed(list(enumerate(program.steps))):
+        for side in (side for side in (0, 1) if step.kind == "copy" and step.words[side] == state):
+            for start, length in step.words[3:].reshape(-1, 3)[:, [side, 2]].tolist():
+                needed_by[start // LINE : (start + length) // LINE + 2] = index
+    lines = np.argsort(needed_by, kind="stable")[: np.count_nonzero(needed_by < len(program.steps))]
+    elapsed = np.cumsum([step.cycles * (step.kind != "copy") for step in program.steps])
+    times = np.linspace(0, _PREFETCHING_SHARE * elapsed.max(initial=0), len(lines))
+    fetched_by = np.searchsorted(elapsed, times)
+    in_time = fetched_by < needed_by[lines]
+    ends = np.searchsorted(fetched_by[in_time], np.arange(len(program.steps)), "right")
+    return np.split(LINE * lines[in_time], ends)[:-1]

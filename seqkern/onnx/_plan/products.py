@@ -51,7 +51,10 @@ def _contract(call: Call, operands: list[_Labelled], result: list[Hashable]) -> 
     while operands:
         b = operands.pop(0)
         needed = {*result, *(label for each in operands for label in each.labels)}
-        a, b = _simplified(call, a, needed | {*b.labels}), _simplified(call, b, needed | {*a.labels})
+        a, b = (
+            _simplified(call, a, needed | {*b.labels}),
+            _simplified(call, b, needed | {*a.labels}),
+        )
         if not isinstance(a.tensor, Computed):
             a, b = b, a
         groups = [label for label in a.labels if label in b.labels and label in needed]
@@ -133,7 +136,10 @@ def _dft(call: Call, x: Computed, length: Any = None, axis: Any = None) -> Compu
 
 def _stft(call: Call, x: Computed, step: Tensor, window: Any = None, length: Any = None) -> Any:
     window = 1 if window is None else constant(window, "window")
-    (hop,), (size,) = call.integers("step", step), call.integers("length", length, [np.size(window)])
+    (hop,), (size,) = (
+        call.integers("step", step),
+        call.integers("length", length, [np.size(window)]),
+    )
     frames = sliding_window_view(x.ids.reshape(*x.shape[:2], -1), size, axis=1)[:, ::hop]
     call.trace.afford(frames.shape)
     return _fourier(call, x.moved(frames.swapaxes(2, 3)), size, window)

@@ -15,7 +15,7 @@ from seqkern._types import Array, Precision
 
 BLOCK = 1 << 32  # block k begins at the address k * BLOCK, from k = 1
 ZERO = -1  # the address of id 0, which is nowhere in memory
-_LINE = 16  # numbers in a cache line
+LINE = 16  # numbers in a cache line
 
 # Prepares a step's weights.
 Binder = Callable[[Precision], Any]
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     kind: str
     words: Array
     binder: Binder | None
+    cycles: float
 
 
 def rows_as_bytes(rows: Array) -> list[bytes]:
@@ -53,7 +54,7 @@ class Program:
 
     def add_step(self, kind: str, *words: Any, cycles: float, binder: Binder | None = None) -> None:
         parts = [np.asarray(part, np.int64).ravel() for part in words]
-        self.steps.append(Step(kind, np.concatenate(parts), binder))
+        self.steps.append(Step(kind, np.concatenate(parts), binder, cycles))
         self.cycles += cycles
 
     def store(self, piece: bytes) -> int:
@@ -93,7 +94,7 @@ class Program:
             step.words[:] += starts[blocks] - blocks * BLOCK
         # A vector may run on past the last block. An odd number of cache lines keeps the streams
         # of a group from competing for the same sets of the cache.
-        return (-(-(end + self.vlen) // _LINE) | 1) * _LINE
+        return (-(-(end + self.vlen) // LINE) | 1) * LINE
 
 
 class _Gaps:

@@ -30,7 +30,7 @@ def _mean(x: Computed, axes: Iterable[int]) -> Computed:
 
 
 def _norm(x: Computed, axes: Iterable[int], order: int) -> Computed:
-    if order not in (1, 2) or order == 2 and x.dtype != FLOAT:
+    if order not in (1, 2) or (order == 2 and x.dtype != FLOAT):
         raise ValueError(f"it takes a norm of order {order} of {x.dtype}")
     return _sum(x.apply("abs"), axes) if order == 1 else _sum(x * x, axes).apply("sqrt")
 
@@ -131,7 +131,9 @@ def _rms_norm(call: Call, x: Tensor, scale: Tensor) -> Any:
 
 def _group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Computed:
     """Or InstanceNormalization. The parameters are by channel, or before opset 21 by group."""
-    grouped = call.computed(x).reshape([len(x.shape) and x.shape[0], call.get("num_groups", x.shape[1]), -1])
+    grouped = call.computed(x).reshape(
+        [len(x.shape) and x.shape[0], call.get("num_groups", x.shape[1]), -1]
+    )
     y = _standardised(call, grouped, [2])[0].reshape([x.shape[0], scale.size, -1])
     return (y * _by_channel(scale, y) + _by_channel(bias, y)).reshape(x.shape)
 

@@ -26,6 +26,8 @@ WIDE_INTEGERS = np.dtype(np.int32), np.dtype(np.int64)
 _INTEGER_LIMIT = 2**23
 # Groups with fewer outputs than this would leave a product's vectors nearly empty.
 _LEAST_GROUP_OUTPUTS = 4
+# Having ONNX Runtime evaluate one node takes as long as walking this many.
+_NODES_PER_EVALUATION = 10
 
 
 class Limits(NamedTuple):
@@ -122,7 +124,7 @@ class Trace:
         self.limits = limits
         self.operations: list[Operation] = []
         self.id_count = 1
-        self.numbers = self.multiply_adds = 0
+        self.nodes = self.numbers = self.multiply_adds = 0
         # of the node that is being walked
         self.node_name = ""
         self.coarsest: Precision = "full"
@@ -135,6 +137,14 @@ class Trace:
     def spend(self, shape: Sequence[int]) -> None:
         self.afford(shape)
         self.numbers += math.prod(shape)
+
+    def count_nodes(self, count: int) -> None:
+        self.nodes += count
+        if self.nodes > self.limits.nodes:
+            raise TooLargeError(f"a frame passes over {self.limits.nodes:,} nodes")
+
+    def count_evaluation(self) -> None:
+        self.count_nodes(_NODES_PER_EVALUATION)
 
     def count_multiply_adds(self, count: int) -> None:
         self.multiply_adds += count

@@ -22,15 +22,13 @@ from seqkern.onnx._plan.windows import WINDOWS
 
 # For nodes with a computed input.
 OPERATORS: dict[str, Entry] = COMPUTED_MOVES | ARITHMETIC | REDUCTIONS | PRODUCTS | WINDOWS | CELLS
-# Loading one node into ONNX Runtime takes as long as planning that many.
-_NODES_PER_EVALUATION = 4
 
 
 class NodeError(ValueError):
-    """A node cannot be planned. `ids` are those of its computed inputs, by their types' kinds."""
+    """A node cannot be planned. `computed` lists those of its inputs that are not stored."""
 
     def __init__(self, node: ir.Node, reason: Exception, inputs: Sequence[Any]) -> None:
-        super().__init__(f"its {node.op_type} node {name_of(node)!r} cannot be planned: {reason}")
+        super().__init__(f"at its {node.op_type} node {name_of(node)!r}, {reason}")
         self.computed = [each for each in inputs if isinstance(each, Computed)]
 
 
@@ -40,24 +38,18 @@ class Walk:
     def __init__(self, trace: Trace, spared: Collection[ir.Node]) -> None:
         self.trace, self.spared = trace, spared
         self.values: dict[ir.Value, Any] = {}
-        self.nodes = 0
         self.computing_nodes = 0  # those that a runtime must run for each frame
         self._stored_numbers = 0
         self._calls: dict[ir.Node, Call] = {}
 
     def run(self, graph: ir.Graph, inputs: Sequence[Any] = ()) -> list[Any]:
         """Walk a graph or a subgraph, and get its outputs."""
-        self._count_nodes(1)
+        self.trace.count_nodes(1)
         self.values.update(zip(graph.inputs, inputs, strict=False))
         for node in graph:
             if node.op_type != "Constant":
                 self._visit(node)
         return list(map(self._value_of, graph.outputs))
-
-    def _count_nodes(self, count: int) -> None:
-        self.nodes += count
-        if self.nodes > self.trace.limits.nodes:
-            raise TooLargeError(f"a frame passes over {self.trace.limits.nodes:,} nodes")
 
     def _value_of(self, value: ir.Value | None) -> Any:
         if value is None:
@@ -70,7 +62,7 @@ class Walk:
         return self.values[value]
 
     def _visit(self, node: ir.Node) -> None:
-        self._count_nodes(1)
+        self.trace.count_nodes(1)
         inputs: list[Any] = []
         try:
             inputs += map(self._value_of, node.inputs)
@@ -125,7 +117,7 @@ class Walk:
         if node.op_type in ON_STORED and (y := ON_STORED[node.op_type](call, *inputs)) is not None:
             return y
         arrays = [np.empty(0, x.dtype) if isinstance(x, Computed) else x for x in inputs]
-        self._count_nodes(_NODES_PER_EVALUATION)
+        self.trace.count_evaluation()
         self._count_stored(result_size(node, arrays))
         results = iter(evaluate_node(node, arrays))
         return tuple(next(results) if value.name else () for value in node.outputs)

@@ -30,7 +30,7 @@ class _Axis(NamedTuple):
 def _axes_of(call: Call, sizes: tuple[int, ...], kernel: tuple[int, ...]) -> list[_Axis]:
     rank = len(sizes)
     strides, dilations = (call.get(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = call.get("auto_pad", "NOTSET") in ("NOTSET", "") and call.get("pads") or [0] * 2 * rank
+    pads = (call.get("auto_pad", "NOTSET") in ("NOTSET", "") and call.get("pads")) or [0] * 2 * rank
     if not rank or min(*kernel, *strides, *dilations) < 1:
         raise ValueError("its kernel, strides or dilations are not positive")
     parts = sizes, kernel, strides, dilations, pads[:rank], pads[rank:]
@@ -79,7 +79,9 @@ def _windows(call: Call, ids: Array, indices: list[Array]) -> Array:
     return np.where(mark < 0, mark, taken).reshape(*taken.shape[:-rank], -1)
 
 
-def _convolve(call: Call, x: Tensor, indices: list[Array], w: Tensor, bias: Tensor | None) -> Computed:
+def _convolve(
+    call: Call, x: Tensor, indices: list[Array], w: Tensor, bias: Tensor | None
+) -> Computed:
     """Multiply windows by filters of shape (outputs, channels in a group, *kernel)."""
     groups, (batch, channels, *_), outputs = call.get("group", 1), x.shape, w.shape[0]
     if w.shape[1] * groups != channels or outputs % groups:
@@ -91,6 +93,8 @@ def _convolve(call: Call, x: Tensor, indices: list[Array], w: Tensor, bias: Tens
     right = w.reshape([groups, outputs // groups, -1])
     if not (used := left.any(axis=(0, 1))).all():  # some taps only ever meet padding
         left, right = left[:, :, used], right[:, :, used]
+    if channels == 1:  # a filter bank's quiet bands would drown in the rounding of its loud ones
+        call.trace.coarsest = "full"
     stored_bias = bias.reshape(groups, -1) if isinstance(bias, np.ndarray) else None
     y = call.trace.multiply(Computed(call.trace, left, x.dtype), right, stored_bias)
     y = y.reshape([groups, batch, -1, outputs // groups]).transpose((1, 0, 3, 2))
@@ -145,7 +149,9 @@ def _conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None
         pairs.append(np.sort(own)[:, -max(1, (own >= 0).sum(1).max()) :])
     products = products.reshape(batch, outputs, *sizes, *w.shape[2:])
     paired = [2 + each for axis in range(len(axes)) for each in (axis, len(axes) + axis)]
-    products = products.transpose(0, 1, *paired).reshape(batch, outputs, *(a.size * a.taps for a in axes))
+    products = products.transpose(0, 1, *paired).reshape(
+        batch, outputs, *(a.size * a.taps for a in axes)
+    )
     terms = np.moveaxis(_windows(call, products, pairs).clip(0), -1, 0)
     return _plus_bias(call.trace.reduce("add", Computed(call.trace, terms)), bias)
 
