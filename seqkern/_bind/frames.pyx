@@ -96,7 +96,7 @@ cdef class FrameTensor:
             return as_real(given, self.name, NPY_FLOAT32)
         if self.dtype.kind != b"b":
             given = as_integers(given, self.name, OverflowError)
-        elif given.dtype.kind != b"b" and rows:
+        elif not cnp.PyArray_ISBOOL(given) and rows:
             raise TypeError(f"{self.name} must hold booleans, not {given.dtype}")
         return as_type(given, NPY_FLOAT32)
 

@@ -1,4 +1,4 @@
-"""List the nodes of an ONNX model that seqkern would run, and each precision's speed and error."""
+"""Show what seqkern would run of an ONNX model, and each precision's speed and error."""
 
 import argparse
 import json
@@ -156,8 +156,6 @@ def _report(args: argparse.Namespace) -> None:
         for precision in get_args(Precision)
     }
     _list_nodes(ours["full"], ours["int8"])
-    if not ours["int8"].replaced:
-        return
     plain = onnxruntime.InferenceSession(args.model, options, **settings)
     inputs, defaults = plain.get_inputs(), plain.get_overridable_initializers()
     if args.inputs:
@@ -178,6 +176,11 @@ def _report(args: argparse.Namespace) -> None:
         raise ValueError(f"it does not run on the inputs {shapes}{advice}: {error}") from None
     threads = {0: "all cores", 1: "one thread"}.get(args.threads, f"{args.threads} threads")
     print(f"\nOn {threads}, with {args.inputs or 'made-up inputs'}: {shapes}", flush=True)
+    verdict = [*ours["full"].plans.values()][-1]
+    print(f"The whole model is {verdict}")
+    is_planned = verdict.startswith("planned")
+    if not is_planned and not ours["int8"].replaced:
+        return
     seconds = _best_seconds({_PLAIN: plain} | ours, feeds)
     print(f"{'':12} {'ms a run':>10} {'speed-up':>9}  largest error / largest output")
     print(f"{_PLAIN:12} {seconds[_PLAIN] * 1e3:10.3f}")
@@ -185,6 +188,8 @@ def _report(args: argparse.Namespace) -> None:
         difference = _difference(session.run(None, feeds), expected)
         speedup = seconds[_PLAIN] / seconds[name]
         print(f"{name:12} {seconds[name] * 1e3:10.3f} {speedup:8.2f}x  {difference}")
+    if is_planned:
+        return
     times = _time_by_operator(args.model, args.threads, feeds)
     parts = {name: t / times.total() for name, t in times.most_common(_LISTED_OPERATORS)}
     shares = (f"{name} {part:.0%}" for name, part in parts.items() if part >= 0.01)

@@ -13,6 +13,11 @@ from .sessions import noise
 command = optional("seqkern.onnx.__main__")
 
 
+@pytest.fixture(scope="module")
+def way():
+    """The command reports on plans, so they stay on."""
+
+
 @pytest.fixture(autouse=True)
 def folder(rng, tmp_path, monkeypatch):
     """Holds m.onnx: a GRU that seqkern runs, one that it does not, and a label."""
@@ -108,8 +113,14 @@ def test_a_product_that_gains_only_in_integers(rng, capsys):
 
 def test_a_model_with_nothing_to_replace(capsys):
     onnx.save(model([node("Neg", "x", "y")], {}, "x", "y"), "none.onnx")
-    command.main(["none.onnx"])
-    assert capsys.readouterr().out == "Nodes that seqkern runs: none\n"
+    command.main(["none.onnx", "--shape", "x=3,4"])
+    report = capsys.readouterr().out
+    assert report.startswith("Nodes that seqkern runs: none\n")
+    assert "The whole model is planned: 1 nodes in 3 steps\n" in report and "speed-up" in report
+    onnx.save(model([node("Hardmax", "x", "y")], {}, "x", "y"), "none.onnx")
+    command.main(["none.onnx", "--shape", "x=3,4"])
+    reason = "not planned: at its Hardmax node 'y', plans lack that operator"
+    assert capsys.readouterr().out.endswith(f"The whole model is {reason}\n")
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,9 @@ class _Choice:
 
     def _layouts(self) -> Iterator[_Layout]:
         reduction, seen = self.chain.reduction, set()
-        if reduction and reduction.operation in _ACROSS_A_VECTOR:
-            if len(reduction.terms) >= max(2, self.vlen // 4):
-                yield self._one_result_a_vector(reduction)
+        terms = len(reduction.terms) if reduction else 0
+        if reduction and reduction.operation in _ACROSS_A_VECTOR and 4 * terms >= self.vlen:
+            yield self._one_result_a_vector(reduction)
         for dealt in self._dealings():
             if (key := dealt.tobytes()) not in seen:
                 seen.add(key)

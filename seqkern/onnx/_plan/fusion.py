@@ -137,7 +137,7 @@ def _order_of(ids: Array, made: Array) -> Array | None:
 
 
 def _join_independent(flow: Flow) -> None:
-    """Join products by the same weights, as in a loop, and narrow recurrences, as of two directions.
+    """Join products by the same weights, as in a loop, and narrow recurrences.
 
     An operation joins the latest one of its kind, if all that it reads is ready by then.
     """

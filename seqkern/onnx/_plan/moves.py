@@ -130,7 +130,7 @@ def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = 
         size + before + after
         for size, (before, after) in zip(x.shape, widths.tolist(), strict=True)
     ]
-    call.trace.afford(np.abs(widths).sum(1) + x.shape)
+    call.trace.afford(sizes)
     if min(sizes, default=0) < 0:
         raise ValueError("it crops more than there is")
     x = x[

@@ -110,26 +110,34 @@ def _einsum(call: Call, *inputs: Tensor) -> Computed:
 
 
 def _fourier(call: Call, x: Computed, length: int, window: Any = 1) -> Computed:
-    """Transform (..., samples, 1 or 2) to (..., bins, 2), as a product with stored sinusoids."""
-    x, inverse, one_sided = x[..., :length, :], call.get("inverse"), call.get("onesided")
-    if one_sided is None:
-        one_sided = call.node.op_type == "STFT"
-    if inverse and one_sided:
-        raise ValueError("it inverts a one-sided transform")
-    bins, (samples, parts) = length // 2 + 1 if one_sided else length, x.shape[-2:]
+    """Transform (..., samples, parts) to (..., bins, parts), as a product with stored sinusoids.
+
+    A real number has one part and a complex one two.
+    """
+    is_inverse, is_half = call.get("inverse"), call.get("onesided", call.node.op_type == "STFT")
+    half = length // 2 + 1
+    x = x[..., : half if is_half and is_inverse else length, :]
+    bins, (samples, parts) = half if is_half and not is_inverse else length, x.shape[-2:]
     call.trace.spend([bins, 2, samples, parts])
     turns = np.outer(np.arange(bins), np.arange(samples)) % length / length
-    waves = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
+    waves = np.exp(2j * np.pi * turns) / length if is_inverse else np.exp(-2j * np.pi * turns)
     waves = (waves * window)[:, :, None] * np.array([1, 1j])[:parts]
-    weight = np.stack([waves.real, waves.imag], 1).astype(np.float32).reshape(1, 2 * bins, -1)
-    y = call.trace.multiply(x.reshape([1, -1, samples * parts]), weight)
-    return y.reshape([*x.shape[:-2], bins, 2])
+    if is_half and is_inverse:  # most bins stand for their mirror images too, and the sum is real
+        mirrored = 2 * np.arange(samples) % length != 0
+        weight = (waves.real * (1 + mirrored[:, None]))[:, None]
+    else:
+        weight = np.stack([waves.real, waves.imag], 1)
+    matrix = weight.astype(np.float32).reshape(1, -1, samples * parts)
+    y = call.trace.multiply(x.reshape([1, -1, samples * parts]), matrix)
+    return y.reshape([*x.shape[:-2], bins, -1])
 
 
 def _dft(call: Call, x: Computed, length: Any = None, axis: Any = None) -> Computed:
     along = call.get("axis", 1) if call.opset < 20 else call.integers("axis", axis, [-2])[0]
     along = axis_of(along, x.ndim)
-    (size,) = call.integers("length", length, [x.shape[along]])
+    given_half = call.get("inverse") and call.get("onesided")
+    usual = 2 * x.shape[along] - 2 if given_half else x.shape[along]
+    (size,) = call.integers("length", length, [usual])
     y = _fourier(call, x.moved(np.moveaxis(x.ids, along, -2)), size)
     return y.moved(np.moveaxis(y.ids, -2, along))
 

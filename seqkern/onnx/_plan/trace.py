@@ -238,7 +238,7 @@ class Trace:
         """
         if left.dtype != FLOAT or right.dtype != FLOAT:
             raise ValueError(f"it multiplies {left.dtype} by {right.dtype}, not float32")
-        (groups, rows, depth), outputs = left.shape, right.shape[1]
+        (groups, rows, _), outputs = left.shape, right.shape[1]
         is_narrow = outputs < (_LEAST_GROUP_OUTPUTS if groups > 1 else 2)
         if isinstance(right, Computed) or is_narrow or not left.size:
             terms, factors = left.transpose((2, 0, 1)), right.transpose((2, 0, 1))

@@ -95,7 +95,7 @@ def _convolve(
         left, right = left[:, :, used], right[:, :, used]
     if channels == 1:  # a filter bank's quiet bands would drown in the rounding of its loud ones
         call.trace.coarsest = "full"
-    stored_bias = bias.reshape(groups, -1) if isinstance(bias, np.ndarray) else None
+    stored_bias = bias.reshape(right.shape[:2]) if isinstance(bias, np.ndarray) else None
     y = call.trace.multiply(Computed(call.trace, left, x.dtype), right, stored_bias)
     y = y.reshape([groups, batch, -1, outputs // groups]).transpose((1, 0, 3, 2))
     return _plus_bias(y.reshape([batch, outputs, *sizes]), bias if stored_bias is None else None)
