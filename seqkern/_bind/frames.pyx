@@ -86,7 +86,7 @@ cdef class FrameTensor:
     cdef ndarray read_rows(self, ndarray given, Py_ssize_t rows):
         """Convert an input of many frames to float32."""
         cdef tuple own = shape_of(self.value), shape = shape_of(given)
-        if shape[:1] != (rows,) or shape[1:] != own and without_ones(shape[1:]) != without_ones(own):
+        if shape[:1] != (rows,) or without_ones(shape[1:]) != without_ones(own):
             if rows or shape != (0,):  # an empty list has no other axes
                 raise ValueError(
                     f"{self.name!r} must have shape {(rows, *own)}, with a row for each of "

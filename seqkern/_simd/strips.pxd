@@ -1,8 +1,8 @@
 # A strip is the few vectors that a plan's step keeps in registers at once.
 #
-# It lies along one stream's vectors, or across the same vector of several streams. No number depends
-# on another vector, so that choice changes no result. A last strip overlaps the one before it, which
-# is safe, as no step writes what it reads.
+# It lies along one stream's vectors, or across the same vector of several streams. No number
+# depends on another vector, so that choice changes no result. A last strip overlaps the one before
+# it, which is safe, as no step writes what it reads.
 
 from libc.stdint cimport int32_t
 

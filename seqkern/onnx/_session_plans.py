@@ -30,10 +30,10 @@ _FREE_PLANS, _CALLS_PER_PLAN, _MOST_PLANS = 2, 1000, 8
 # A walk that finds the shapes too large stops early, and so costs less than a plan.
 _MOST_REFUSALS = 4
 _MOST_SHAPES = 64  # that are remembered as unplanned; after that, no new plan is made
-# What a run costs without a plan, in nanoseconds, as measured by `bench.compare plan_rule`.
-_PER_RUN, _PER_NODE, _PER_NUMBER = 2500, 450, 0.1
-# A session's threads would share the products, and a plan has one thread.
-_ASSUMED_THREADS = 2
+# What a run by nodes costs beside its layers, in nanoseconds; see `bench.compare plan_rule`.
+_PER_RUN, _PER_NODE, _PER_NUMBER, _PER_MULTIPLY_ADD = 3000, 300, 0.1, 0.012
+# A plan has one thread. A session's threads would at least halve a layer that takes this long.
+_SHARED_NANOSECONDS = 10_000
 
 _lock = threading.RLock()
 
@@ -55,11 +55,12 @@ def _describe(feeds: dict[str, Array], fixed: Collection[str] = ()) -> str:
     )
 
 
-def is_gain(plan: Plan) -> bool:
-    """Whether a plan should be quicker than the session's nodes."""
+def estimate(plan: Plan) -> tuple[float, float]:
+    """Estimate the nanoseconds of a run by the session's nodes, and by a plan."""
     frame = plan.frame
-    nodes = _PER_RUN + _PER_NODE * frame.nodes + _PER_NUMBER * frame.trace.numbers
-    return plan.nanoseconds < nodes + plan.product_nanoseconds / _ASSUMED_THREADS
+    layers = sum(ns if ns < _SHARED_NANOSECONDS else ns / 2 for ns in plan.layer_nanoseconds)
+    nodes = _PER_RUN + _PER_NODE * frame.nodes + _PER_NUMBER * frame.numbers
+    return layers + nodes + _PER_MULTIPLY_ADD * frame.trace.weighted_terms, plan.nanoseconds
 
 
 class SessionPlans:
@@ -133,7 +134,8 @@ class SessionPlans:
         try:
             frame = walk_frame(graph, feeds, {}, _LIMITS, spared_nodes(graph, self._spared))
             plan = Plan(frame)
-            if not is_gain(plan):
+            by_nodes, by_plan = estimate(plan)
+            if by_plan > by_nodes:
                 raise TooLargeError("its nodes are large enough to run as fast by themselves")
         except TooLargeError:
             self._refusals += 1

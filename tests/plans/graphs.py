@@ -9,7 +9,8 @@ from plans.planning import model_of
 
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 20, 33, 48]
 MOST_NUMBERS = 6000
-UNARY = "Tanh Sigmoid Relu LeakyRelu Abs Neg Erf Softplus Elu HardSigmoid Softsign Sin Cos".split()
+UNARY = ["Tanh", "Sigmoid", "Relu", "LeakyRelu", "Abs", "Neg", "Erf", "Softplus", "Elu"]
+UNARY += ["HardSigmoid", "Softsign", "Sin", "Cos"]
 
 
 class Graph:
@@ -109,7 +110,9 @@ def transpose(g, x, shape):
 def reshape(g, x, shape):
     size = math.prod(shape)
     first = g.one_of([each for each in range(1, 50) if size % each == 0])
-    new = g.one_of([[first, size // first], [1, size // first, first], [1, 1, first, size // first]])
+    new = g.one_of(
+        [[first, size // first], [1, size // first, first], [1, 1, first, size // first]]
+    )
     g.add("Reshape", [x, new], new)
 
 
@@ -212,7 +215,9 @@ def recurrent(g, x, shape):
         optional += [g.noise(state), g.noise([count, 3 * hidden], 0.3)]
     settings = {"linear_before_reset": g.below(2)} if operator == "GRU" else {}
     inputs = [x, w, r, *(each if g.below(2) else "" for each in optional)]
-    y = g.add(operator, inputs, [shape[0], *state], hidden_size=hidden, direction=direction, **settings)
+    y = g.add(
+        operator, inputs, [shape[0], *state], hidden_size=hidden, direction=direction, **settings
+    )
     for i in range(1 + (operator == "LSTM")):
         g.nodes[-1].output.append(f"{y}_{i}")
         g.shapes[f"{y}_{i}"] = tuple(state)

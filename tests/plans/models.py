@@ -68,5 +68,7 @@ def run_stream(session, feeds, states, frames):
         feeds |= {name: rows[row].reshape(feeds[name].shape) for name, rows in frames.items()}
         results.append(dict(zip(names, session.run(None, feeds), strict=True)))
         feeds |= {name: results[-1][output] for name, output in states.items()}
-    outputs = {n: np.stack([each[n] for each in results]) for n in names if n not in states.values()}
+    outputs = {
+        n: np.stack([each[n] for each in results]) for n in names if n not in states.values()
+    }
     return outputs, np.concatenate([np.zeros(0, "f"), *(feeds[name].ravel() for name in states)])

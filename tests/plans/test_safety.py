@@ -95,8 +95,9 @@ VAST = {
     "constant": "c = ConstantOfShape (vast)  y = Add (x, c)",
     "range": "r = Range (zero, huge, one)  y = Gather (x, r)",
     "outer product": "a = Tile (x, some)  b = Reshape (a, column)  y = Mul (a, b)",
-    "product": "a = Tile (x, some)  b = Reshape (a, column)  y = Einsum <equation = \"i,jk->ij\"> (a, b)",
-    "pool": "a = Reshape (x, cube)  y = MaxPool <kernel_shape = [2000000000], pads = [1999999999, 1999999999]> (a)",
+    "product": "a = Tile (x, some)  b = Reshape (a, column)  c = Transpose (b)  y = MatMul (b, c)",
+    "pool": """a = Reshape (x, cube)
+        y = MaxPool <kernel_shape = [2000000000], pads = [1999999999, 1999999999]> (a)""",
     "transposed": "a = Reshape (x, cube)  y = ConvTranspose <strides = [1000000000]> (a, a)",
     "doubling": loop("huge", "next = Concat <axis = 0> (a, a)"),
     "long loop": loop("huge", "next = Neg (a)"),
@@ -107,7 +108,14 @@ VAST = {
 @pytest.mark.parametrize("body", VAST.values(), ids=VAST)
 def test_vast_shapes_and_loops_are_refused_before_anything_runs_them(body):
     stored = {"vast": [10**6, 10**6, 4], "long": [2**61], "pads": [2**62, 2**62], "some": [10**5]}
-    stored |= {"zero": 0, "one": 1, "huge": 10**15, "yes": True, "column": [-1, 1], "cube": [1, 1, 4]}
+    stored |= {
+        "zero": 0,
+        "one": 1,
+        "huge": 10**15,
+        "yes": True,
+        "column": [-1, 1],
+        "cube": [1, 1, 4],
+    }
     model = parsed(f"g (float[4] x) => (float[N] y) {{ {body} }}", **stored)
     with pytest.raises(ValueError, match=r"cannot be planned: .* over [\d,]+ (numbers|nodes|mul)"):
         StreamingModel(model, {"x": np.ones(4, "f")}, {})

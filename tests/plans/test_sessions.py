@@ -61,7 +61,8 @@ def test_sessions_share_plans_and_threads_share_a_session():
         results = list(pool.map(lambda i: sessions[i % 2].run(None, feeds), range(200)))
     for result in results:
         assert_all_same(result, results[0])
-    assert len(planned(third := InferenceSession(model, options()))) == 1
+    third = InferenceSession(model, options())
+    assert len(planned(third)) == 1
     assert_all_same(without_nodes(third).run(None, feeds), results[0])
 
 
@@ -170,7 +171,9 @@ def test_a_wrong_plan_is_not_trusted(monkeypatch):
     monkeypatch.setitem(operators, "Tanh", lambda call, x: x.apply("tanh") * 1.01)
     session, feeds = InferenceSession(model := chain(), options()), {"x0": np.zeros(9, "f")}
     session.run(None, feeds)
-    assert session.plans == {"all feeds": "not planned: its plan differs from ONNX Runtime in 'x20'"}
+    assert session.plans == {
+        "all feeds": "not planned: its plan differs from ONNX Runtime in 'x20'"
+    }
     with pytest.raises(ValueError, match="differs from ONNX Runtime"):
         optional("seqkern.onnx").StreamingModel(model, feeds, {})
 

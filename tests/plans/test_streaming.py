@@ -98,7 +98,11 @@ def test_inputs_as_users_hold_them(model):
 )
 def test_a_bad_step_writes_nothing(change, error, message):
     model = StreamingModel(*denoiser())
-    arguments = {"inputs": {"x": noise(2, 24)}, "states": fresh(model, 3), "streams": [0, 1]} | change
+    arguments = {
+        "inputs": {"x": noise(2, 24)},
+        "states": fresh(model, 3),
+        "streams": [0, 1],
+    } | change
     before = np.array(arguments["states"])
     with pytest.raises(error, match=message):
         model.step_streams(**arguments)
@@ -145,7 +149,9 @@ def test_it_is_immutable_and_pickles_as_its_arguments(tmp_path):
     names.clear()
     for same in model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model):
         assert_same(same.step_streams({}, fresh(same, 1), [0])["y"], expected)
-        assert repr(same) == "StreamingModel(inputs=['x', 'gain'], state_size=800, precision='int16')"
+        assert (
+            repr(same) == "StreamingModel(inputs=['x', 'gain'], state_size=800, precision='int16')"
+        )
     with pytest.raises(ValueError, match="WRITEABLE"):
         model.initial_state.flags.writeable = True
     with pytest.raises(AttributeError):
@@ -184,7 +190,10 @@ def test_wrong_feeds_and_states(feed, states, error, message):
         ("i = NonZero (x)  y = Cast <to = 1> (i)", "NonZero node 'i', plans lack that operator"),
         ("s = Cast <to = 7> (x)  y = Expand (x, s)", "Expand node 'y', the data, .* decides"),
         ("d = Cast <to = 11> (x)  y = Cast <to = 1> (d)", "Cast node 'd', it casts to float64"),
-        ("r = RandomNormal <shape = [1]> ()  y = Add (x, r)", "RandomNormal node 'r', it is random"),
+        (
+            "r = RandomNormal <shape = [1]> ()  y = Add (x, r)",
+            "RandomNormal node 'r', it is random",
+        ),
     ],
 )
 def test_a_refusal_names_the_node_and_the_reason(body, reason):

@@ -40,6 +40,7 @@ cdef struct Recurrence:
     int32_t lanes
     int32_t out  # padded rows likewise; unused if the length is 1, since the lanes hold them
     int32_t saturates_nan
+    int32_t begins_at_zero  # so that the first product's result is its bias
 
 # Rows of a stored table. The address of each index follows. With no width, it only checks them.
 cdef struct Lookup:

@@ -105,34 +105,44 @@ cdef inline Rows slot_of(Rows lanes, const Layer* layer, int slot) noexcept nogi
     return lanes
 
 
+cdef inline void copy_grid(Grid grid, Rows target, Rows source, Py_ssize_t width) noexcept nogil:
+    for _ in range(grid.calls):
+        copy_rows(target.data, target.stride, source.data, source.stride, grid.rows, width * SIZE)
+        target.data += target.call_stride
+        source.data += source.call_stride
+
+
 cdef void run_recurrence(Pass* p, const Recurrence* step, const Layer* layer) noexcept nogil:
     cdef CellLayout layout = layer.cell.layout
-    cdef Py_ssize_t width = round_up(state_width(&layer.cell, 0), p.kernels.vlen), call
+    cdef Py_ssize_t width = round_up(state_width(&layer.cell, 0), p.kernels.vlen), time, call
     cdef Grid grid = grid_of(p, step.sequences)
     cdef Rows inputs = rows_at(p, grid, step.inputs, layout.input_width)
     cdef Rows lanes = rows_at(p, grid, step.lanes, layout.lane_width)
     cdef Rows out = rows_at(p, grid, step.out, width)
     cdef Rows output = slot_of(lanes, layer, layer.cell.states[0])
+    cdef Rows target
+    cdef const Matrix* matrix
     cdef const Stage* stage
     cdef int index
     layout.input_width, layout.lane_width = inputs.stride // SIZE, lanes.stride // SIZE
     layout.saturates_nan = step.saturates_nan
     mode = flush_subnormals()
-    for _ in range(step.length):
+    for time in range(step.length):
         for index in range(layer.cell.stage_count):
             stage = &layer.cell.stages[index]
-            multiply_rows(p, grid, &layer.matrices[index], layer.biases[index],
-                          slot_of(lanes, layer, stage.source), 1,
-                          slot_of(lanes, layer, stage.target))
+            matrix = &layer.matrices[index]
+            target = slot_of(lanes, layer, stage.target)
+            if time == 0 and index == 0 and step.begins_at_zero and matrix.finite:
+                copy_grid(grid, target, Rows(layer.biases[0], 0, 0), matrix.columns)
+            else:
+                multiply_rows(p, grid, matrix, layer.biases[index],
+                              slot_of(lanes, layer, stage.source), 1, target)
             if stage.kernels.forward:
                 for call in range(grid.calls):
                     stage.kernels.forward(&layout, inputs.data + call * inputs.call_stride,
                                           lanes.data + call * lanes.call_stride, grid.rows)
         if step.length > 1:
-            for call in range(grid.calls):
-                copy_rows(out.data + call * out.call_stride, out.stride,
-                          output.data + call * output.call_stride, output.stride, grid.rows,
-                          width * SIZE)
+            copy_grid(grid, out, output, width)
         inputs.data += step.sequences * layer.cell.layout.input_width * SIZE
         out.data += step.sequences * width * SIZE
     set_float_mode(mode)
@@ -151,7 +161,8 @@ cdef bint run_copy(const Pass* p, const Copy* step) noexcept nogil:
             copied_nan |= p.kernels.plans.copy_runs(target, source, runs, step.runs)
             continue
         for i in range(step.runs):
-            memmove(target + runs[i].target, source + runs[i].source, runs[i].length * sizeof(float))
+            memmove(target + runs[i].target, source + runs[i].source,
+                    runs[i].length * sizeof(float))
     return copied_nan
 
 

@@ -130,7 +130,7 @@ def _exponential_unit(x: Computed, alpha: float, argument: Computed) -> Computed
 
 def _selu(call: Call, x: Computed) -> Computed:
     alpha, gamma = call.get("alpha", 1.6732632423543772), call.get("gamma", 1.0507009873554805)
-    return _exponential_unit(x, alpha, x) * gamma
+    return _exponential_unit(x, alpha, x) * float(gamma)
 
 
 def _hard_sigmoid(x: Computed, slope: float, middle: float) -> Computed:

@@ -22,7 +22,7 @@ from seqkern.onnx._plan.program import ZERO, Program
 _CYCLES = {
     **dict.fromkeys(["divide", "divide_into", "sqrt", "vector_sum", "vector_maximum"], 5),
     **dict.fromkeys(["sigmoid", "tanh", "exp", "log", "erf", "softplus"], 10),
-    **dict.fromkeys(RARE_FUNCTIONS, 300),
+    **dict.fromkeys(RARE_FUNCTIONS, 200),
 }
 _CYCLES_PER_STEP = 30
 _ACROSS_A_VECTOR = {"add": "vector_sum", "maximum": "vector_maximum"}

@@ -130,6 +130,7 @@ class LayerWriter:
         program.add_step(
             "recurrence",
             (length, sequences, inputs, lanes, out, recurrence.saturates_nan),
+            not recurrence.first_states[0].any(),
             cycles=length * (self._cycles(sequences, hidden, columns) + gates),
             binder=binder,
         )

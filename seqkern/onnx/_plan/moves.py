@@ -122,32 +122,21 @@ def _split_to_sequence(call: Call, x: Array, split: Array | None = None) -> list
     )
 
 
-def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = None) -> Array:
-    counts, mode = call.integers("pads", pads), call.get("mode", "constant")
-    widths = np.zeros((x.ndim, 2), np.int64)
-    widths[call.integers("axes", axes, slice(None))] = np.reshape(counts, (2, -1)).T
-    sizes = [
-        size + before + after
-        for size, (before, after) in zip(x.shape, widths.tolist(), strict=True)
-    ]
-    call.trace.afford(sizes)
-    if min(sizes, default=0) < 0:
+def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
+    """Negative pads crop."""
+    widths, mode = np.zeros((x.ndim, 2), np.int64), call.get("mode", "constant")
+    counts = np.reshape(call.integers("pads", pads), (2, -1)).T
+    widths[call.integers("axes", axes, slice(None))] = counts
+    pairs = list(zip(x.shape, widths.tolist(), strict=True))
+    call.trace.afford([size + before + after for size, (before, after) in pairs])
+    if any(size + min(before, 0) + min(after, 0) < 0 for size, (before, after) in pairs):
         raise ValueError("it crops more than there is")
-    x = x[
-        *(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in zip(x.shape, widths, strict=True))
-    ]
-    if mode != "constant":
-        return np.pad(
-            x, widths.clip(0), {"edge": "edge", "reflect": "reflect", "wrap": "wrap"}[mode]
-        )  # type: ignore[call-overload,no-any-return]
-    padded = np.full(sizes, 0 if value is None else value.reshape(()), x.dtype)
-    padded[
-        *(
-            slice(first, first + size)
-            for first, size in zip(widths[:, 0].clip(0), x.shape, strict=True)
-        )
-    ] = x
-    return padded
+    x = x[*(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in pairs)]
+    if mode == "constant":
+        return np.pad(x, widths.clip(0), constant_values=0 if value is None else value.reshape(()))
+    if mode not in ("edge", "reflect", "wrap"):
+        raise ValueError(f"its mode is {mode!r}")
+    return np.pad(x, widths.clip(0), mode)
 
 
 def _pad_with_value(call: Call, x: Tensor, *others: Any) -> Any:

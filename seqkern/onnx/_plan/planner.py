@@ -35,6 +35,7 @@ class Frame:
 
     trace: Trace
     nodes: int  # that a runtime would run for it
+    numbers: int  # in those nodes' results
     inputs: dict[str, Array]  # the feeds whose numbers it reads, but for the states
     fixed: dict[str, Array]  # the feeds whose values decide its shapes or branches
     states: dict[str, Array]
@@ -116,6 +117,7 @@ def _walk_frame(
     return Frame(
         trace,
         walk.computing_nodes,
+        walk.computed_numbers,
         inputs,
         {name: feeds[name] for name in feeds if name in fixed and name not in states},
         {name: feeds[name] for name in states},
@@ -139,7 +141,8 @@ class Plan:
 
     def __init__(self, frame: Frame) -> None:
         trace, self.frame = frame.trace, frame
-        self._port_sizes = [each.size for each in (*frame.inputs.values(), *frame.outputs.values())]
+        self._port_sizes = [each.size for each in frame.inputs.values()]
+        self._port_sizes += [each.size for each in frame.outputs.values()]
         outputs = [
             Output(each.ids, port, 0)
             for port, each in enumerate(frame.outputs.values(), len(frame.inputs))
@@ -170,8 +173,8 @@ class Plan:
         self.memory, self.weights = program.place_blocks(), layers.weights
         self._prefetched = spread_prefetches(program, self._port_sizes)
         self.nanoseconds = 1 + program.cycles / _CYCLES_PER_NANOSECOND
-        in_products = sum(step.cycles for step in program.steps if step.kind == "product")
-        self.product_nanoseconds = in_products / _CYCLES_PER_NANOSECOND
+        in_layers = [step.cycles for step in program.steps if step.binder]
+        self.layer_nanoseconds = [cycles / _CYCLES_PER_NANOSECOND for cycles in in_layers]
 
     def bind(self, precision: Precision) -> _core.FrameRunner:
         frame, program = self.frame, self.program

@@ -101,7 +101,7 @@ def _log_softmax(call: Call, x: Computed) -> Computed:
 
 
 def _inverse_rms(call: Call, x: Computed, axes: Iterable[int]) -> Computed:
-    return 1 / (_mean(x * x, axes) + call.get("epsilon", 1e-5)).apply("sqrt")
+    return 1 / (_mean(x * x, axes) + float(call.get("epsilon", 1e-5))).apply("sqrt")
 
 
 def _standardised(call: Call, x: Computed, axes: Iterable[int]) -> tuple[Computed, ...]:
@@ -116,7 +116,7 @@ def _last_axes(call: Call, x: Tensor) -> range:
     return range(axis_of(call.get("axis", -1), x.ndim), x.ndim)
 
 
-def _by_channel(parameter: Tensor, x: Tensor) -> Any:
+def _by_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return parameter.reshape(parameter.shape + (1,) * (x.ndim - 1 - parameter.ndim))
 
 
@@ -131,9 +131,7 @@ def _rms_norm(call: Call, x: Tensor, scale: Tensor) -> Any:
 
 def _group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Computed:
     """Or InstanceNormalization. The parameters are by channel, or before opset 21 by group."""
-    grouped = call.computed(x).reshape(
-        [len(x.shape) and x.shape[0], call.get("num_groups", x.shape[1]), -1]
-    )
+    grouped = call.computed(x).reshape([x.shape[0], call.get("num_groups", x.shape[1]), -1])
     y = _standardised(call, grouped, [2])[0].reshape([x.shape[0], scale.size, -1])
     return (y * _by_channel(scale, y) + _by_channel(bias, y)).reshape(x.shape)
 

@@ -125,6 +125,7 @@ class Trace:
         self.operations: list[Operation] = []
         self.id_count = 1
         self.nodes = self.numbers = self.multiply_adds = 0
+        self.weighted_terms = 0  # the multiply-adds that are not in layers
         # of the node that is being walked
         self.node_name = ""
         self.coarsest: Precision = "full"
@@ -200,6 +201,7 @@ class Trace:
         if factors is not None:
             ids, weights = np.broadcast_arrays(ids, operand_of(factors))
             self.count_multiply_adds(ids.size)
+            self.weighted_terms += ids.size
         self.spend(ids.shape)
         if len(ids) == 0:
             nothing = {"add": 0, "multiply": 1, "maximum": -np.inf, "minimum": np.inf}[operation]

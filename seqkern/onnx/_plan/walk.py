@@ -39,7 +39,7 @@ class Walk:
         self.trace, self.spared = trace, spared
         self.values: dict[ir.Value, Any] = {}
         self.computing_nodes = 0  # those that a runtime must run for each frame
-        self._stored_numbers = 0
+        self.computed_numbers = self._stored_numbers = 0
         self._calls: dict[ir.Node, Call] = {}
 
     def run(self, graph: ir.Graph, inputs: Sequence[Any] = ()) -> list[Any]:
@@ -81,6 +81,7 @@ class Walk:
     def _accounted(self, result: Any) -> Any:
         if isinstance(result, Computed):
             self.trace.spend(result.shape)
+            self.computed_numbers += result.size
             return result if result.size else np.empty(result.shape, result.dtype)
         if isinstance(result, list):
             return result

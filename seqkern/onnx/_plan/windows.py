@@ -1,7 +1,7 @@
 """Convolutions and pooling, in any number of dimensions, as windows of ids."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,7 +73,8 @@ def _windows(call: Call, ids: Array, indices: list[Array]) -> Array:
         each.reshape([*np.where(own, len(each), 1), *np.where(own, each.shape[1], 1)])
         for each, own in zip(indices, np.eye(rank, dtype=bool), strict=True)
     ]
-    taken, mark = ids[..., *(grid.clip(0) for grid in grids)], np.array(0)
+    key: Any = ..., *(grid.clip(0) for grid in grids)
+    taken, mark = ids[key], np.array(0)
     for grid in grids:
         mark = np.minimum(mark, grid)
     return np.where(mark < 0, mark, taken).reshape(*taken.shape[:-rank], -1)
@@ -172,7 +173,7 @@ def _max_pool(call: Call, x: Computed) -> Computed:
 def _average_pool(call: Call, x: Computed) -> Computed:
     terms = _pooled_terms(call, x)
     counts = (terms >= (_PADDING if call.get("count_include_pad") else 0)).sum(0)
-    return call.trace.reduce("add", x.moved(terms.clip(0))) / counts.clip(1)
+    return call.trace.reduce("add", x.moved(terms.clip(0))) / np.asarray(counts).clip(1)
 
 
 def _lp_pool(call: Call, x: Computed) -> Computed:
