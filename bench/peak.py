@@ -1,4 +1,4 @@
-"""The machine's multiply-add peak, on the instruction set that seqkern uses."""
+"""The machine's peaks of multiply-adds and of reads, on the instruction set that seqkern uses."""
 
 import importlib
 import os
@@ -9,11 +9,14 @@ from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
+import numpy as np
+
 import seqkern as sk
 
 from .timing import best_seconds
 
 ROUNDS = 200_000  # about half a millisecond
+READ_BYTES = 32 << 20  # likewise
 FLAGS = {
     "baseline": "-DVECTOR_BYTES=16",
     "avx2": "-DVECTOR_BYTES=32 -mavx2 -mfma",
@@ -33,6 +36,14 @@ def compiled(name: str) -> ModuleType:
             return importlib.import_module(name)
         finally:
             pyximport.uninstall(*importers)
+
+
+def read_speed(size: int) -> float:
+    """Measure the bytes a second at which one thread reads `size` bytes over and over."""
+    ones = np.ones(size // 4 + 16, np.float32)
+    aligned = ones[-ones.ctypes.data % 64 // 4 :][: size // 4]  # a split read would count twice
+    call = partial(compiled("bench.peak_probe").read, aligned, 1 + READ_BYTES // size)
+    return call() / best_seconds(call, 0.3)
 
 
 class Peak:
