@@ -53,6 +53,11 @@ SECTIONS = {
     "onnx": "onnx_session.whole_models",
     "onnx_sessions": "onnx_session.making_sessions",
     "nsnet2": "onnx_session.nsnet2_frame",
+    "frames": "frames.one_stream",
+    "frame_streams": "frames.many_streams",
+    "frame_counts": "frames.few_streams",
+    "frame_planning": "frame_plans.planning",
+    "frame_drift": "frame_plans.drift",
     "torch_models": "torch_models.whole_models",
     "torch_step": "torch_models.steps",
     "torch_floor": "torch_floor.worst_cases",
@@ -87,6 +92,7 @@ THREADED = (
     "classifier",
     "onnx",
     "nsnet2",
+    "frame_streams",
     "sweep",
 )
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
