@@ -200,6 +200,8 @@ cdef class FrameRunner:
         return [] if None in numbers or len(set(numbers)) < len(numbers) else numbers
 
     cdef ndarray read_states(self, states):
+        if cnp.PyArray_Check(states) and states.size == 0:  # np.tile() leaves that read-only
+            states = states.copy()
         cdef ndarray array = as_real_target(states, "states")
         if cnp.PyArray_TYPE(array) != NPY_FLOAT32:
             raise TypeError(f"states must have dtype float32, not {array.dtype}")

@@ -8,6 +8,7 @@ import numpy as np
 from seqkern import _core
 from seqkern._types import Array
 from seqkern.onnx._plan.operations import (
+    DEEPEST_WITH_BIAS,
     Chain,
     Input,
     Instruction,
@@ -117,7 +118,8 @@ def _append_to_maker(flow: Flow, index: int, chain: Chain, readers: list[int]) -
             flow.join(index, place, Chain(result, maker.reduction, [*maker.instructions, added]))
             return
         assert isinstance(maker, Product)
-        if instruction.operation == "add" and maker.bias is None and not is_ids(operands[0]):
+        takes_bias = maker.bias is None and maker.left.shape[1] <= DEEPEST_WITH_BIAS
+        if takes_bias and instruction.operation == "add" and not is_ids(operands[0]):
             rows = np.broadcast_to(operands[0], result.shape)
             if (rows == rows[0]).all():
                 flow.join(index, place, replace(maker, result=result, bias=rows[0]))

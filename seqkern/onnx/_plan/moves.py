@@ -129,14 +129,15 @@ def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = 
     widths[call.integers("axes", axes, slice(None))] = counts
     pairs = list(zip(x.shape, widths.tolist(), strict=True))
     call.trace.afford([size + before + after for size, (before, after) in pairs])
-    if any(size + min(before, 0) + min(after, 0) < 0 for size, (before, after) in pairs):
+    if any(size + before + after < 0 for size, (before, after) in pairs):
         raise ValueError("it crops more than there is")
-    x = x[*(slice(max(-before, 0), size + min(after, 0)) for size, (before, after) in pairs)]
-    if mode == "constant":
-        return np.pad(x, widths.clip(0), constant_values=0 if value is None else value.reshape(()))
-    if mode not in ("edge", "reflect", "wrap"):
-        raise ValueError(f"its mode is {mode!r}")
-    return np.pad(x, widths.clip(0), mode)
+    crop = tuple(slice(max(-before, 0), min(after, 0) or None) for _, (before, after) in pairs)
+    if mode in ("edge", "reflect", "wrap"):
+        return np.pad(x[crop], widths.clip(0), mode)
+    _refuse_unless(call, "mode", "constant")
+    call.trace.afford([size + max(before, 0) + max(after, 0) for size, (before, after) in pairs])
+    filler = 0 if value is None else value.reshape(())
+    return np.pad(x, widths.clip(0), constant_values=filler)[crop]
 
 
 def _pad_with_value(call: Call, x: Tensor, *others: Any) -> Any:

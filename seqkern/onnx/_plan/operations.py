@@ -12,6 +12,9 @@ import numpy as np
 
 from seqkern._types import Array, Precision
 
+# A product's sum begins at its bias, and so rounds every small term at the bias's size. A deeper
+# one adds its bias afterwards.
+DEEPEST_WITH_BIAS = 48
 # The C library computes these a number at a time, so each is a step of its own.
 RARE_FUNCTIONS = frozenset(["power", "sin", "cos", "atan"])
 

@@ -16,8 +16,8 @@ _NOT_LOADED = -3
 # a small part.
 _LOADED_WHOLE = 1024
 _CYCLES_PER_RUN = 6
-# The state is prefetched at an even pace, and has arrived before the last steps write it.
-_PREFETCHING_SHARE = 0.9
+# A cache line of the state is prefetched by this share of the time at which a step needs it.
+_LEAD = 0.85
 
 
 class Output(NamedTuple):
@@ -193,7 +193,10 @@ def spread_prefetches(program: Program, port_sizes: Sequence[int]) -> list[Array
                 needed_by[start // LINE : (start + length) // LINE + 2] = index
     lines = np.argsort(needed_by, kind="stable")[: np.count_nonzero(needed_by < len(program.steps))]
     elapsed = np.cumsum([step.cycles * (step.kind != "copy") for step in program.steps])
-    times = np.linspace(0, _PREFETCHING_SHARE * elapsed.max(initial=0), len(lines))
+    # The pace is even, but quicker at first if the first copies come early.
+    deadlines = _LEAD * elapsed[needed_by[lines]]
+    counts = np.arange(1, len(lines) + 1)
+    times = counts * np.minimum.accumulate((deadlines / counts)[::-1])[::-1]
     fetched_by = np.searchsorted(elapsed, times)
     in_time = fetched_by < needed_by[lines]
     ends = np.searchsorted(fetched_by[in_time], np.arange(len(program.steps)), "right")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from seqkern.onnx._plan.calls import Call, Entry, axis_of, constant
+from seqkern.onnx._plan.dense import multiply
 from seqkern.onnx._plan.reductions import reduce
 from seqkern.onnx._plan.trace import Computed, Tensor
 
@@ -63,7 +64,7 @@ def _contract(call: Call, operands: list[_Labelled], result: list[Hashable]) -> 
         made = [label for label in b.labels if label not in a.labels]
         left, right = a.arranged(groups, rows, summed), b.arranged(groups, made, summed)
         labels = groups + rows + made
-        product = call.trace.multiply(call.computed(left), right)
+        product = multiply(call.computed(left), right)
         a = _Labelled(product.reshape([sizes[label] for label in labels]), labels)
     a = _simplified(call, a, set(result))
     y = a.arranged(*([label] if label in a.labels else [] for label in result))
@@ -128,7 +129,7 @@ def _fourier(call: Call, x: Computed, length: int, window: Any = 1) -> Computed:
     else:
         weight = np.stack([waves.real, waves.imag], 1)
     matrix = weight.astype(np.float32).reshape(1, -1, samples * parts)
-    y = call.trace.multiply(x.reshape([1, -1, samples * parts]), matrix)
+    y = multiply(x.reshape([1, -1, samples * parts]), matrix)
     return y.reshape([*x.shape[:-2], bins, -1])
 
 

@@ -6,17 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from seqkern import _core
 from seqkern._types import Array, Precision
 from seqkern.onnx._plan.operations import (
     Chain,
     Instruction,
     Lookup,
     Operation,
-    Product,
     Reduction,
     is_ids,
-    side_by_side,
 )
 
 FLOAT, BOOL = np.dtype(np.float32), np.dtype(np.bool_)
@@ -24,8 +21,6 @@ FLOAT, BOOL = np.dtype(np.float32), np.dtype(np.bool_)
 # at which sums, quotients and comparisons are all still exact.
 WIDE_INTEGERS = np.dtype(np.int32), np.dtype(np.int64)
 _INTEGER_LIMIT = 2**23
-# Groups with fewer outputs than this would leave a product's vectors nearly empty.
-_LEAST_GROUP_OUTPUTS = 4
 # Having ONNX Runtime evaluate one node takes as long as walking this many.
 _NODES_PER_EVALUATION = 10
 
@@ -232,30 +227,3 @@ class Trace:
         if indices.size:
             self.operations.append(Lookup(result, indices.ravel(), table, complaint))
         return result.reshape(*indices.shape, table.shape[1])
-
-    def multiply(self, left: Computed, right: Tensor, bias: Array | None = None) -> Computed:
-        """Multiply (groups, rows, depth) by (groups, outputs, depth), and add a stored bias.
-
-        The result is (groups, rows, outputs).
-        """
-        if left.dtype != FLOAT or right.dtype != FLOAT:
-            raise ValueError(f"it multiplies {left.dtype} by {right.dtype}, not float32")
-        (groups, rows, _), outputs = left.shape, right.shape[1]
-        is_narrow = outputs < (_LEAST_GROUP_OUTPUTS if groups > 1 else 2)
-        if isinstance(right, Computed) or is_narrow or not left.size:
-            terms, factors = left.transpose((2, 0, 1)), right.transpose((2, 0, 1))
-            sums = self.reduce("add", terms[..., None], factors[:, :, None])
-            return sums if bias is None else sums + bias[:, None]
-        self.spend(left.shape)
-        self.count_multiply_adds(left.size * outputs)
-        together = max(1, _core.vector_length() // outputs)  # narrow groups share a vector
-        results = []
-        for first in range(0, groups, together):
-            some = slice(first, first + together)
-            ids = left.ids[some].swapaxes(0, 1).reshape(rows, -1)
-            weight = side_by_side(right[some]) if len(right[some]) > 1 else right[first]
-            own_bias = None if bias is None else bias[some].ravel()
-            result = self.new_ids((rows, len(weight)))
-            self.record(Product(result, ids, weight, own_bias, self.coarsest))
-            results.append(result.reshape(rows, -1, outputs).swapaxes(0, 1))
-        return Computed(self, np.concatenate(results))

@@ -8,6 +8,7 @@ import numpy as np
 from seqkern._types import Array
 from seqkern.onnx._plan.arithmetic import power
 from seqkern.onnx._plan.calls import Call, Entry
+from seqkern.onnx._plan.dense import multiply
 from seqkern.onnx._plan.trace import Computed, Tensor
 
 # In place of an index: padding, and what lies beyond it, where a last window may reach.
@@ -97,7 +98,7 @@ def _convolve(
     if channels == 1:  # a filter bank's quiet bands would drown in the rounding of its loud ones
         call.trace.coarsest = "full"
     stored_bias = bias.reshape(right.shape[:2]) if isinstance(bias, np.ndarray) else None
-    y = call.trace.multiply(Computed(call.trace, left, x.dtype), right, stored_bias)
+    y = multiply(Computed(call.trace, left, x.dtype), right, stored_bias)
     y = y.reshape([groups, batch, -1, outputs // groups]).transpose((1, 0, 3, 2))
     return _plus_bias(y.reshape([batch, outputs, *sizes]), bias if stored_bias is None else None)
 
@@ -141,7 +142,7 @@ def _conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None
     # products that land on one output are added.
     left = call.computed(x).reshape([batch, groups, channels // groups, -1]).transpose((1, 0, 3, 2))
     right = filters.transpose((0, 3, 2, 1)).reshape([groups, -1, channels // groups])
-    products = call.trace.multiply(left.reshape([groups, -1, channels // groups]), right).ids
+    products = multiply(left.reshape([groups, -1, channels // groups]), right).ids
     products = products.reshape(groups, batch, -1, filters.shape[3], w.shape[1])
     products = products.transpose(1, 0, 4, 2, 3).reshape(batch, outputs, -1)
     pairs = []  # on each axis, the few (input, tap) that reach each output, as one index
