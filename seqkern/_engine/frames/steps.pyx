@@ -28,7 +28,10 @@ cdef struct Pass:
     char* workspace
     int state_port
     const Step* step
-    Py_ssize_t prefetched  # the streams for which this step has done that
+    # how far the step has come with its prefetches
+    Py_ssize_t prefetched_streams
+    Py_ssize_t prefetched_places
+    Py_ssize_t prefetches_per_call
 
 # The rows of all streams make a grid. A call takes the longer side, and a loop the shorter.
 cdef struct Grid:
@@ -67,16 +70,25 @@ cdef inline float* row_of(const Pass* p, int port, Py_ssize_t stream) noexcept n
     return array.data + (array.row_of_frame[frame] if array.row_of_frame else frame) * array.stride
 
 
-cdef inline void prefetch_states(Pass* p, Py_ssize_t streams) noexcept nogil:
-    """Prefetch what the step lists, for that many more streams."""
+cdef inline void prefetch_states(Pass* p, Py_ssize_t count) noexcept nogil:
+    """Prefetch up to that many more of the places that the step lists, stream after stream."""
+    cdef Py_ssize_t listed = p.step.prefetched_count, stop, i
     cdef const float* state
-    cdef Py_ssize_t i
+    while count and listed and p.prefetched_streams < p.group.streams:
+        state = row_of(p, p.state_port, p.prefetched_streams)
+        stop = min(listed, p.prefetched_places + count)
+        for i in range(p.prefetched_places, stop):
+            prefetch_far(state + p.step.prefetched[i])
+        count -= stop - p.prefetched_places
+        p.prefetched_streams += stop == listed
+        p.prefetched_places = 0 if stop == listed else stop
+
+
+cdef inline void prefetch_over(Pass* p, Py_ssize_t calls) noexcept nogil:
+    """Spread the step's prefetches over that many products: a core waits for only so many lines."""
+    p.prefetches_per_call = 0
     if p.step.prefetched_count:
-        for _ in range(min(streams, p.group.streams - p.prefetched)):
-            state = row_of(p, p.state_port, p.prefetched)
-            for i in range(p.step.prefetched_count):
-                prefetch_far(state + p.step.prefetched[i])
-            p.prefetched += 1
+        p.prefetches_per_call = p.step.prefetched_count * p.group.streams // calls + 1
 
 
 cdef inline void multiply_rows(
@@ -88,7 +100,7 @@ cdef inline void multiply_rows(
     )
     product.left_depth_stride, product.workspace = depth_stride * SIZE, p.workspace
     for _ in range(grid.calls):
-        prefetch_states(p, 1)  # a few lines at a time, as the core can wait for only so many
+        prefetch_states(p, p.prefetches_per_call)
         multiply(matrix, &product)
         product.left += left.call_stride
         product.out += out.call_stride
@@ -96,6 +108,7 @@ cdef inline void multiply_rows(
 
 cdef void run_dense(Pass* p, const Dense* step, const DenseLayer* layer) noexcept nogil:
     cdef Grid grid = grid_of(p, step.rows)
+    prefetch_over(p, grid.calls)
     multiply_rows(p, grid, &layer.matrix, layer.bias, rows_at(p, grid, step.left, step.row_stride),
                   step.depth_stride, rows_at(p, grid, step.out, layer.matrix.columns))
 
@@ -126,6 +139,7 @@ cdef void run_recurrence(Pass* p, const Recurrence* step, const Layer* layer) no
     cdef int index
     layout.input_width, layout.lane_width = inputs.stride // SIZE, lanes.stride // SIZE
     layout.saturates_nan = step.saturates_nan
+    prefetch_over(p, grid.calls * step.length)
     mode = flush_subnormals()
     for time in range(step.length):
         for index in range(layer.cell.stage_count):
@@ -195,7 +209,7 @@ cdef Outcome run_steps(
     """Run that many frames, each of another stream, and at most the plan's largest group."""
     cdef Pass p = Pass(
         kernels=plan.kernels, ports=ports, frames=frames, state_port=plan.state_port, step=NULL,
-        prefetched=0,
+        prefetched_streams=0, prefetched_places=0, prefetches_per_call=0,
         group=Group(memory=<float*>scratch, stride=plan.memory, streams=count, stored=plan.stored),
         workspace=scratch + count * plan.memory * SIZE,
     )
@@ -204,7 +218,7 @@ cdef Outcome run_steps(
     cdef Py_ssize_t index, stream
     for index in range(plan.step_count):
         step = p.step = &plan.steps[index]
-        p.prefetched = 0
+        p.prefetched_streams = 0
         if step.kind == ELEMENTWISE:
             p.kernels.plans.elementwise(&p.group, <const Elementwise*>step.words)
         elif step.kind == RARE_FUNCTION:
@@ -224,5 +238,5 @@ cdef Outcome run_steps(
             if stream >= 0:
                 outcome.failed_step, outcome.failed_frame = index, frames[stream]
                 break
-        prefetch_states(&p, count)
+        prefetch_states(&p, count * step.prefetched_count)
     return outcome
