@@ -52,6 +52,7 @@ SECTIONS = {
     "speaker": "speaker.encoder",
     "onnx": "onnx_session.whole_models",
     "onnx_sessions": "onnx_session.making_sessions",
+    "plan_rule": "plan_rule.choices",
     "nsnet2": "onnx_session.nsnet2_frame",
     "frames": "frames.one_stream",
     "frame_streams": "frames.many_streams",

@@ -30,6 +30,7 @@ from seqkern._bind.results cimport (
     Shape,
     append,
     as_real_target,
+    as_tuple,
     check_apart,
     extend,
     has_shape,
@@ -40,6 +41,17 @@ from seqkern._engine.frames.steps cimport Outcome, Port
 from seqkern._engine.frames.streams cimport run_frame, run_frames
 
 cnp.import_array()
+
+# To copy a state for each of so few rows is quicker than to find the distinct streams.
+cdef Py_ssize_t FEW_ROWS = 32
+
+
+def shapes_of_arrays(dict feeds not None):
+    """Get the feeds' names and shapes as a set, or None unless all are arrays in native order."""
+    for array in feeds.values():
+        if not cnp.PyArray_Check(array) or not cnp.PyArray_ISNOTSWAPPED(array):
+            return None
+    return frozenset([(name, array.shape) for name, array in feeds.items()])
 
 
 @cython.final
@@ -81,7 +93,11 @@ cdef class FrameTensor:
         return new_array(&shape, FLOAT32)
 
     cdef object in_own_type(self, ndarray result):
-        return result if self.dtype is FLOAT32 else result.astype(self.dtype)
+        if self.dtype.type_num == NPY_FLOAT32:
+            return result
+        if np.isfinite(result).all():
+            return result.astype(self.dtype)
+        return np.nan_to_num(result, False, 0, 0, 0).astype(self.dtype)
 
     cdef ndarray read_rows(self, ndarray given, Py_ssize_t rows):
         """Convert an input of many frames to float32."""
@@ -96,6 +112,10 @@ cdef class FrameTensor:
             return as_real(given, self.name, NPY_FLOAT32)
         if self.dtype.kind != b"b":
             given = as_integers(given, self.name, OverflowError)
+            if self.dtype.itemsize < 4 or self.dtype.kind == b"u":  # the plan checks wider ones
+                limits = np.iinfo(self.dtype)
+                if given.min(initial=0) < limits.min or given.max(initial=0) > limits.max:
+                    raise OverflowError(f"{self.name} has numbers that {self.dtype} cannot hold")
         elif not cnp.PyArray_ISBOOL(given) and rows:
             raise TypeError(f"{self.name} must hold booleans, not {given.dtype}")
         return as_type(given, NPY_FLOAT32)
@@ -143,6 +163,19 @@ cdef class FrameRunner:
         if bound.port_sizes != (*sizes, state_size) or bound.inputs != len(inputs):
             raise ValueError("the plan has other ports than these")
 
+    def with_defaults(self, dict feeds not None):
+        """Make a runner of the same plan whose inputs, if a step leaves them out, are those."""
+        cdef FrameTensor each
+        return FrameRunner(
+            self.bound, {each.name: feeds[each.name] for each in self.inputs},
+            {each.name: each.value for each in self.fixed},
+            [(each.name, each.dtype, as_tuple(&each.shape)) for each in self.outputs],
+            self.state_size, self.complaints,
+        )
+
+    def fixed_names(self):
+        return [(<FrameTensor>each).name for each in self.fixed]
+
     def fits(self, dict feeds not None):
         """Whether the feeds are arrays of the planned names, types and shapes, and no others."""
         cdef FrameTensor tensor
@@ -159,18 +192,21 @@ cdef class FrameRunner:
     def run(self, names, dict feeds not None):
         """Compute the outputs of those names, or all, from feeds that fit a plan with no state.
 
-        Returns None for names that are not outputs, a NaN in or out, or an index out of range.
+        Returns None for names that are not outputs, an index out of range, an input that is not
+        finite, or an output that is NaN.
         """
         cdef list arrays = [], numbers = None
         cdef FrameTensor tensor
         cdef Py_ssize_t first_output = len(self.inputs), i
+        if self.state_size:
+            raise ValueError("a plan with a state runs by step_streams")
         if names is not None and not (isinstance(names, (list, tuple)) and not names):
             numbers = self.numbers_of(names)
             if not numbers:
                 return None
         for tensor in self.inputs:
             given = feeds.get(tensor.name)
-            if self.state_size or not tensor.describes(given):
+            if not tensor.describes(given):
                 return None
             arrays.append(as_type(given, NPY_FLOAT32))
         for tensor in self.outputs:
@@ -184,7 +220,7 @@ cdef class FrameRunner:
         take_gil(python)
         PyMem_Free(ports)
         raise_for(status)
-        if outcome.copied_nan or outcome.failed_step >= 0:
+        if outcome.is_tainted or outcome.failure >= 0:
             return None
         cdef list results = [
             (<FrameTensor>self.outputs[i]).in_own_type(arrays[first_output + i])
@@ -196,7 +232,8 @@ cdef class FrameRunner:
         """The places of some outputs, or none unless `names` lists distinct ones."""
         if not isinstance(names, (list, tuple)):
             return []
-        numbers = [self.output_numbers.get(name) if type(name) is str else None for name in names]
+        numbers = [self.output_numbers.get(name) if isinstance(name, str) else None
+                   for name in names]
         return [] if None in numbers or len(set(numbers)) < len(numbers) else numbers
 
     cdef ndarray read_states(self, states):
@@ -230,6 +267,7 @@ cdef class FrameRunner:
         return 0
 
     def step_streams(self, dict inputs not None, states, streams):
+        """Check the arguments of StreamingModel.step_streams, and do what it says."""
         cdef ndarray stored = self.read_states(states), array
         cdef ndarray chosen = read_integers(streams, "streams", IndexError)
         if chosen.ndim != 1:
@@ -261,24 +299,25 @@ cdef class FrameRunner:
         }
 
     cdef int advance(self, list arrays, list strides, ndarray states, ndarray streams) except -1:
+        """Run the frames, whose inputs and outputs are `arrays`. If one fails, no state changes."""
         cdef Py_ssize_t rows = streams.shape[0], count = len(arrays), i
         cdef const int64_t* places = int64_data(streams)
-        cdef Outcome outcome
-        # A bad index shows only on the way, when other streams have advanced already.
-        before = states[streams] if self.bound.has_lookups else None
+        cdef int64_t failure = -1
+        if self.bound.has_lookups:  # a bad index shows only when other streams have advanced
+            named = np.unique(streams) if rows > FEW_ROWS else streams
+            before = states[named]
         cdef Port* ports = new_ports(self.bound)
         for i in range(count):
             ports[i] = port_of(arrays[i], strides[i])
         ports[count] = port_of(states, self.state_size)
         ports[count].row_of_frame = places
         cdef void* python = release_gil_for(rows * self.bound.plan.nanoseconds)
-        cdef Status status = run_frames(&self.bound.plan, ports, places, rows, &outcome)
+        cdef Status status = run_frames(&self.bound.plan, ports, places, rows, &failure)
         take_gil(python)
         PyMem_Free(ports)
         raise_for(status)
-        if outcome.failed_step >= 0:
-            states[streams] = before
-            raise IndexError(
-                f"in row {outcome.failed_frame}, {self.complaints[outcome.failed_step]}"
-            )
+        if failure >= 0:
+            states[named] = before
+            row, step = divmod(failure, self.bound.plan.step_count)
+            raise IndexError(f"in row {row}, {self.complaints[step]}")
         return 0

@@ -40,7 +40,8 @@ OPERATIONS = {
     "sqrt": op.SQUARE_ROOT, "round": op.ROUND, "floor": op.FLOOR, "exp": op.EXPONENTIAL,
     "log": op.LOGARITHM, "sigmoid": op.LOGISTIC, "tanh": op.HYPERBOLIC_TANGENT,
     "erf": op.ERROR_FUNCTION, "softplus": op.SOFTPLUS, "sin": op.SINE, "cos": op.COSINE,
-    "atan": op.ARCTANGENT, "vector_sum": op.VECTOR_SUM, "vector_maximum": op.VECTOR_MAXIMUM,
+    "atan": op.ARCTANGENT, "remainder": op.REMAINDER,
+    "vector_sum": op.VECTOR_SUM, "vector_maximum": op.VECTOR_MAXIMUM,
 }
 MEMORY_PORT, STRIP_STREAMS = MEMORY, engine.STRIP
 
@@ -231,9 +232,10 @@ cdef Step read_step(BoundPlan bound, int kind, ndarray array, layer) except *:
 
 @cython.final
 cdef class BoundPlan:
-    """`steps` are (kind, words, layer, places in the state to prefetch).
+    """Checks a plan's steps, and owns them.
 
-    The first `inputs` ports are only read, and the last one is the state.
+    Each is (kind, words, layer, places in the state to prefetch). The first `inputs` ports are only
+    read, and the last one is the state.
     """
 
     def __cinit__(

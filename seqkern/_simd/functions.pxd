@@ -24,7 +24,8 @@ cdef inline vec minimum(vec a, vec b) noexcept nogil:
 cdef inline vec round_to_even(vec x) noexcept nogil:
     # From 2^23 up, every float32 is whole. So a sum of that size has rounded the fraction away.
     cdef vec whole = splat(8388608), shift = if_less(x, splat(0), -whole, whole)
-    return if_less(absolute(x), whole, (x + shift) - shift, x)
+    cdef vec rounded = if_less(absolute(x), whole, (x + shift) - shift, x)
+    return if_equal(rounded, splat(0), x * splat(0), rounded)  # a zero keeps the sign of x
 
 
 cdef inline vec round_down(vec x) noexcept nogil:
@@ -41,7 +42,7 @@ cdef inline vec exponential(vec x) noexcept nogil:
 
 
 cdef inline vec logarithm(vec x) noexcept nogil:
-    """With x = 2^n m and m within a factor sqrt(2) of 1, it is n ln 2 + 2 atanh((m-1) / (m+1))."""
+    """Compute ln x as n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is near 1."""
     # A subnormal number is first multiplied by 2^23, which gives it an exponent of its own.
     cdef vec least_normal = splat(1.1754943508222875e-38)
     cdef vec m = at_least(if_less(x, least_normal, x * splat(8388608), x), least_normal)

@@ -49,6 +49,7 @@ kernels.plans.elementwise = plan_elementwise.elementwise
 kernels.plans.rare_function = plan_elementwise.rare_function
 kernels.plans.gather = plan_moves.gather
 kernels.plans.transpose = plan_moves.transpose
+kernels.plans.holds_nan = plan_moves.holds_nan
 kernels.plans.copy_runs = plan_moves.copy_runs
 
 table = PyCapsule_New(&kernels, "seqkern.Kernels", NULL)

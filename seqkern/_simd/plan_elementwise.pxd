@@ -2,7 +2,7 @@
 #
 # The strip's running values stay in registers, so a chain of operators is one pass over memory.
 
-from libc.math cimport INFINITY, atanf, cosf, powf, sinf
+from libc.math cimport INFINITY, atanf, cosf, fmodf, powf, sinf
 from libc.stdint cimport int32_t
 
 from seqkern._simd cimport plan_table as op
@@ -239,6 +239,8 @@ cdef inline void run_by_libm(Group g, const Elementwise* step) noexcept nogil:
             for i in range(VLEN):
                 if operation == op.POWER:
                     numbers[i] = powf(numbers[i], (<real*>&x)[i])
+                elif operation == op.REMAINDER:
+                    numbers[i] = fmodf(numbers[i], (<real*>&x)[i])
                 elif operation == op.SINE:
                     numbers[i] = sinf(numbers[i])
                 elif operation == op.COSINE:

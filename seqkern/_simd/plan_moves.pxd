@@ -9,6 +9,7 @@ from seqkern._simd.vector cimport (
     REAL_BITS,
     STRIP_VECTORS,
     VLEN,
+    fma,
     if_equal,
     load,
     load_first,
@@ -74,10 +75,21 @@ cdef inline void transpose(const Group* group, const Transpose* step) noexcept n
             addresses += 2 * VLEN
 
 
+cdef inline bint holds_nan(const float* numbers, Py_ssize_t count) noexcept nogil:
+    cdef vec v, found = splat(0)
+    cdef Py_ssize_t vector
+    if REAL_BITS != 32:
+        return False
+    for vector in range(count // VLEN):
+        v = load(<const real*>numbers + vector * VLEN)
+        found = if_equal(v, v, found, v)
+    return total(found) != 0
+
+
 cdef inline bint copy_runs(
-    float* target, const float* source, const Run* runs, Py_ssize_t count
+    float* target, const float* source, const Run* runs, Py_ssize_t count, bint finite_only
 ) noexcept nogil:
-    """Copy runs between two arrays, and say whether any number was NaN."""
+    """Copy runs between two arrays, and say whether any number was NaN, or not finite."""
     cdef vec v, found = splat(0)
     cdef const real* origin
     cdef real* goal
@@ -90,9 +102,9 @@ cdef inline bint copy_runs(
         while left > VLEN:
             v = load(origin)
             store(goal, v)
-            found = if_equal(v, v, found, v)
+            found = fma(v, splat(0), found) if finite_only else if_equal(v, v, found, v)
             origin, goal, left = origin + VLEN, goal + VLEN, left - VLEN
         v = load_first(origin, left)
         store_first(goal, v, left)
-        found = if_equal(v, v, found, v)
+        found = fma(v, splat(0), found) if finite_only else if_equal(v, v, found, v)
     return total(found) != 0

@@ -23,6 +23,7 @@ cdef enum Operation:
     EQUAL
     LEAK  # v * x where v < 0
     POWER
+    REMAINDER  # of v / x, with the sign of v
     # with two, x and y
     MULTIPLY_ADD  # v + x * y
     CHOOSE  # x where v is true, else y
@@ -90,12 +91,14 @@ cdef struct Group:
 
 cdef struct PlanKernels:
     void (*elementwise)(const Group*, const Elementwise*) noexcept nogil
-    # For three instructions: LOAD, then POWER, SINE, COSINE or ARCTANGENT, then STORE.
+    # For three instructions: LOAD, a function of the C library, and STORE.
     void (*rare_function)(const Group*, const Elementwise*) noexcept nogil
     void (*gather)(const Group*, const Gather*) noexcept nogil
     void (*transpose)(const Group*, const Transpose*) noexcept nogil
-    # Arguments: the target, the source, the runs, and how many. True if it copied a NaN.
-    bint (*copy_runs)(float*, const float*, const Run*, Py_ssize_t) noexcept nogil
+    bint (*holds_nan)(const float*, Py_ssize_t) noexcept nogil  # among whole vectors
+    # Arguments: the target, the source, the runs, how many, and whether infinity counts as NaN.
+    # True if it copied a NaN.
+    bint (*copy_runs)(float*, const float*, const Run*, Py_ssize_t, bint) noexcept nogil
 
 
 cdef inline int operands_of(int operation) noexcept nogil:

@@ -145,6 +145,16 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     return options
 
 
+def _feeds_for(plain: Any, args: argparse.Namespace) -> tuple[dict[str, Array], dict[str, str]]:
+    """Get the inputs, and say what each one that is made up holds."""
+    inputs, defaults = plain.get_inputs(), plain.get_overridable_initializers()
+    if args.inputs:
+        return stored_inputs(inputs, defaults, args.inputs), {}
+    inputs = inputs + [each for each in defaults if each.name in dict(args.value + args.shape)]
+    ids = inputs_cast_to_integers(args.model)
+    return made_up_inputs(inputs, dict(args.shape), dict(args.value), ids)
+
+
 def _report(args: argparse.Namespace) -> None:
     options = _options(args.threads)
     with open(args.model, "rb"):  # for the system's own words on a missing file
@@ -157,13 +167,12 @@ def _report(args: argparse.Namespace) -> None:
     }
     _list_nodes(ours["full"], ours["int8"])
     plain = onnxruntime.InferenceSession(args.model, options, **settings)
-    inputs, defaults = plain.get_inputs(), plain.get_overridable_initializers()
-    if args.inputs:
-        feeds, contents = stored_inputs(inputs, defaults, args.inputs), dict[str, str]()
-    else:
-        inputs = inputs + [each for each in defaults if each.name in dict(args.value + args.shape)]
-        ids = inputs_cast_to_integers(args.model)
-        feeds, contents = made_up_inputs(inputs, dict(args.shape), dict(args.value), ids)
+    try:
+        feeds, contents = _feeds_for(plain, args)
+    except ValueError as error:
+        if ours["int8"].replaced or args.inputs or args.shape or args.value:
+            raise
+        return print(f"Only a run shows whether the whole model is planned: {error}")
     shapes = ", ".join(
         f"{name} {array.shape}" + (f" of {contents[name]}" if contents else "")
         for name, array in feeds.items()
@@ -176,9 +185,8 @@ def _report(args: argparse.Namespace) -> None:
         raise ValueError(f"it does not run on the inputs {shapes}{advice}: {error}") from None
     threads = {0: "all cores", 1: "one thread"}.get(args.threads, f"{args.threads} threads")
     print(f"\nOn {threads}, with {args.inputs or 'made-up inputs'}: {shapes}", flush=True)
-    verdict = [*ours["full"].plans.values()][-1]
+    is_planned, verdict = ours["full"]._seqkern_plans.verdict_on(feeds)
     print(f"The whole model is {verdict}")
-    is_planned = verdict.startswith("planned")
     if not is_planned and not ours["int8"].replaced:
         return
     seconds = _best_seconds({_PLAIN: plain} | ours, feeds)

@@ -7,11 +7,13 @@ class, on which its package may rely, and only loads its model as seqkern's does
 
 import functools
 from contextlib import AbstractContextManager, suppress
+from types import MappingProxyType
 from typing import Any
 
 from seqkern._types import Precision
 from seqkern.onnx._session import InferenceSession, PlainSession, check_precision, load_rewritten
 
+_NO_PLANS: Any = MappingProxyType({})
 _active: list["_Installation"] = []  # the last one counts
 
 
@@ -81,6 +83,9 @@ def _wrap_plain_session() -> None:
             ours = kind(getattr(before, name))
             if not hasattr(type(self), name) and vars(self).get(name, ours) == ours:  # not its own
                 vars(self)[name] = kind(getattr(self._seqkern_prepared.outcome, name))
+        is_ours = isinstance(vars(self).get("plans", _NO_PLANS), MappingProxyType)
+        if is_ours and not hasattr(type(self), "plans"):
+            vars(self)["plans"] = MappingProxyType(self._seqkern_plans.verdicts)
 
     @functools.wraps(plain_run)
     def run(self: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:

@@ -168,11 +168,15 @@ def read_feeds(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Array
         raise ValueError(f"the model's input {others[0]!r} is not a tensor")
     if not (names := [value.name for value in fed]):
         raise ValueError(f"feeds must hold some of the model's inputs, not {[*feeds]}")
-    native = {
-        name: a.astype(a.dtype.newbyteorder("=")) if isinstance(a, np.ndarray) else a
-        for name, a in feeds.items()
-    }
-    arrays = load_plainly(_model_of(fed, fed, []), quiet_options()).run(names, native, None)
+    # ONNX Runtime misreads another byte order, and takes numbers only inside lists.
+    given = dict(feeds)
+    for value in fed:
+        if isinstance(own := feeds[value.name], np.ndarray):
+            given[value.name] = own.astype(own.dtype.newbyteorder("="))
+        elif np.isscalar(own):
+            dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            given[value.name] = np.asarray(own).astype(dtype, casting="same_kind")
+    arrays = load_plainly(_model_of(fed, fed, []), quiet_options()).run(names, given, None)
     return {name: array.copy() for name, array in zip(names, arrays, strict=True)}
 
 

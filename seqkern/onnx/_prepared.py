@@ -3,7 +3,7 @@
 import hashlib
 import os
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +19,7 @@ from seqkern.convert._onnx_graph import read_graph
 from seqkern.onnx._editing import FIRST_IR_WITH_DEFAULTS
 from seqkern.onnx._options import CPU, Effects, Probe, describe_tensors, load_plainly, quiet_options
 from seqkern.onnx._rewrite import Outcome, leave_alone, rewrite
-from seqkern.onnx._session_plans import MOST_PLANNED_BYTES, SessionPlans
+from seqkern.onnx._session_plans import MOST_PLANNED_BYTES, Rounding, SessionPlans
 
 Source = str | bytes
 # The rewritten model goes to ONNX Runtime as one message, which cannot pass 2 GiB.
@@ -101,38 +101,32 @@ def prepare(
         return _keep(prepared)
     model = onnx.load_from_string(content)
     if reason:
-        outcome, plans = leave_alone(read_graph(model), reason), SessionPlans.none(reason)
+        outcome = leave_alone(read_graph(model), reason)
     else:
         if files:
             load_external_data(model, str(source))
             if digests != tuple(map(_digest_file, files)):
                 raise ValueError("its external data is being written")
         changeable = _changeable_initializers(model, effects)
-        plans = _plans_for(model, None if files else content, size, request, effects, changeable)
+        reason = _reason_not_to_plan(size, effects)
+        whole = model.SerializeToString() if files and not reason else content
         outcome = rewrite(read_graph(model), request.precision, request.spared, changeable)
+        rounding = Rounding(request.precision, outcome.replaced, request.spared)
+    plans = SessionPlans.none(reason) if reason else SessionPlans(whole, rounding, bool(changeable))
     if outcome.replaced:
         outputs = _reported_outputs(source, options, request.disabled_optimizers)
         return _keep(_prepared.setdefault((key, digests), Prepared(outcome, plans, size, outputs)))
-    if not reason and size <= MOST_PLANNED_BYTES:
+    if not reason:
         return _keep(_prepared.setdefault((key, digests), Prepared(outcome, plans, size)))
     return _keep(_prepared.setdefault(key, Prepared(outcome, plans, len(survey.identity))))
 
 
-def _plans_for(
-    model: onnx.ModelProto,
-    content: bytes | None,
-    size: int,
-    request: Request,
-    effects: Effects,
-    changeable: Collection[str],
-) -> SessionPlans:
-    """`content` is the model's bytes, if it has no external data."""
+def _reason_not_to_plan(size: int, effects: Effects) -> str | None:
     if size > MOST_PLANNED_BYTES:
-        return SessionPlans.none(f"a model of over {MOST_PLANNED_BYTES >> 20} MB would not gain")
+        return f"a model of over {MOST_PLANNED_BYTES >> 20} MB would not gain"
     if effects.supplied:
-        return SessionPlans.none(f"sess_options supplies its weight {min(effects.supplied)!r}")
-    content = content or model.SerializeToString()
-    return SessionPlans(content, request.precision, request.spared, has_defaults=bool(changeable))
+        return f"sess_options supplies its weight {min(effects.supplied)!r}"
+    return None
 
 
 def _survey_of(content: bytes) -> Survey:

@@ -74,18 +74,25 @@ def _names_of_candidates(
     return {node: n for n, node in by_name([*_recurrent(nodes), *spelled_out, *products]).items()}
 
 
-def spared_nodes(model: ir.Model, names: Collection[str]) -> set[ir.Node]:
-    """Find the nodes of those names, those inside them, and the products that they finish."""
+def nodes_named(model: ir.Model, names: Collection[str]) -> set[ir.Node]:
+    """Find the nodes of those names, and the nodes inside them."""
     if not names:
         return set()
     nodes = list(model.graph.all_nodes())
     given = _names_of_candidates(nodes, spelled_out_cells(nodes))
-    spared = {node for node in nodes if given.get(node) in names or name_of(node) in names}
+    found = {node for node in nodes if given.get(node, name_of(node)) in names}
+    graphs = [graph for node in found if node.op_type != "If" for graph in subgraphs_of(node)]
+    return found.union(*(graph.all_nodes() for graph in graphs))
+
+
+def spared_nodes(model: ir.Model, names: Collection[str]) -> set[ir.Node]:
+    """Find all nodes that `full_precision` spares. A bias or an activation spares its product."""
+    spared = nodes_named(model, names)
+    spared.update(node for node in model.graph.all_nodes() if name_of(node) in names)
     for finishing in ACTIVATIONS, ["Add"]:
         read = [v for node in spared if node.op_type in finishing for v in node.inputs if v]
         spared.update(filter(None, (value.producer() for value in read)))
-    graphs = [graph for node in spared for graph in subgraphs_of(node)]
-    return spared.union(*(graph.all_nodes() for graph in graphs))
+    return spared
 
 
 def leave_alone(model: ir.Model, reason: str) -> Outcome:
@@ -108,7 +115,7 @@ def rewrite(
     if not names:
         return outcome
     rewriter = _Rewriter(model, precision, changeable)
-    rewriter.spared = spared_nodes(model, spared)
+    rewriter.spared.update(n for n in nodes if names.get(n) in spared or name_of(n) in spared)
     gone: set[ir.Node] = set()
     for node in (each for each in nodes if each in names and each not in gone):
         try:

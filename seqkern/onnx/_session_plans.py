@@ -6,8 +6,8 @@ seen, by counts and never by a clock, and no decision is taken back.
 
 import os
 import threading
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,35 +17,34 @@ from seqkern._types import Array, Precision
 from seqkern.convert._onnx_graph import read_graph
 from seqkern.onnx._plan.check import check_plan
 from seqkern.onnx._plan.planner import Plan, walk_frame
-from seqkern.onnx._plan.trace import Limits, TooLargeError
-from seqkern.onnx._rewrite import spared_nodes
+from seqkern.onnx._plan.trace import Limits
+from seqkern.onnx._plan.walk import NodeError
+from seqkern.onnx._rewrite import nodes_named, spared_nodes
 
 # A larger model waits for its weights, which a plan does not change. Plans keep the model's bytes.
 MOST_PLANNED_BYTES = 16 << 20
 # Past these, nothing is gained, or the first call would stall for more than about a second.
 _LIMITS = Limits(nodes=5000, numbers=2**21, multiply_adds=2**24)
+# Planning takes time for each number, and saves time for each node. Past this, it would not repay.
+_NUMBERS_PER_FRAME, _NUMBERS_PER_NODE = 50_000, 3000
 # Two are free, for a warm-up and then the real shapes. A plan repays its making in about a thousand
 # calls, so each further one waits for that many.
 _FREE_PLANS, _CALLS_PER_PLAN, _MOST_PLANS = 2, 1000, 8
-# A walk that finds the shapes too large stops early, and so costs less than a plan.
-_MOST_REFUSALS = 4
+_MOST_REFUSALS = 4  # of shapes that were tried
 _MOST_SHAPES = 64  # that are remembered as unplanned; after that, no new plan is made
 # What a run by nodes costs beside its layers, in nanoseconds; see `bench.compare plan_rule`.
 _PER_RUN, _PER_NODE, _PER_NUMBER, _PER_MULTIPLY_ADD = 3000, 300, 0.1, 0.012
 # A plan has one thread. A session's threads would at least halve a layer that takes this long.
 _SHARED_NANOSECONDS = 10_000
-
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    """A forked child lacks the thread that may hold it."""
-    global _lock
-    _lock = threading.RLock()
+_TOO_LARGE = "its nodes are large enough to run as fast by themselves"
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+class Rounding(NamedTuple):
+    """Which nodes of a model may run in integers: those that are replaced and not spared."""
+
+    precision: Precision = "full"
+    replaced: Collection[str] = ()
+    spared: Collection[str] = ()
 
 
 def _describe(feeds: dict[str, Array], fixed: Collection[str] = ()) -> str:
@@ -66,20 +65,20 @@ def estimate(plan: Plan) -> tuple[float, float]:
 class SessionPlans:
     """The plans of one model. `has_defaults` says whether some inputs have stored values."""
 
-    def __init__(
-        self, model: bytes, precision: Precision, spared: Collection[str], has_defaults: bool
-    ) -> None:
-        self._model, self._precision, self._spared = model, precision, spared
-        self._has_defaults = has_defaults
+    def __init__(self, model: bytes, rounding: Rounding, has_defaults: bool) -> None:
+        self._model, self._rounding, self._has_defaults = model, rounding, has_defaults
         self._runners: list[_core.FrameRunner] = []
-        self._unplanned: set[frozenset[Any]] = set()  # the names and shapes of their feeds
+        self._layers: dict[Hashable, Any] = {}  # prepared weights, which the plans share
+        self._unplanned: set[Hashable] = set()  # the names and shapes of their feeds
         self._planned_calls = self._refusals = 0
         self._is_open = True  # to new plans
+        self._locks: dict[int, threading.RLock] = {}  # by process: a fork may leave one held
         self.verdicts: dict[str, str] = {}
 
     @classmethod
     def none(cls, reason: str) -> "SessionPlans":
-        plans = cls(b"", "full", (), False)
+        """Make the plans of a model that is never planned."""
+        plans = cls(b"", Rounding(), False)
         plans._close(reason)
         return plans
 
@@ -87,62 +86,80 @@ class SessionPlans:
         others = "other feeds" if self.verdicts else "all feeds"
         self._is_open, self.verdicts[others] = False, f"not planned: {reason}"
 
-    def run(self, by_nodes: Callable[..., Any], names: Any, feeds: Any, options: Any) -> Any:
+    def verdict_on(self, feeds: dict[str, Array]) -> tuple[bool, str]:
+        """Say whether feeds that have been run have a plan, and give the words for that."""
+        for runner in self._runners:
+            if runner.fits(feeds):
+                return True, self.verdicts[_describe(feeds, runner.fixed_names())]
+        return False, self.verdicts.get(_describe(feeds)) or [*self.verdicts.values()][-1]
+
+    def run(self, by_nodes: Callable[..., Any], names: Any, given: Any, options: Any) -> Any:
         """Do what InferenceSession.run does, by a plan or else `by_nodes`."""
-        if not (self._runners or self._is_open) or not isinstance(feeds, dict):
-            return by_nodes(names, feeds, options)
+        feeds = given if type(given) is dict else isinstance(given, Mapping) and dict(given)
         # Run options may stop a run, or hold an adapter that replaces stored weights.
-        if options is not None and (self._has_defaults or getattr(options, "terminate", True)):
-            return by_nodes(names, feeds, options)
-        own = feeds if type(feeds) is dict else dict(feeds)
+        needs_nodes = options is not None and (
+            self._has_defaults or getattr(options, "terminate", True)
+        )
+        if needs_nodes or not feeds:
+            return by_nodes(names, given, options)
         for runner in self._runners:
-            if runner.fits(own):
+            if runner.fits(feeds):
                 self._planned_calls += 1
-                return runner.run(names, own) or by_nodes(names, feeds, options)
-        results = by_nodes(names, feeds, options)  # first, since it raises for wrong feeds
-        if self._is_open and all(isinstance(array, np.ndarray) for array in own.values()):
-            shapes = frozenset([(name, array.shape) for name, array in own.items()])
-            if shapes not in self._unplanned:
-                with _lock:
-                    self._decide(shapes, own)
-        # Another thread may have made the plan meanwhile.
-        for runner in self._runners:
-            if runner.fits(own):
-                return runner.run(names, own) or results
+                return runner.run(names, feeds) or by_nodes(names, given, options)
+        results = by_nodes(names, given, options)  # first, since it raises for wrong feeds
+        if self._is_open:
+            shapes = _core.shapes_of_arrays(feeds)
+            if shapes is None:
+                self.verdicts["feeds that are not arrays"] = "not planned: pass NumPy arrays"
+            elif shapes not in self._unplanned:
+                with self._locks.setdefault(os.getpid(), threading.RLock()):
+                    self._decide(shapes, feeds)
+        for runner in self._runners:  # this thread or another may have made one meanwhile
+            if runner.fits(feeds):
+                return runner.run(names, feeds) or results
         return results
 
-    def _decide(self, shapes: frozenset[Any], feeds: dict[str, Array]) -> None:
+    def _decide(self, shapes: Hashable, feeds: dict[str, Array]) -> None:
+        """Make a plan for those feeds, or record for good that their shapes get none."""
         is_decided = shapes in self._unplanned or any(each.fits(feeds) for each in self._runners)
-        if is_decided or not self._is_open or not all(a.dtype.isnative for a in feeds.values()):
+        if is_decided or not self._is_open:
             return
-        try:
-            self._add_plan({name: np.array(array) for name, array in feeds.items()})
-        except TooLargeError as error:
+        reason = "the model's plans had not yet repaid their making"
+        if len(self._runners) < _FREE_PLANS + self._planned_calls // _CALLS_PER_PLAN:
+            try:
+                self._add_plan({name: np.array(array) for name, array in feeds.items()})
+                reason = ""
+            except Exception as error:  # the nodes have run, so nothing may fail the call
+                reason = str(error) or type(error).__name__
+                self._refusals += 1
+                if isinstance(error, NodeError) and all(array.size for array in feeds.values()):
+                    return self._close(reason)  # the node will be in the way at any shape
+        if reason:
             self._unplanned.add(shapes)
-            self.verdicts[_describe(feeds)] = f"not planned: {error}"
-        except (ValueError, MemoryError) as error:
-            self._close(str(error) or "there is no memory for a plan")
+            self.verdicts[_describe(feeds)] = f"not planned: {reason}"
         if len(self._runners) == _MOST_PLANS:
             self._close(f"a model has at most {_MOST_PLANS} plans")
         elif self._refusals == _MOST_REFUSALS or len(self._unplanned) == _MOST_SHAPES:
             self._close("its shapes keep changing")
 
     def _add_plan(self, feeds: dict[str, Array]) -> None:
-        if len(self._runners) >= _FREE_PLANS + self._planned_calls // _CALLS_PER_PLAN:
-            raise TooLargeError("the model's plans had not yet repaid their making")
+        """Plan those feeds, or raise a ValueError with the reason not to."""
         graph = read_graph(onnx.load_from_string(self._model))
-        try:
-            frame = walk_frame(graph, feeds, {}, _LIMITS, spared_nodes(graph, self._spared))
-            plan = Plan(frame)
-            by_nodes, by_plan = estimate(plan)
-            if by_plan > by_nodes:
-                raise TooLargeError("its nodes are large enough to run as fast by themselves")
-        except TooLargeError:
-            self._refusals += 1
-            raise
+        for node in graph.graph.all_nodes():
+            if node.op_type == "DequantizeLinear":
+                raise NodeError(node, "it is quantised, for ONNX Runtime's own integer kernels")
+        precision, replaced, spared = self._rounding
+        rounded = nodes_named(graph, () if precision == "full" else replaced)
+        rounded -= spared_nodes(graph, spared)
+        frame = walk_frame(graph, feeds, {}, _LIMITS, set(graph.graph.all_nodes()) - rounded)
+        if frame.trace.numbers > _NUMBERS_PER_FRAME + _NUMBERS_PER_NODE * frame.nodes:
+            raise ValueError(_TOO_LARGE)
+        by_nodes, by_plan = estimate(plan := Plan(frame))
+        if by_plan > by_nodes:
+            raise ValueError(_TOO_LARGE)
         check_plan(plan, self._model)
-        self._runners = [*self._runners, plan.bind(self._precision)]
-        steps = len(plan.program.steps)
+        runner, steps = plan.bind(precision, self._layers), len(plan.program.steps)
         self.verdicts[_describe(feeds, frame.fixed)] = (
             f"planned: {frame.nodes} nodes in {steps} steps"
         )
+        self._runners = [*self._runners, runner]

@@ -33,8 +33,9 @@ _KEPT_PLANS, _KEPT_BYTES = 4, 16 << 20
 
 @dataclass(eq=False)
 class _Planned:
+    """A plan, and the counts that bound its speed."""
+
     runner: _core.FrameRunner
-    initial_state: bytes
     multiply_adds: int
     weights: int
 
@@ -86,7 +87,15 @@ class StreamingModel(Immutable):
     array([2., 3.], dtype=float32)
     """
 
-    __slots__ = ("_feeds", "_model", "_planned", "_precision", "_states")
+    __slots__ = (
+        "_feeds",
+        "_initial_state",
+        "_model",
+        "_planned",
+        "_precision",
+        "_runner",
+        "_states",
+    )
 
     def __init__(
         self,
@@ -106,11 +115,17 @@ class StreamingModel(Immutable):
         self._model, self._precision = proto.SerializeToString(), precision
         self._feeds, self._states = read_feeds(proto, dict(feeds)), dict(states)
         _check_states(proto, self._feeds, self._states)
-        arrays = [(name, a.dtype, a.shape, a.tobytes()) for name, a in self._feeds.items()]
+        # Only integers and booleans can decide shapes or branches.
+        arrays = [
+            (name, a.dtype, a.shape, a.dtype != FLOAT and a.tobytes())
+            for name, a in self._feeds.items()
+        ]
         key = hashlib.sha256(self._model).digest(), precision, *self._states.items(), *arrays
         self._planned = _planned.get(key) or _planned.setdefault(key, self._plan(proto))
         if len(self._model) <= _KEPT_BYTES and self._planned not in _latest.copy():
             _latest.append(self._planned)
+        self._runner = self._planned.runner.with_defaults(self._feeds)
+        self._initial_state = b"".join(self._feeds[name].tobytes() for name in self._states)
 
     def _plan(self, proto: onnx.ModelProto) -> _Planned:
         graph = read_graph(proto)
@@ -119,13 +134,12 @@ class StreamingModel(Immutable):
             check_plan(plan, self._model)
         except ValueError as error:
             raise ValueError(f"model cannot be planned: {error}") from None
-        state = frame.state_of(self._feeds).tobytes()
-        return _Planned(plan.bind(self._precision), state, frame.trace.multiply_adds, plan.weights)
+        return _Planned(plan.bind(self._precision), frame.trace.multiply_adds, plan.weights)
 
     @property
     def initial_state(self) -> Array:
         """A read-only float32 vector: the states in `feeds`, in the order of `states`."""
-        return np.frombuffer(self._planned.initial_state, np.float32)
+        return np.frombuffer(self._initial_state, np.float32)
 
     @property
     def precision(self) -> Precision:
@@ -151,6 +165,12 @@ class StreamingModel(Immutable):
         dict of str to ndarray
             The outputs that are not states, by name, as (rows, *their shape).
 
+        Raises
+        ------
+        IndexError
+            If an integer is out of range for the table that it indexes, or is 2**23 or more in
+            size. No state is changed then.
+
         Examples
         --------
         >>> import onnx.parser, seqkern.onnx
@@ -170,7 +190,7 @@ class StreamingModel(Immutable):
             if not isinstance(inputs, Mapping):
                 raise TypeError(f"inputs must be a dict by name, not {type(inputs).__name__}")
             inputs = dict(inputs)
-        return self._planned.runner.step_streams(inputs, states, streams)
+        return self._runner.step_streams(inputs, states, streams)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -113,6 +113,8 @@ def test_a_product_that_gains_only_in_integers(rng, capsys):
 
 def test_a_model_with_nothing_to_replace(capsys):
     onnx.save(model([node("Neg", "x", "y")], {}, "x", "y"), "none.onnx")
+    command.main(["none.onnx"])
+    assert "Only a run shows whether the whole model is planned" in capsys.readouterr().out
     command.main(["none.onnx", "--shape", "x=3,4"])
     report = capsys.readouterr().out
     assert report.startswith("Nodes that seqkern runs: none\n")

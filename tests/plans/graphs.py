@@ -171,6 +171,8 @@ def product(g, x, shape):
         y = g.add("MatMul", [x, w], new := [*shape[:-1], own[-1]])
         if g.below(2):
             g.add("Add", [y, g.noise(own[-1])], new)
+        elif g.below(2):  # the same weights again, on an input that may be this one's result
+            g.add("MatMul", [g.exactly(shape), w], new)
 
 
 def windows(g, x, shape):

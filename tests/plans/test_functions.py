@@ -35,6 +35,8 @@ def test_a_function(name):
         expected = function(X.astype(float)).astype("f")
     # Below the normal numbers, only the absolute error is small.
     np.testing.assert_allclose(got, expected, rtol=error, atol=2e-38 if error else 0)
+    if name in ("Floor", "Ceil", "Round", "Abs"):
+        assert (np.signbit(got) == np.signbit(expected))[~np.isnan(X)].all()
 
 
 @pytest.mark.parametrize("exponent", [2, 3, 0.5, -0.5, -1, 0.3, -1.7, 5, -2, 0])

@@ -1,6 +1,7 @@
 """ONNX's own node tests, for every operator that is planned."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -13,14 +14,22 @@ from support import optional
 walk = optional("seqkern.onnx._plan.walk")
 bodies_in = optional("seqkern.convert._onnx_files").bodies_in
 PLANNED = {*walk.OPERATORS, *walk.MOVES, "If", "Loop", "Scan"}
-# What a plan may refuse among those tests. The last two are from ONNX Runtime or ONNX, which
-# evaluate some nodes, and may be older than a test.
-REFUSALS = (
-    *("the data, and not only its shape", "plans lack that operator", "is planned", "not planned"),
-    *("float16", "float64", "training mode", "it is random", "before opset 9", "norm of order"),
-    *("remainders of floats", "powers of integers", "computed integers", "crops as it resizes"),
-    *("ONNXRuntimeError", "InferenceError"),
-)
+# What a plan may refuse among an operator's tests.
+REFUSALS = {
+    "BatchNormalization": "training mode",
+    "Dropout": "it is random",
+    "GlobalLpPool": "norm of order",
+    "MaxPool": "of a MaxPool is not planned",
+    "Mod": "with the divisor's sign",
+    "Pow": "powers of integers",
+    "Resize": "only nearest and plain linear",
+    "Scan": "before opset 9",
+    **dict.fromkeys(["ScatterElements", "ScatterND"], "its reduction is"),
+    **dict.fromkeys(["Max", "Min", "ReduceMax", "ReduceMin"], "int8|int16|ONNXRuntimeError"),
+    **dict.fromkeys(["Add", "Sub", "Mul", "Div", "Clip"], "int8|int16"),
+}
+# ONNX Runtime evaluates some nodes, and may be older than a test.
+TOO_NEW = "model_load_utils|NOT_IMPLEMENTED"
 # Their node tests take other types, or only the newest opsets, or do not exist.
 OWN_CASES = {
     "SplitToSequence SequenceAt SequenceErase SequenceInsert SequenceLength ConcatFromSequence": """
@@ -31,6 +40,12 @@ OWN_CASES = {
     "SequenceEmpty SequenceConstruct": """
         none = SequenceEmpty ()  just = SequenceInsert (none, x)  it = SequenceAt (just, zero)
         both = SequenceConstruct (it, x)  y = ConcatFromSequence <axis = 1, new_axis = 1> (both)""",
+    "ScatterND": """
+        r = Reshape (rows, column)  u = Transpose (x)  v = Concat <axis = 1> (u, u)
+        y = ScatterND <reduction = "add"> (x, r, v)""",
+    "ReduceSum": """
+        null = Sub (x, x)  is_high = Greater (x, null)  ones = Cast <to = 7> (is_high)
+        count = ReduceSum (ones)  y = Cast <to = 1> (count)""",
     "GatherND": "y = GatherND (x, pairs)",
     "ScatterElements": "u = Gather <axis = 1> (x, some)  y = ScatterElements (x, rows, u)",
     "com.microsoft.Gelu": "y = com.microsoft.Gelu (x)",
@@ -65,7 +80,7 @@ def cases_by_operator():
         arrays = [a for a in inputs + outputs if isinstance(a, np.ndarray)]
         is_plain = all(a.dtype == np.float32 or a.dtype.kind in "bi" for a in arrays)
         if is_plain and len(arrays) == len(inputs + outputs) and "expanded" not in case.name:
-            for name in operators_in(case.model):
+            for name in operators_in(case.model) if operators_in(case.model) <= PLANNED else ():
                 found.setdefault(name, []).append((case.model, inputs, outputs))
     return found
 
@@ -84,7 +99,9 @@ def check_case(model, feeds, outputs):
     try:
         got = run_planned(model, feeds, streams=9)
     except ValueError as error:
-        assert any(reason in str(error) for reason in REFUSALS), error
+        reasons = [TOO_NEW, *filter(None, map(REFUSALS.get, operators_in(model)))]
+        reasons += ["the data, and not only its shape"] * (len(feeds) > 1)  # a weight is fed
+        assert re.search("|".join(reasons), str(error)), error
         return False
     try:
         assert_agree(got, outputs, 1e-4)
@@ -111,7 +128,7 @@ def test_onnxs_node_tests(operator):
 @pytest.mark.parametrize("body", OWN_CASES.values(), ids=OWN_CASES)
 def test_operators_that_those_tests_miss(rng, body):
     stored = {"zero": 0, "one": 1, "two": 2, "pairs": [[2, 5], [0, -1]], "some": [4, 1]}
-    stored |= {"rows": [[2, 0], [1, 2], [0, 1]]}
+    stored |= {"rows": [[2, 0], [1, 2], [0, 1]], "column": [-1, 1]}
     model = parsed(f"g (float[3, 6] x) => (float[] y) {{ {body} }}", **stored)
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     model.graph.output[0].type.tensor_type.ClearField("shape")

@@ -9,34 +9,37 @@ from hypothesis import strategies as st
 
 from onnx_models import onnx
 from plans.graphs import Graph
+from plans.models import denoiser
 from plans.planning import StreamingModel, parsed, plan_of
 from support import seeds
 
 ODD_INTEGERS = [-1, 0, 1, 2, -3, 17, 1000, 2**31 - 1, -(2**31)]
 
 
-def run_if_it_binds(plan):
+def run_if_it_binds(plan, precision="full"):
     try:
-        runner = plan.bind("full")
+        runner = plan.bind(precision)
     except ValueError as error:
         assert "outside its memory" in str(error)
         return False
     with contextlib.suppress(IndexError):
-        runner.step_streams({}, np.zeros((9, 0), "f"), np.arange(9))
+        runner.step_streams(
+            {}, np.tile(plan.frame.state_of(plan.frame.states), (9, 1)), np.arange(9)
+        )
     return True
 
 
-@given(seeds)
-def test_a_plan_with_a_wrong_word_is_refused_or_stays_in_its_memory(seed):
+@given(seeds, st.sampled_from(["full"] * 5 + ["int8"]))
+def test_a_plan_with_a_wrong_word_is_refused_or_stays_in_its_memory(seed, precision):
     graph, rng = Graph(seed), np.random.default_rng(seed)
-    plan = plan_of(graph.model(), graph.feeds)
-    assert run_if_it_binds(plan)
+    plan = plan_of(graph.model(), graph.feeds) if precision == "full" else plan_of(*denoiser())
+    assert run_if_it_binds(plan, precision)
     for step in plan.program.steps:
         # The first words say how many follow.
         for place in rng.integers(min(8, len(step.words))), rng.integers(len(step.words)):
             right = step.words[place]
             step.words[place] = rng.choice([*ODD_INTEGERS, right + 1, plan.memory - 1])
-            run_if_it_binds(plan)
+            run_if_it_binds(plan, precision)
             step.words[place] = right
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -48,6 +49,7 @@ def test_the_first_call_is_planned_and_later_ones_give_its_bits():
         if name not in ("byte-swapped", "buffer"):  # ONNX Runtime cannot take these
             assert_all_same(session.run([], feeds | {"cache": held}, runtime.RunOptions()), first)
     assert_all_same(session.run(["next_h", "y"], feeds), [first[2], first[0]])
+    assert_all_same(session.run(list(np.array(["y"])), MappingProxyType(feeds)), first[:1])
     again = session.run(None, feeds)
     assert all(each.flags.owndata and each.flags.writeable for each in again)
     assert not any(np.shares_memory(a, b) for a in again for b in [*first, *feeds.values()])
@@ -115,8 +117,9 @@ def test_a_terminated_run_raises():
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf])
 def test_numbers_that_are_not_finite_stay_in_their_group(odd):
-    text = "g (float[1, 4, 5] x) => (float[1, 8, 5] y) { y = Conv <group = 2> (x, w) }"
-    model, x = unseen(parsed(text, w=noise(8, 2, 1))), noise(1, 4, 5)
+    text = """g (float[1, 4, 5] x) => (float[1, 8, 5] y) {
+        c = Conv <group = 2> (x, w)  is_high = Greater (c, zero)  y = Where (is_high, c, zero) }"""
+    model, x = unseen(parsed(text, w=noise(8, 2, 1), zero=np.float32(0))), noise(1, 4, 5)
     session, x[0, 0, 2] = InferenceSession(model, options()), odd
     assert_agree(session.run(None, {"x": x}), plain_session(model).run(None, {"x": x}))
     assert planned(session)
@@ -152,10 +155,11 @@ def test_only_so_many_shapes_are_remembered():
 
 def test_a_large_call_runs_by_its_nodes_and_a_small_one_is_still_planned():
     session = InferenceSession(model := chain(), options())
-    for size in 10**6, 9:
+    for size in 10**6, 20_000, 0, 9:
         feeds = {"x0": noise(size)}
         assert_agree(session.run(None, feeds), plain_session(model).run(None, feeds))
     assert session.plans["x0 (1000000,)"].startswith("not planned: a frame has over")
+    assert "large enough to run as fast" in session.plans["x0 (20000,)"]
     assert planned(session) == ["x0 (9,)"]
 
 
@@ -166,14 +170,13 @@ def test_a_model_that_cannot_be_planned_says_why():
     assert session.plans == {"all feeds": reason}
 
 
-def test_a_wrong_plan_is_not_trusted(monkeypatch):
+@pytest.mark.parametrize("factor", [1.01, np.nan])
+def test_a_wrong_plan_is_not_trusted(monkeypatch, factor):
     operators = optional("seqkern.onnx._plan.walk").OPERATORS
-    monkeypatch.setitem(operators, "Tanh", lambda call, x: x.apply("tanh") * 1.01)
+    monkeypatch.setitem(operators, "Tanh", lambda call, x: x.apply("tanh") * factor)
     session, feeds = InferenceSession(model := chain(), options()), {"x0": np.zeros(9, "f")}
     session.run(None, feeds)
-    assert session.plans == {
-        "all feeds": "not planned: its plan differs from ONNX Runtime in 'x20'"
-    }
+    assert session.plans == {"x0 (9,)": "not planned: its plan differs from ONNX Runtime in 'x20'"}
     with pytest.raises(ValueError, match="differs from ONNX Runtime"):
         optional("seqkern.onnx").StreamingModel(model, feeds, {})
 
@@ -208,9 +211,9 @@ def test_precision_and_the_nodes_that_it_spares():
         return session.run(["next_h"], feeds)[0], planned(session)
 
     exact, plans = run()
-    for spared in [], ["out"], ["features"], ["out", "features"]:
+    for spared in [], ["features"], ["out"]:  # only the LSTM is a replaced node
         rounded, own = run(precision="int8", full_precision=spared)
-        assert own == plans != [] and (rounded == exact).all() == (len(spared) == 2)
+        assert own == plans != [] and (rounded == exact).all() == (spared == ["out"])
 
 
 def test_a_profile_shows_the_nodes(tmp_path):
@@ -230,3 +233,4 @@ def test_a_packages_own_subclass_is_planned_under_install():
         session = Own(model.SerializeToString())
     first = session.run(None, feeds)
     assert_all_same(without_nodes(session).run(None, feeds), first)
+    assert planned(session) == ["x0 (3,)"]

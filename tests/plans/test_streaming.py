@@ -14,6 +14,7 @@ from plans.planning import StreamingModel, assert_agree, parsed, plain_session, 
 from support import assert_close, assert_same, disguises, team_of
 
 InvalidArgument = runtime.capi.onnxruntime_pybind11_state.InvalidArgument
+needs_tile = pytest.mark.skipif(sk.info()["matmul"] != "tile", reason="BLAS rounds by its batch")
 ERRORS = {"full": 2e-5, "int16": 3e-3, "int8": 0.1}
 
 
@@ -40,6 +41,7 @@ def test_streams_take_their_rows_in_order_and_others_stay(model, rng):
     assert_same(states[10:], fresh(model, 2))
 
 
+@needs_tile
 def test_a_streams_bits_are_its_own(model):
     x = noise(150, 24)
     x[1::3] *= 1e4  # rows that need a finer format
@@ -55,6 +57,7 @@ def test_a_streams_bits_are_its_own(model):
         np.testing.assert_array_equal(states, alone[:count])
 
 
+@needs_tile
 def test_threads_share_the_streams_and_callers_share_the_model(model):
     x, together, apart = noise(400, 24), fresh(model, 400), fresh(model, 400)
     with team_of(2):
@@ -137,6 +140,55 @@ def test_a_token_out_of_range_leaves_every_state_as_it_was(wrong):
     assert_same(states, noise(100, 12))
 
 
+def test_a_nan_stays_in_its_stream_where_it_becomes_an_integer():
+    model, states = StreamingModel(*decoder()), noise(4, 12)
+    clean = model.step_streams({"token": [1, 2, 3, 4]}, states.copy(), range(4))["best"].ravel()
+    states[2, 0] = np.nan
+    got = model.step_streams({"token": [1, 2, 3, 4]}, states, range(4))["best"].ravel()
+    assert got.tolist() == [*clean[:2], 0, clean[3]]
+    text = "g (float[1] x) => (float[1, 3] y) { i = Cast <to = 7> (x)  y = Gather (table, i) }"
+    model = StreamingModel(parsed(text, table=noise(2, 3)), {"x": [0]}, {})
+    y = model.step_streams({"x": [1.5, np.nan, 0]}, fresh(model, 3), range(3))["y"]
+    np.testing.assert_array_equal(y[:, 0], [noise(2, 3)[1], [np.nan] * 3, noise(2, 3)[0]])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Conv <group = 2> (logs, filters)  y = Tanh (c)",
+        """t = Transpose <perm = [2, 0, 1]> (logs)
+           s = LSTM <hidden_size = 2, direction = "bidirectional"> (t, w, r, b)  y = Squeeze (s)""",
+    ],
+    ids=["groups", "directions"],
+)
+def test_the_log_of_silence_stays_out_of_layers_that_share_its_vectors(body):
+    stored = {
+        "filters": noise(8, 2, 1),
+        "w": noise(2, 8, 4),
+        "r": noise(2, 8, 2),
+        "b": noise(2, 16),
+    }
+    proto = parsed(
+        f"g (float[1, 4, 5] x) => (float[A, B, C] y) {{ logs = Log (x) {body} }}", **stored
+    )
+    x = abs(noise(1, 4, 5))
+    x[0, 0, 4] = 0
+    (expected,), model = (
+        plain_session(proto).run(None, {"x": x}),
+        StreamingModel(proto, {"x": x}, {}),
+    )
+    assert np.isfinite(expected).all()
+    assert_close(model.step_streams({}, fresh(model, 9), range(9))["y"][8], expected)
+
+
+def test_a_narrow_integer_must_fit_its_type():
+    text = "g (int16[1] x, float gain) => (float[1] y) { f = Cast <to = 1> (x)  y = Mul (f, gain) }"
+    model = StreamingModel(parsed(text), {"x": np.int16([0]), "gain": 2}, {})
+    assert model.step_streams({"x": [-32768]}, fresh(model, 1), [0])["y"] == -65536
+    with pytest.raises(OverflowError, match="int16 cannot hold"):
+        model.step_streams({"x": [40000]}, fresh(model, 1), [0])
+
+
 def test_it_is_immutable_and_pickles_as_its_arguments(tmp_path):
     proto, feeds, names = denoiser()
     onnx.save(copy.deepcopy(proto), tmp_path / "m.onnx", save_as_external_data=True)
@@ -158,10 +210,14 @@ def test_it_is_immutable_and_pickles_as_its_arguments(tmp_path):
         model.precision = "full"
 
 
-def test_a_file_is_planned_once(monkeypatch):
-    first = StreamingModel(*decoder())
+def test_a_file_is_planned_once_whatever_its_first_frame(monkeypatch):
+    proto, feeds, names = denoiser()
+    first = StreamingModel(proto, feeds, names)
     monkeypatch.setattr(planner, "_walk_frame", None)
-    assert_same(StreamingModel(*decoder()).initial_state, first.initial_state)
+    second = StreamingModel(proto, feeds | {"gain": 4, "c": feeds["c"] + 1}, names)
+    assert second.initial_state[-1] == 1
+    y = [each.step_streams({}, fresh(first, 1), [0])["y"] for each in (first, second)]
+    assert_same(y[1], 2 * y[0])
 
 
 @pytest.mark.parametrize(

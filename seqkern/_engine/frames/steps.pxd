@@ -31,6 +31,7 @@ cdef struct Dense:
     int32_t row_stride
     int32_t depth_stride
     int32_t out
+    int32_t has_blocks  # whether zero weights keep several products apart
 
 # Some sequences of one length, through a layer. Their lanes already hold the first states.
 cdef struct Recurrence:
@@ -78,9 +79,9 @@ cdef struct Port:
     const int64_t* row_of_frame  # or NULL if those are the same
 
 cdef struct Outcome:
-    bint copied_nan  # in or out, though not from port to port
-    Py_ssize_t failed_step  # the lookup whose index was out of range, or -1
-    Py_ssize_t failed_frame
+    # Whether it met a number that is not finite, where runtimes may differ on what follows.
+    bint is_tainted
+    int64_t failure  # if an index was out of range, its frame * step_count + its step; or else -1
 
 cdef Py_ssize_t scratch_bytes(const FramePlan* plan, Py_ssize_t streams) noexcept nogil
 cdef Outcome run_steps(

@@ -4,6 +4,7 @@ Each stream has a memory of its own, and a step does the same in each. A product
 as more rows, so its weights are read once for the group. No result depends on the group.
 """
 
+from libc.math cimport NAN, isfinite, isnan
 from libc.string cimport memcpy, memmove
 
 from seqkern._base.arena cimport round_up
@@ -106,11 +107,45 @@ cdef inline void multiply_rows(
         product.out += out.call_stride
 
 
-cdef void run_dense(Pass* p, const Dense* step, const DenseLayer* layer) noexcept nogil:
+cdef void redo_nan_results(
+    float* memory, const Dense* step, const DenseLayer* layer
+) noexcept nogil:
+    """Sum again without the zero weights, which carry an infinity into other blocks as NaN."""
+    cdef const Matrix* matrix = &layer.matrix
+    cdef const float* weights
+    cdef float* out
+    cdef Py_ssize_t row, column, k
+    cdef double total
+    for row in range(step.rows):
+        out = memory + step.out + row * matrix.columns
+        for column in range(matrix.width):
+            if isnan(out[column]):
+                weights = <const float*>matrix.blocks[0].data + column * matrix.depth
+                total = (<const float*>layer.bias)[column]
+                for k in range(matrix.depth):
+                    if weights[k] != 0:
+                        total += weights[k] * <double>memory[
+                            step.left + row * step.row_stride + k * step.depth_stride
+                        ]
+                out[column] = <float>total
+
+
+cdef bint run_dense(Pass* p, const Dense* step, const DenseLayer* layer) noexcept nogil:
+    """Run a product for each stream. True if that taints the outcome."""
     cdef Grid grid = grid_of(p, step.rows)
+    cdef bint is_tainted = False
+    cdef float* memory
+    cdef Py_ssize_t stream
     prefetch_over(p, grid.calls)
     multiply_rows(p, grid, &layer.matrix, layer.bias, rows_at(p, grid, step.left, step.row_stride),
                   step.depth_stride, rows_at(p, grid, step.out, layer.matrix.columns))
+    if step.has_blocks:
+        for stream in range(p.group.streams):
+            memory = row_of(p, MEMORY, stream)
+            if p.kernels.plans.holds_nan(memory + step.out, step.rows * layer.matrix.columns):
+                redo_nan_results(memory, step, layer)
+                is_tainted = True
+    return is_tainted
 
 
 cdef inline Rows slot_of(Rows lanes, const Layer* layer, int slot) noexcept nogil:
@@ -163,38 +198,49 @@ cdef void run_recurrence(Pass* p, const Recurrence* step, const Layer* layer) no
 
 
 cdef bint run_copy(const Pass* p, const Copy* step) noexcept nogil:
-    """True if a NaN entered or left a stream's memory."""
+    """Copy runs for each stream. True if that taints the outcome."""
     cdef const Run* runs = <const Run*>(step + 1)
     cdef const float* source
     cdef float* target
     cdef Py_ssize_t stream, i
-    cdef bint copied_nan = False
+    cdef bint is_tainted = False
     for stream in range(p.group.streams):
         source, target = row_of(p, step.source_port, stream), row_of(p, step.target_port, stream)
         if step.source_port == MEMORY or step.target_port == MEMORY:
-            copied_nan |= p.kernels.plans.copy_runs(target, source, runs, step.runs)
+            is_tainted |= p.kernels.plans.copy_runs(
+                target, source, runs, step.runs, step.target_port == MEMORY
+            )
             continue
         for i in range(step.runs):
             memmove(target + runs[i].target, source + runs[i].source,
                     runs[i].length * sizeof(float))
-    return copied_nan
+    return is_tainted
 
 
-cdef Py_ssize_t run_lookup(const Pass* p, const Lookup* step) noexcept nogil:
-    """Returns the first stream that has an index out of range, or -1. A negative one wraps."""
+cdef Py_ssize_t run_lookup(const Pass* p, const Lookup* step, bint* is_tainted) noexcept nogil:
+    """Copy the rows of a table. Returns the first stream with an index out of range, or -1.
+
+    A negative index counts from the end. One that is not finite gives NaN, in its own stream.
+    """
     cdef const int32_t* addresses = <const int32_t*>(step + 1)
-    cdef Py_ssize_t stream, i, row
+    cdef Py_ssize_t stream, i, k, row
     cdef float* memory
+    cdef float* out
     cdef double index
     for stream in range(p.group.streams):
         memory = row_of(p, MEMORY, stream)
         for i in range(step.indices):
-            index = memory[addresses[i]]
-            if not -step.rows <= index < step.rows:
+            index, out = memory[addresses[i]], memory + step.out + i * step.out_stride
+            if -step.rows <= index < step.rows:
+                row = <Py_ssize_t>index + (step.rows if index <= -1 else 0)
+                memcpy(out, p.group.stored + step.table + row * step.width,
+                       step.width * sizeof(float))
+            elif isfinite(index):
                 return stream
-            row = <Py_ssize_t>index + (step.rows if index <= -1 else 0)
-            memcpy(memory + step.out + i * step.out_stride,
-                   p.group.stored + step.table + row * step.width, step.width * sizeof(float))
+            else:
+                is_tainted[0] = True
+                for k in range(step.width):
+                    out[k] = NAN
     return -1
 
 
@@ -213,7 +259,7 @@ cdef Outcome run_steps(
         group=Group(memory=<float*>scratch, stride=plan.memory, streams=count, stored=plan.stored),
         workspace=scratch + count * plan.memory * SIZE,
     )
-    cdef Outcome outcome = Outcome(copied_nan=False, failed_step=-1, failed_frame=-1)
+    cdef Outcome outcome = Outcome(is_tainted=False, failure=-1)
     cdef const Step* step
     cdef Py_ssize_t index, stream
     for index in range(plan.step_count):
@@ -228,15 +274,17 @@ cdef Outcome run_steps(
         elif step.kind == TRANSPOSE:
             p.kernels.plans.transpose(&p.group, <const Transpose*>step.words)
         elif step.kind == PRODUCT:
-            run_dense(&p, <const Dense*>step.words, <const DenseLayer*>step.layer)
+            outcome.is_tainted |= run_dense(
+                &p, <const Dense*>step.words, <const DenseLayer*>step.layer
+            )
         elif step.kind == RECURRENCE:
             run_recurrence(&p, <const Recurrence*>step.words, <const Layer*>step.layer)
         elif step.kind == COPY:
-            outcome.copied_nan |= run_copy(&p, <const Copy*>step.words)
+            outcome.is_tainted |= run_copy(&p, <const Copy*>step.words)
         else:
-            stream = run_lookup(&p, <const Lookup*>step.words)
+            stream = run_lookup(&p, <const Lookup*>step.words, &outcome.is_tainted)
             if stream >= 0:
-                outcome.failed_step, outcome.failed_frame = index, frames[stream]
+                outcome.failure = frames[stream] * plan.step_count + index
                 break
         prefetch_states(&p, count * step.prefetched_count)
     return outcome

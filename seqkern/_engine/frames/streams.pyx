@@ -2,7 +2,7 @@
 
 from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
 from seqkern._base.parallel cimport run_interruptible_chunks, team_size
-from seqkern._base.platform cimport shared_add
+from seqkern._base.platform cimport shared_read, shared_replace
 from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.frames.steps cimport STRIP, run_steps, scratch_bytes
@@ -18,8 +18,7 @@ cdef struct Wave:
     Py_ssize_t unit  # groups begin at multiples of this
     char* scratch
     Py_ssize_t scratch_bytes  # for each thread
-    int64_t failures
-    Outcome* outcome  # of the first group that failed
+    int64_t failure  # the least of the groups', or -1
 
 
 cdef Status run_frame(const FramePlan* plan, const Port* ports, Outcome* outcome) noexcept nogil:
@@ -32,6 +31,12 @@ cdef Status run_frame(const FramePlan* plan, const Port* ports, Outcome* outcome
     return DONE
 
 
+cdef void record_failure(Wave* wave, int64_t failure) noexcept nogil:
+    cdef int64_t known = shared_read(&wave.failure)
+    while not 0 <= known <= failure and not shared_replace(&wave.failure, known, failure):
+        known = shared_read(&wave.failure)
+
+
 cdef void run_groups(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
     cdef Wave* wave = <Wave*>job
     cdef Py_ssize_t units = (wave.count + wave.unit - 1) // wave.unit, group, low, high
@@ -41,8 +46,8 @@ cdef void run_groups(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) n
         high = min(wave.count, (group + 1) * units // wave.groups * wave.unit)
         outcome = run_steps(wave.plan, wave.ports, wave.frames + low, high - low,
                             wave.scratch + thread * wave.scratch_bytes)
-        if outcome.failed_step >= 0 and shared_add(&wave.failures, 1) == 0:
-            wave.outcome[0] = outcome
+        if outcome.failure >= 0:
+            record_failure(wave, outcome.failure)
 
 
 cdef Status run_wave(Wave* wave, int most_threads) noexcept nogil:
@@ -57,18 +62,20 @@ cdef Status run_wave(Wave* wave, int most_threads) noexcept nogil:
     )
 
 
-cdef Status run_waves(Wave* wave, ByStream* sorted, int threads) noexcept nogil:
-    """Wave k has each stream's frame number k, if it has that many."""
-    cdef int64_t* live = sorted.table  # the hash table has done its work
-    cdef Py_ssize_t count = sorted.count, taken = 0, i
+cdef Status run_waves(
+    Wave* wave, const ByStream* by_stream, int64_t* live, int threads
+) noexcept nogil:
+    """Run every stream's first frame, then the second of those that have one, and so on."""
+    cdef Py_ssize_t count = by_stream.count, taken = 0, place, i
     cdef Status status = DONE
     for i in range(count):
         live[i] = i
-    while count and status == DONE and not wave.failures:
+    while count and status == DONE and wave.failure < 0:
         wave.count, count = count, 0
         for i in range(wave.count):
-            wave.frames[i] = sorted.row_order[sorted.offsets[live[i]] + taken]
-            if sorted.offsets[live[i]] + taken + 1 < sorted.offsets[live[i] + 1]:
+            place = by_stream.offsets[live[i]] + taken
+            wave.frames[i] = by_stream.row_order[place]
+            if place + 1 < by_stream.offsets[live[i] + 1]:
                 live[count] = live[i]
                 count += 1
         status = run_wave(wave, threads)
@@ -80,24 +87,26 @@ cdef Status run_waves(Wave* wave, ByStream* sorted, int threads) noexcept nogil:
 
 cdef Status run_frames(
     const FramePlan* plan, const Port* ports, const int64_t* streams, Py_ssize_t frames,
-    Outcome* outcome,
+    int64_t* failure,
 ) noexcept nogil:
-    """Frame k is of stream streams[k]. A stream's frames run in their order."""
+    """Run frame k on stream streams[k], each stream's in order. `failure` is as an Outcome's."""
     cdef int threads = team_size(frames * plan.nanoseconds, frames), attempt
     cdef Arena arena = Arena(NULL, 0)
-    cdef ByStream sorted
+    cdef ByStream by_stream
     cdef Wave wave
-    wave.plan, wave.ports, wave.failures, wave.outcome = plan, ports, 0, outcome
+    cdef int64_t* live
+    wave.plan, wave.ports, wave.failure = plan, ports, -1
     wave.scratch_bytes = round_up(scratch_bytes(plan, min(frames, plan.largest_group)), CACHE_LINE)
-    outcome.failed_step = -1
     for attempt in range(2):  # first with no memory, to learn the size
-        lay_out_by_stream(&sorted, &arena, frames)
+        lay_out_by_stream(&by_stream, &arena, frames)
         wave.frames = <int64_t*>reserve(&arena, frames * sizeof(int64_t))
+        live = <int64_t*>reserve(&arena, frames * sizeof(int64_t))
         wave.scratch = reserve(&arena, threads * wave.scratch_bytes)
         if attempt == 0 and not allocate(&arena):
             return OUT_OF_MEMORY
-    find_streams(&sorted, streams, frames)
-    order_rows(&sorted, frames, False)
-    cdef Status status = run_waves(&wave, &sorted, threads)
+    find_streams(&by_stream, streams, frames)
+    order_rows(&by_stream, frames, False)
+    cdef Status status = run_waves(&wave, &by_stream, live, threads)
+    failure[0] = wave.failure
     release(&arena)
     return status

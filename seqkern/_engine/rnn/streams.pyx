@@ -12,20 +12,20 @@ cdef Status run_streams(Forward run, const int64_t* streams) noexcept nogil:
     """`run` has one row for each sequence, and states for all the streams there are."""
     cdef Py_ssize_t rows = run.batch.rows, longest
     cdef Arena arena = Arena(NULL, 0)
-    cdef ByStream sorted
+    cdef ByStream by_stream
     cdef int i
-    lay_out_by_stream(&sorted, &arena, rows)
+    lay_out_by_stream(&by_stream, &arena, rows)
     if not allocate(&arena):
         return OUT_OF_MEMORY
-    lay_out_by_stream(&sorted, &arena, rows)
-    find_streams(&sorted, streams, rows)
-    if sorted.count < rows:
+    lay_out_by_stream(&by_stream, &arena, rows)
+    find_streams(&by_stream, streams, rows)
+    if by_stream.count < rows:
         # Each stream is a sequence, which a layer of either direction walks in the caller's order.
-        longest = order_rows(&sorted, rows, run.layers.reverse)
-        run.batch = ragged_batch(sorted.offsets, sorted.count, longest)
-        run.batch.row_order = sorted.row_order
+        longest = order_rows(&by_stream, rows, run.layers.reverse)
+        run.batch = ragged_batch(by_stream.offsets, by_stream.count, longest)
+        run.batch.row_order = by_stream.row_order
     for i in range(MOST_STATES):
-        run.initial[i].places = run.final[i].places = sorted.streams
+        run.initial[i].places = run.final[i].places = by_stream.streams
     cdef Status status = run_forward(&run)
     release(&arena)
     return status

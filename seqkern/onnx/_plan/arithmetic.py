@@ -23,7 +23,7 @@ def equal(call: Call, a: Any, b: Any) -> Computed:
 
 
 def _symmetric(operation: str) -> Entry:
-    """For any number of inputs, which ONNX combines from the left."""
+    """Make an entry that combines any number of inputs from the left."""
 
     def entry(call: Call, *inputs: Tensor) -> Tensor:
         def combine(a: Tensor, b: Tensor) -> Tensor:
@@ -35,20 +35,28 @@ def _symmetric(operation: str) -> Entry:
 
 
 def _truncate(x: Computed) -> Computed:
-    return choose(x < 0, -(-x).apply("floor"), x.apply("floor"))
+    return choose(x < 0, -(-x).apply("floor"), x.apply("floor")) + 0  # integers have no -0
+
+
+def _quotient(call: Call, a: Tensor, b: Tensor) -> Computed:
+    if isinstance(a, np.ndarray):
+        call.trace.check_stored(a)
+    return call.trace.compute("divide", a, b)
 
 
 def _divide(call: Call, a: Tensor, b: Tensor) -> Computed:
-    quotient = call.trace.compute("divide", a, b)
+    quotient = _quotient(call, a, b)
     return quotient if a.dtype == FLOAT else call.trace.as_type(_truncate(quotient).ids, a.dtype)
 
 
 def _remainder(call: Call, a: Tensor, b: Tensor) -> Any:
     if a.dtype == FLOAT:
-        raise ValueError("it takes remainders of floats")
+        if not call.get("fmod"):
+            raise ValueError("it takes remainders of floats with the divisor's sign")
+        return call.trace.compute("remainder", a, b)
     if call.get("fmod"):
         return a - _divide(call, a, b) * b
-    quotient = call.trace.compute("divide", a, b).apply("floor")
+    quotient = _quotient(call, a, b).apply("floor")
     return a - call.trace.as_type(quotient.ids, a.dtype) * b
 
 
@@ -101,7 +109,7 @@ def _target_type(call: Call) -> np.dtype[Any]:
 
 
 def _clip(call: Call, x: Tensor, low: Any = None, high: Any = None) -> Computed:
-    """Floats are clipped to the finite ones by default."""
+    """Bound x on both sides. A bound that is not given is the largest finite number."""
     largest = np.finfo(np.float32).max
     low = call.get("min", -largest) if low is None else low
     high = call.get("max", largest) if high is None else high
@@ -225,7 +233,7 @@ def _broadcasting(function: Callable[..., Any]) -> Entry:
 
 
 def _cast_stored(_call: Call, x: Array, dtype: np.dtype[Any]) -> Array | None:
-    """None for the types, such as strings and float8, on which NumPy and ONNX disagree."""
+    """Cast a stored array, or give None for types, such as float8, that ONNX Runtime must cast."""
     return x.astype(dtype) if {x.dtype, dtype} <= {FLOAT, BOOL, *WIDE_INTEGERS} else None
 
 

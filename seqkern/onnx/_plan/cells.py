@@ -27,6 +27,7 @@ def _recur(call: Call, layer: Any, x: Array, states: Array, has_bias: bool) -> A
 
 
 def _cell(call: Call, *given: Tensor | None) -> tuple[Computed, ...]:
+    """Record a recurrence for each direction and each length among the sequences."""
     inputs: list[Any] = [*given, *[None] * (8 - len(given))]
     stored = dict(zip(call.node.inputs, inputs, strict=False))
 

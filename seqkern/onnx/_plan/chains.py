@@ -142,6 +142,7 @@ class _Choice:
 
 
 def write_chain(program: Program, addresses: Addresses, chain: Chain) -> None:
+    """Add a chain's step, after any that gather its operands."""
     layout = _Choice(chain, addresses, program.vlen).best()
     count, terms = len(layout.dealt), len(layout.reduced)
     sources, tables = _locate(program, layout.reduced + layout.operands, count)

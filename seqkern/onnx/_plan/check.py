@@ -1,13 +1,15 @@
 """Holds a new plan against ONNX Runtime, on seeded noise."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from seqkern import _core
 from seqkern._types import Array
 from seqkern.onnx._options import load_plainly, quiet_options
-from seqkern.onnx._plan.planner import Plan
+from seqkern.onnx._plan.planner import Frame, Plan
 from seqkern.onnx._plan.trace import FLOAT
 
 # Of an output's largest number. Rounding stays far below it, and a misread operator far above.
@@ -17,50 +19,63 @@ _LEAST_TOLERANCE = 1e-6
 
 
 def _trials(feeds: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-    """Noise of both signs, and then positive noise, which roots and logarithms can take."""
+    """Yield positive noise, which roots and logarithms can take, and then noise of both signs."""
     rng = np.random.default_rng(0)
-    for low in -1, 0.1:
+    for low in 0.1, -1:
         yield {
             name: np.asarray(rng.uniform(low, 1, a.shape), FLOAT) if a.dtype == FLOAT else a
             for name, a in feeds.items()
         }
 
 
+def _results(
+    frame: Frame, runner: _core.FrameRunner, session: Any, feeds: dict[str, Array]
+) -> list[tuple[str, Array, Array]]:
+    """Run both, and give each output's name, the plan's numbers and ONNX Runtime's."""
+    names, state = [*frame.outputs, *dict(frame.next_states)], frame.state_of(feeds)[None]
+    expected = session.run(names, feeds, None)
+    rows = runner.step_streams({name: feeds[name][None] for name in frame.inputs}, state, [0])
+    got = {name: each[0, ...] for name, each in rows.items()}
+    got.update(
+        zip((name for name, _ in frame.next_states), frame.split_state(state[0]), strict=True)
+    )
+    return [(name, got[name], theirs) for name, theirs in zip(names, expected, strict=True)]
+
+
 def check_plan(plan: Plan, model: bytes) -> None:
     """Raise a ValueError unless the plan, in float32, gives what the unchanged model gives."""
-    frame, runner, compared = plan.frame, plan.bind("full"), False
+    frame, runner = plan.frame, plan.bind("full")
+    trials: list[list[tuple[str, Array, Array]]] = []
+    given = frame.inputs | frame.states | frame.fixed
     options = quiet_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
-    names = [*frame.outputs, *(name for name, _ in frame.next_states)]
     try:
         session = load_plainly(model, options)
-        trials = list(_trials(frame.inputs | frame.states | frame.fixed))
-        answers = [session.run(names, feeds, None) for feeds in trials]
-    except Exception as error:  # ONNX Runtime's errors have no base class of their own
-        raise ValueError(f"ONNX Runtime cannot run it, to check its plan: {error}") from None
-    for feeds, expected in zip(trials, answers, strict=True):
-        state = frame.state_of(feeds)[None]
         try:
-            rows = runner.step_streams({n: feeds[n][None] for n in frame.inputs}, state, [0])
-        except IndexError as error:
-            raise ValueError(f"its plan fails on a trial: {error}") from None
-        got = [each[0] for each in rows.values()] + frame.split_state(state[0])
-        # Zero weights that keep two groups apart turn an infinity in one into NaN in the other.
-        overflows = not all(np.isfinite(each).all() for each in expected)
-        for name, ours, theirs in zip(names, got, expected, strict=True):
-            if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
-                raise ValueError(f"its plan gives {name!r} another shape or type than ONNX Runtime")
-            counts = ~(np.isnan(ours) | np.isnan(theirs)) | (not overflows)
-            if not _agree(np.asarray(ours)[counts], theirs[counts]):
-                raise ValueError(f"its plan differs from ONNX Runtime in {name!r}")
-            compared |= bool(counts.any())
-    if not compared:
+            trials += (_results(frame, runner, session, feeds) for feeds in _trials(given))
+        except Exception:  # noise can put an index out of range
+            trials.append(_results(frame, runner, session, given))
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        raise ValueError(f"its plan cannot be checked, since a trial fails: {error}") from None
+    if not any(np.isfinite(theirs).any() for trial in trials for *_, theirs in trial):
         raise ValueError("it gives no numbers by which to check its plan")
+    for results in zip(*trials, strict=True):
+        if not _agree([(ours, theirs) for _, ours, theirs in results]):
+            raise ValueError(f"its plan differs from ONNX Runtime in {results[0][0]!r}")
 
 
-def _agree(ours: Array, theirs: Array) -> bool:
-    if theirs.dtype != FLOAT:
+def _agree(trials: list[tuple[Array, Array]]) -> bool:
+    """Compare one output. Runtimes differ in where a NaN ends, so it need only lack it once."""
+    ours, theirs = trials[0]
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    if theirs.dtype != FLOAT:  # only in the first trial, since an integer hides a NaN
         return bool((ours == theirs).all())
-    largest = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
-    return np.allclose(ours, theirs.astype(float), 0, _TOLERANCE * largest + _LEAST_TOLERANCE)
+    for ours, theirs in trials:
+        is_number = ~(np.isnan(ours) | np.isnan(theirs))
+        largest = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+        tolerance = _TOLERANCE * largest + _LEAST_TOLERANCE
+        if not np.allclose(ours[is_number], theirs[is_number].astype(float), 0, tolerance):
+            return False
+    return not np.all([np.isnan(ours) & ~np.isnan(theirs) for ours, theirs in trials], 0).any()

@@ -65,6 +65,7 @@ class Flow:
 
 
 def fuse(operations: Sequence[Operation], id_count: int, outputs: list[Array]) -> list[Operation]:
+    """Drop what no output needs, chain elementwise operations, and join independent layers."""
     flow = Flow(operations, id_count)
     readers = _drop_unread(flow, outputs)
     for index, operation in enumerate(flow.operations):
@@ -75,7 +76,7 @@ def fuse(operations: Sequence[Operation], id_count: int, outputs: list[Array]) -
 
 
 def _drop_unread(flow: Flow, outputs: list[Array]) -> list[int]:
-    """Returns how many operands and outputs read each operation that is left."""
+    """Drop the operations that nothing reads, and count the readers of each other one."""
     readers = [0] * len(flow.operations)
     for maker in flow.makers_of(*outputs):
         readers[maker] += 1
@@ -100,7 +101,7 @@ def _append_to_maker(flow: Flow, index: int, chain: Chain, readers: list[int]) -
     for ids, instruction in ways:
         if not is_ids(ids) or ids.size != chain.result.size:
             continue
-        place = int(flow.makers[ids.flat[0]])
+        place = int(flow.makers[ids.item(0)])
         if place == _NOBODY or readers[place] != 1 or not isinstance(flow[place], Chain | Product):
             continue
         maker, shape = flow[place], chain.result.shape
@@ -147,7 +148,7 @@ def _join_independent(flow: Flow) -> None:
     joining: dict[int, list[Product]] = {}
     for index, new in enumerate(flow.operations):
         if isinstance(new, Product):
-            kind: Hashable = digest_of(new.weight, new.bias), new.coarsest
+            kind: Hashable = digest_of(new.weight, new.bias), new.coarsest, new.has_blocks
         elif isinstance(new, Recurrence):
             given = [each is None for each in new.weights]
             kind = new.cell, new.x.shape[:2], *given, *new.options.items(), new.saturates_nan
@@ -192,4 +193,5 @@ def _side_by_side(a: Recurrence, b: Recurrence) -> Recurrence:
         first_states=np.dstack([a.first_states, b.first_states]),
         weights=[joined(own, other, is_matrix=i < 2) for i, (own, other) in pairs],
         coarsest="full" if "full" in (a.coarsest, b.coarsest) else a.coarsest,
+        has_blocks=True,
     )

@@ -1,7 +1,5 @@
 """Writes products and recurrences as steps on the engine's own layers."""
 
-import functools
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -40,18 +38,10 @@ def _strides_of(addresses: Array, must_be_plain: bool) -> tuple[int, int] | None
 
 
 class LayerWriter:
-    """Steps that have the same weights, as in a loop, share them."""
+    """Adds the steps of products and recurrences to a program."""
 
     def __init__(self, program: Program, addresses: Addresses) -> None:
         self._program, self._addresses = program, addresses
-        self._binders: dict[Hashable, Binder] = {}
-        self.weights = 0  # how many are distinct
-
-    def _shared(self, key: Hashable, binder: Binder, weights: int) -> Binder:
-        if key not in self._binders:
-            self._binders[key] = functools.cache(binder)
-            self.weights += weights
-        return self._binders[key]
 
     def _cycles(self, rows: int, depth: int, outputs: int) -> float:
         vectors = rows * self._program.padded(outputs) // self._program.vlen
@@ -92,9 +82,9 @@ class LayerWriter:
         block = program.new_block(rows * program.padded(len(weight)))
         program.add_step(
             "product",
-            (rows, first, *strides, block),
+            (rows, first, *strides, block, product.has_blocks),
             cycles=self._cycles(rows, depth, len(weight)),
-            binder=self._shared(key, bind, weight.size),
+            binder=Binder(key, weight.size, bind),
         )
         return block, order
 
@@ -102,7 +92,9 @@ class LayerWriter:
         program, (length, sequences, width) = self._program, recurrence.x.shape
         weights: list[Any] = recurrence.weights
         x, hidden = recurrence.x.reshape(-1, width), recurrence.result.shape[2]
-        projection = Product(np.empty(0), x, weights[0], weights[2], recurrence.coarsest)
+        projection = Product(
+            np.empty(0), x, weights[0], weights[2], recurrence.coarsest, recurrence.has_blocks
+        )
         inputs, _ = self._multiply(projection, may_reorder=False)
 
         def bind(asked: Precision) -> Any:
@@ -112,9 +104,14 @@ class LayerWriter:
                 0
             ][0]
 
-        key = digest_of(weights[1], *weights[3:]), *recurrence.options.items(), recurrence.coarsest
-        binder = self._shared(key, bind, weights[1].size)
-        lane_width, places = _core.lane_layout(binder("full"))
+        key = (
+            digest_of(weights[1], *weights[3:]),
+            recurrence.cell,
+            *recurrence.options.items(),
+            recurrence.coarsest,
+        )
+        binder = Binder(key, weights[1].size, bind)
+        lane_width, places = _core.lane_layout(bind("full"))
         lanes = program.new_block(sequences * lane_width)
         states = lanes + np.array(places)[:, None] + lane_width * np.arange(sequences)
         first_states = self._addresses.of(recurrence.first_states).reshape(-1, hidden)

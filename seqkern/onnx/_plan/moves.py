@@ -11,7 +11,7 @@ from seqkern._types import Array
 from seqkern.convert._onnx_constants import result_size
 from seqkern.onnx._options import evaluate_node
 from seqkern.onnx._plan.calls import Call, Entry, axis_of, constant
-from seqkern.onnx._plan.trace import Computed, Tensor, operand_of
+from seqkern.onnx._plan.trace import Computed, Tensor
 
 # ONNX Runtime takes these ends of a slice to mean "to the last", in either direction.
 _OPEN_ENDS = 2**31 - 1, 2**63 - 1
@@ -74,11 +74,12 @@ def _gather(call: Call, x: Tensor, indices: Tensor) -> Any:
     if isinstance(x, Computed) or not isinstance(indices, Computed):
         return _moving(_take)(call, x, indices)
     axis, trace = axis_of(call.get("axis", 0), x.ndim), call.trace
-    trace.check_stored(x)
-    rows = np.moveaxis(operand_of(x), axis, 0)
-    complaint = f"an index of {trace.node_name!r} is out of range for {len(rows)} rows"
-    ids = trace.look_up(indices.ids, rows.reshape(len(rows), -1), complaint)
-    ids, own = ids.reshape(indices.shape + rows.shape[1:]), range(indices.ndim)
+    complaint = f"an index of {trace.node_name!r} is out of range for {x.shape[axis]} rows"
+    ids = trace.look_up(indices.ids, trace.table_of(x, axis), complaint)
+    ids, own = (
+        ids.reshape(indices.shape + x.shape[:axis] + x.shape[axis + 1 :]),
+        range(indices.ndim),
+    )
     return Computed(trace, np.moveaxis(ids, own, [axis + each for each in own]), x.dtype)
 
 
@@ -123,7 +124,7 @@ def _split_to_sequence(call: Call, x: Array, split: Array | None = None) -> list
 
 
 def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = None) -> Any:
-    """Negative pads crop."""
+    """Pad each axis before and after, or crop it where a pad is negative."""
     widths, mode = np.zeros((x.ndim, 2), np.int64), call.get("mode", "constant")
     counts = np.reshape(call.integers("pads", pads), (2, -1)).T
     widths[call.integers("axes", axes, slice(None))] = counts
@@ -165,6 +166,22 @@ def _scatter_nd(call: Call, x: Array, indices: Array, updates: Array) -> Array:
     return result
 
 
+def _scatter_or_add(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Any:
+    if call.get("reduction") != "add":
+        return _moving(_scatter_nd, data=(0, 2))(call, x, indices, updates)
+    places = np.arange(x.size).reshape(x.shape)
+    call.trace.afford([indices.size // indices.shape[-1], *x.shape[indices.shape[-1] :]])
+    targets = places[*np.moveaxis(constant(indices, "indices"), -1, 0)].ravel()
+    order = np.argsort(targets, kind="stable")
+    # Term 0 of each result is x, and term k its update number k.
+    turns = 1 + np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
+    call.trace.afford([count := 1 + turns.max(initial=0), x.size])
+    terms = np.zeros((count, x.size), np.int64)
+    terms[0] = call.trace.ids_of(x).ravel()
+    terms[turns, targets[order]] = call.trace.ids_of(updates).ravel()[order]
+    return call.trace.reduce("add", Computed(call.trace, terms, x.dtype)).reshape(x.shape)
+
+
 def _refuse_unless(call: Call, name: str, planned: str) -> None:
     if (given := call.get(name, planned)) != planned:
         raise ValueError(f"its {name} is {given!r}, and only {planned!r} is planned")
@@ -173,17 +190,14 @@ def _refuse_unless(call: Call, name: str, planned: str) -> None:
 def _by_runtime(call: Call, *inputs: Array | None, data: Sequence[int]) -> Array:
     """Have ONNX Runtime move the ids, as floats, which all its kernels take."""
     _refuse_unless(call, "reduction", "none")
-    if call.node.op_type in ("Resize", "Upsample"):
-        _refuse_unless(call, "mode", "nearest")
-        if call.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-            raise ValueError("it crops as it resizes")
     call.trace.count_evaluation()
     call.trace.afford([result_size(call.node, inputs)])
     arrays = [each.astype(np.float32) if i in data else each for i, each in enumerate(inputs)]  # type: ignore[union-attr]
     return evaluate_node(call.node, arrays)[0].astype(np.int64)
 
 
-def _rare(*data: int) -> Entry:
+def moved_by_runtime(*data: int) -> Entry:
+    """Make the entry of a rare operator, whose inputs at those positions ONNX Runtime moves."""
     return _moving(functools.partial(_by_runtime, data=data), data)
 
 
@@ -240,13 +254,13 @@ MOVES: dict[str, Entry] = {
     "SequenceErase": _sequence_erase,
 }
 COMPUTED_MOVES: dict[str, Entry] = {
-    "ScatterND": _moving(_scatter_nd, data=(0, 2)),
-    **dict.fromkeys(["Scatter", "ScatterElements"], _rare(0, 2)),
+    "ScatterND": _scatter_or_add,
+    **dict.fromkeys(["Scatter", "ScatterElements"], moved_by_runtime(0, 2)),
     **dict.fromkeys(
         [
             *("GatherElements", "GatherND", "Compress", "ReverseSequence", "Trilu"),
-            *("DepthToSpace", "SpaceToDepth", "CenterCropPad", "Resize", "Upsample"),
+            *("DepthToSpace", "SpaceToDepth", "CenterCropPad"),
         ],
-        _rare(0),
+        moved_by_runtime(0),
     ),
 }

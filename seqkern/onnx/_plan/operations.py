@@ -16,7 +16,7 @@ from seqkern._types import Array, Precision
 # one adds its bias afterwards.
 DEEPEST_WITH_BIAS = 48
 # The C library computes these a number at a time, so each is a step of its own.
-RARE_FUNCTIONS = frozenset(["power", "sin", "cos", "atan"])
+RARE_FUNCTIONS = frozenset(["power", "remainder", "sin", "cos", "atan"])
 
 
 def is_ids(operand: Array) -> bool:
@@ -78,6 +78,7 @@ class Product:
     weight: Array
     bias: Array | None
     coarsest: Precision  # that it may run in
+    has_blocks: bool = False  # whether zero weights keep some of the model's products apart
 
     def reads(self) -> list[Array]:
         return [self.left]
@@ -98,6 +99,7 @@ class Recurrence:
     options: dict[str, Any]
     saturates_nan: bool
     coarsest: Precision
+    has_blocks: bool = False  # as for a Product
 
     def reads(self) -> list[Array]:
         return [self.x, self.first_states]

@@ -1,6 +1,6 @@
 """Makes a model's plan for some feeds: it walks the graph, fuses, and writes the steps."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from seqkern.onnx._plan.layers import LayerWriter
 from seqkern.onnx._plan.operations import Chain, Input, Lookup, Product, Recurrence
 from seqkern.onnx._plan.ports import Addresses, Output, spread_prefetches, write_outputs
 from seqkern.onnx._plan.program import Program
-from seqkern.onnx._plan.trace import FLOAT, WIDE_INTEGERS, Computed, Limits, Trace
+from seqkern.onnx._plan.trace import FLOAT, Computed, Limits, Trace
 from seqkern.onnx._plan.walk import NodeError, Walk
 
 # A group's memory should stay in the second cache, beside some weights.
@@ -67,14 +67,15 @@ def walk_frame(
     while True:
         trace = Trace(limits)
         try:
-            return _walk_frame(model, feeds, states, fixed, Walk(trace, spared))
+            with np.errstate(all="ignore"):  # stored numbers may overflow, as in a runtime
+                return _walk_frame(model, feeds, states, fixed, Walk(trace, spared))
         except NodeError as error:
             flow = Flow(trace.operations, trace.id_count)
             causes = [flow.inputs_behind(each.ids) for each in error.computed]
-            whole = [names for names in causes if all(feeds[n].dtype != FLOAT for n in names)]
-            if not any(whole):
+            of_integers = [names for names in causes if all(feeds[n].dtype != FLOAT for n in names)]
+            if not any(of_integers):
                 raise
-            fixed = fixed.union(*whole)
+            fixed = fixed.union(*of_integers)
 
 
 def _walk_frame(
@@ -132,7 +133,7 @@ def _read_input(trace: Trace, name: str, array: Array, port: int, offset: int) -
     ids = trace.record(Input(trace.new_ids(array.shape), name, port, offset))
     if array.dtype.kind in "iu" and array.itemsize > 2:
         trace.node_name = name
-        trace.as_type(ids, WIDE_INTEGERS[1])
+        trace.check_range(ids)
     return Computed(trace, ids, array.dtype)
 
 
@@ -170,20 +171,24 @@ class Plan:
                 _write_lookup(program, addresses, operation)
                 self._complaints[len(program.steps) - 1] = operation.complaint
         write_outputs(program, addresses, inputs, outputs, self._port_sizes)
-        self.memory, self.weights = program.place_blocks(), layers.weights
+        self.memory = program.place_blocks()
+        binders = [step.binder for step in program.steps if step.binder]
+        self.weights = sum({each.key: each.weights for each in binders}.values())
         self._prefetched = spread_prefetches(program, self._port_sizes)
         self.nanoseconds = 1 + program.cycles / _CYCLES_PER_NANOSECOND
         in_layers = [step.cycles for step in program.steps if step.binder]
         self.layer_nanoseconds = [cycles / _CYCLES_PER_NANOSECOND for cycles in in_layers]
 
-    def bind(self, precision: Precision) -> _core.FrameRunner:
-        frame, program = self.frame, self.program
-        steps = [
-            (_core.STEP_KINDS[kind], words, binder and binder(precision), places)
-            for (kind, words, binder, _), places in zip(
-                program.steps, self._prefetched, strict=True
-            )
-        ]
+    def bind(
+        self, precision: Precision, prepared: dict[Hashable, Any] | None = None
+    ) -> _core.FrameRunner:
+        """`prepared` keeps the weights, to share them with other plans in that precision."""
+        frame, program, steps = self.frame, self.program, []
+        prepared = {} if prepared is None else prepared
+        for (kind, words, binder, _), places in zip(program.steps, self._prefetched, strict=True):
+            if binder and binder.key not in prepared:
+                prepared[binder.key] = binder.prepare(precision)
+            steps.append((_core.STEP_KINDS[kind], words, binder and prepared[binder.key], places))
         group = min(_GROUP_BYTES / (4 * self.memory), _MOST_GROUP_CYCLES / (1 + program.cycles))
         unit = _core.STRIP_STREAMS if group >= _core.STRIP_STREAMS else 1
         bound = _core.BoundPlan(
@@ -206,15 +211,14 @@ def _write_lookup(program: Program, addresses: Addresses, lookup: Lookup) -> Non
     indices = fetch(program, _one_a_vector(addresses.of(lookup.indices), program.vlen))
     stride = program.padded(width)
     block = program.new_block(count * stride) if width else 0
-    filler = bytes(4 * (program.padded(rows * width) - rows * width))
-    table = program.store(lookup.table.tobytes() + filler)
+    table = program.store_table(lookup.table)
     addresses.set(lookup.result, block + stride * np.arange(count)[:, None] + np.arange(width))
     cycles = count * (10 + width / program.vlen)
     program.add_step("lookup", (count, table, rows, width, block, stride), indices, cycles=cycles)
 
 
 def _one_a_vector(addresses: Array, vlen: int) -> Array:
-    """Zero has no address, so an index that is always 0 has to be gathered."""
+    """Want each number in a vector of its own. Only a zero, which has no address, is gathered."""
     wanted = np.full((len(addresses), vlen), UNUSED)
     wanted[:, 0] = addresses
     return wanted

@@ -9,7 +9,7 @@ from seqkern import _core
 from seqkern._types import Array
 from seqkern.onnx._plan.gathers import UNUSED, cut_into_vectors, fetch
 from seqkern.onnx._plan.operations import Input
-from seqkern.onnx._plan.program import LINE, ZERO, Program
+from seqkern.onnx._plan.program import LINE, ZERO, Program, Step
 
 _NOT_LOADED = -3
 # A smaller input is loaded whole. Of a larger one, such as a cache of past frames, steps often read
@@ -18,6 +18,7 @@ _LOADED_WHOLE = 1024
 _CYCLES_PER_RUN = 6
 # A cache line of the state is prefetched by this share of the time at which a step needs it.
 _LEAD = 0.85
+_CYCLES_PER_BURST = 400
 
 
 class Output(NamedTuple):
@@ -35,7 +36,7 @@ def _runs_of(breaks: Array) -> tuple[Array, Array]:
 
 
 def _copy(program: Program, ports: tuple[int, int], *runs: Array) -> None:
-    """`runs` are the sources, the targets and the lengths."""
+    """Add a step that copies runs, given as their sources, their targets and their lengths."""
     if count := len(runs[0]):
         cycles = _CYCLES_PER_RUN * count + 2 * runs[2].sum() / program.vlen
         program.add_step("copy", ports, count, np.stack(runs, 1), cycles=cycles)
@@ -58,7 +59,7 @@ class Addresses:
             return np.asarray(addresses)
         needed = np.unique(ids[addresses == _NOT_LOADED])
         for given in self._inputs:
-            first = given.result.flat[0]
+            first = given.result.item(0)
             low, high = np.searchsorted(needed, [first, first + given.result.size])
             if low < high:
                 whole = given.result.size <= _LOADED_WHOLE
@@ -72,7 +73,7 @@ class Addresses:
         firsts, lengths = ids[starts], ids[starts + counts - 1] - ids[starts] + 1
         room = -(-lengths // program.vlen) * program.vlen
         targets = program.new_block(int(room.sum())) + np.cumsum(room) - room
-        sources = firsts - given.result.flat[0] + given.offset
+        sources = firsts - given.result.item(0) + given.offset
         _copy(program, (given.port, _core.MEMORY_PORT), sources, targets, lengths)
         places = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         loaded = np.repeat(firsts, lengths) + places
@@ -121,7 +122,7 @@ def _moves_to(output: Output, inputs: Sequence[Input], vlen: int) -> list[_Move]
     ids, moves = output.ids.ravel(), []
     for given in inputs:
         if given.result.size >= vlen:
-            places = ids - given.result.flat[0]
+            places = ids - given.result.item(0)
             is_own = (places >= 0) & (places < given.result.size)
             starts, lengths = _runs_of(np.r_[True, (np.diff(ids) != 1) | np.diff(is_own)])
             long = is_own[starts] & (lengths >= vlen)
@@ -147,13 +148,8 @@ def _in_safe_order(moves: list[_Move], port_sizes: Sequence[int]) -> list[_Move]
 
     def turn(move: _Move) -> tuple[int, ...]:
         is_upward = move.target > move.source
-        stage = (move.target_port == state) + (move.source_port != state)
-        return (
-            move.target_port == state,
-            stage,
-            is_upward,
-            -move.target if is_upward else move.target,
-        )
+        stage = 0 if move.target_port != state else 1 if move.source_port == state else 2
+        return stage, is_upward, -move.target if is_upward else move.target
 
     written, safe = np.zeros(port_sizes[state], bool), []
     for move in sorted(moves, key=turn):
@@ -184,6 +180,13 @@ def _staged_runs(
     return [sources[starts], targets[starts], np.add.reduceat(lengths, starts)]
 
 
+def _time_to_prefetch(step: Step) -> float:
+    """Most steps prefetch in one burst, which must be short however long they then run."""
+    if step.kind == "copy":
+        return 0
+    return step.cycles if step.kind == "recurrence" else min(step.cycles, _CYCLES_PER_BURST)
+
+
 def spread_prefetches(program: Program, port_sizes: Sequence[int]) -> list[Array]:
     """List for each step some cache lines of the state, in the order that copies need them."""
     state, needed_by = len(port_sizes) - 1, np.full(-(-port_sizes[-1] // LINE), len(program.steps))
@@ -192,7 +195,7 @@ def spread_prefetches(program: Program, port_sizes: Sequence[int]) -> list[Array
             for start, length in step.words[3:].reshape(-1, 3)[:, [side, 2]].tolist():
                 needed_by[start // LINE : (start + length) // LINE + 2] = index
     lines = np.argsort(needed_by, kind="stable")[: np.count_nonzero(needed_by < len(program.steps))]
-    elapsed = np.cumsum([step.cycles * (step.kind != "copy") for step in program.steps])
+    elapsed = np.cumsum([_time_to_prefetch(step) for step in program.steps])
     # The pace is even, but quicker at first if the first copies come early.
     deadlines = _LEAD * elapsed[needed_by[lines]]
     counts = np.arange(1, len(lines) + 1)

@@ -77,7 +77,7 @@ def _leading_labels(count: int) -> list[Hashable]:
 
 
 def _matmul(call: Call, a: Tensor, b: Tensor) -> Computed:
-    """Also Gemm's and FusedMatMul's product, which may transpose its operands and scale."""
+    """Multiply as MatMul does, with the transposes and the scale of Gemm and FusedMatMul."""
     if call.get("transBatchA") or call.get("transBatchB"):
         raise ValueError("it transposes its batch axes")
     operands = []

@@ -5,7 +5,7 @@ memory by their lifetimes, and nothing in two blocks can pass for neighbours.
 """
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +17,13 @@ BLOCK = 1 << 32  # block k begins at the address k * BLOCK, from k = 1
 ZERO = -1  # the address of id 0, which is nowhere in memory
 LINE = 16  # numbers in a cache line
 
-# Prepares a step's weights.
-Binder = Callable[[Precision], Any]
+
+class Binder(NamedTuple):
+    """Prepares a step's weights. Steps with equal keys, as in a loop, can share the result."""
+
+    key: Hashable
+    weights: int
+    prepare: Callable[[Precision], Any]
 
 
 class Step(NamedTuple):
@@ -36,6 +41,8 @@ def rows_as_bytes(rows: Array) -> list[bytes]:
 
 
 class Program:
+    """Collects steps, the blocks of memory that they name, and stored numbers."""
+
     def __init__(self) -> None:
         self.vlen: int = _core.vector_length()
         self.steps: list[Step] = []
@@ -43,6 +50,7 @@ class Program:
         self._block_sizes = [0]
         self._stored: dict[bytes, int] = {}  # each piece with its address
         self._stored_size = 0
+        self._tables: dict[int, tuple[int, Array]] = {}
 
     def padded(self, count: int) -> int:
         """Round up to whole vectors."""
@@ -67,6 +75,13 @@ class Program:
     def store_vectors(self, vectors: Array) -> Array:
         """Store each vector along the last axis, and get their addresses."""
         return np.reshape(list(map(self.store, rows_as_bytes(vectors))), vectors.shape[:-1])
+
+    def store_table(self, table: Array) -> int:
+        """Store a matrix, once for all the steps that read it."""
+        if id(table) not in self._tables:
+            filler = bytes(4 * (self.padded(table.size) - table.size))
+            self._tables[id(table)] = self.store(table.tobytes() + filler), table
+        return self._tables[id(table)][0]
 
     def stored_numbers(self) -> Array:
         return np.frombuffer(b"".join(self._stored), np.float32)

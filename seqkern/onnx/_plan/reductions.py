@@ -64,10 +64,10 @@ def _finding(operation: str) -> Entry:
         axis, last = axis_of(call.get("axis", 0), x.ndim), call.get("select_last_index")
         places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
         extreme = reduce(operation, x, [axis])
-        # Where the extreme is NaN, no position holds it, and the index fails its check.
-        found = choose(equal(call, x, extreme), places, -np.inf if last else np.inf)
+        found = choose(equal(call, x, extreme), places, 0 if last else len(places))
         index = reduce("maximum" if last else "minimum", found, [axis])
-        return _without_axes(call, call.trace.as_type(index.ids, np.dtype(np.int64)), [axis])
+        index = choose(index < len(places), index, 0)  # no position holds an extreme of NaN
+        return _without_axes(call, Computed(call.trace, index.ids, np.dtype(np.int64)), [axis])
 
     return entry
 
@@ -130,7 +130,7 @@ def _rms_norm(call: Call, x: Tensor, scale: Tensor) -> Any:
 
 
 def _group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Computed:
-    """Or InstanceNormalization. The parameters are by channel, or before opset 21 by group."""
+    """Normalise each group of channels, or each channel. Before opset 21 a group shares a scale."""
     grouped = call.computed(x).reshape([x.shape[0], call.get("num_groups", x.shape[1]), -1])
     y = _standardised(call, grouped, [2])[0].reshape([x.shape[0], scale.size, -1])
     return (y * _by_channel(scale, y) + _by_channel(bias, y)).reshape(x.shape)
@@ -152,7 +152,7 @@ def _lp_norm(call: Call, x: Computed) -> Computed:
 def _mean_variance_norm(call: Call, x: Computed) -> Computed:
     axes = call.get("axes", [0, 2, 3])
     centred = x - _mean(x, axes)
-    return centred / (_mean(centred * centred, axes).apply("sqrt") + 1e-9)
+    return centred / _mean(centred * centred, axes).apply("sqrt").apply("maximum", 1e-30)
 
 
 REDUCTIONS: dict[str, Entry] = {

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from seqkern._types import Array, Precision
+from seqkern.convert._onnx_graph import MOST_COMPUTED_NUMBERS
 from seqkern.onnx._plan.operations import (
     Chain,
     Instruction,
@@ -119,8 +120,9 @@ class Trace:
         self.limits = limits
         self.operations: list[Operation] = []
         self.id_count = 1
-        self.nodes = self.numbers = self.multiply_adds = 0
+        self.nodes = self.numbers = self.stored_numbers = self.multiply_adds = 0
         self.weighted_terms = 0  # the multiply-adds that are not in layers
+        self._tables: dict[tuple[int, int], tuple[Array, Array]] = {}
         # of the node that is being walked
         self.node_name = ""
         self.coarsest: Precision = "full"
@@ -131,6 +133,7 @@ class Trace:
             raise TooLargeError(f"a frame has over {self.limits.numbers:,} numbers")
 
     def spend(self, shape: Sequence[int]) -> None:
+        """Count an array of that shape towards the limit."""
         self.afford(shape)
         self.numbers += math.prod(shape)
 
@@ -138,6 +141,12 @@ class Trace:
         self.nodes += count
         if self.nodes > self.limits.nodes:
             raise TooLargeError(f"a frame passes over {self.limits.nodes:,} nodes")
+
+    def count_stored(self, count: int) -> None:
+        """Count numbers that the walk derives from stored ones."""
+        self.stored_numbers += count
+        if self.stored_numbers > MOST_COMPUTED_NUMBERS:
+            raise TooLargeError(f"its constants have over {MOST_COMPUTED_NUMBERS:,} numbers")
 
     def count_evaluation(self) -> None:
         self.count_nodes(_NODES_PER_EVALUATION)
@@ -205,7 +214,10 @@ class Trace:
             first = terms.moved(ids[0])
             return first if weights is None else first * self.as_tensor(weights[0])
         if terms.dtype != FLOAT and operation in ("add", "multiply"):
-            raise ValueError("it sums or multiplies many computed integers")
+            # So that no partial sum passes what float32 holds exactly.
+            if operation == "multiply":
+                raise ValueError("it multiplies many computed integers")
+            self.check_range(ids, _INTEGER_LIMIT // len(ids))
         chain = Chain(self.new_ids(ids.shape[1:]), Reduction(operation, ids, weights), [])
         return terms.moved(self.record(chain))
 
@@ -215,11 +227,24 @@ class Trace:
     def as_type(self, ids: Array, dtype: np.dtype[Any]) -> Computed:
         """Give newly computed whole numbers, or any floats, their type."""
         if dtype in WIDE_INTEGERS:
-            limit = np.empty((_INTEGER_LIMIT, 0), np.float32)
-            self.look_up(ids, limit, f"an integer at {self.node_name!r} is beyond {len(limit):,}")
+            self.check_range(ids)
         elif dtype not in (FLOAT, BOOL):
             raise ValueError(f"it computes in {dtype}, not float32")
         return Computed(self, ids, dtype)
+
+    def check_range(self, ids: Array, limit: int = _INTEGER_LIMIT) -> None:
+        """Have a frame fail if an integer is beyond a limit, by a lookup in an empty table."""
+        complaint = f"an integer at {self.node_name!r} is beyond {limit:,}"
+        self.look_up(ids, np.empty((limit, 0), np.float32), complaint)
+
+    def table_of(self, array: Array, axis: int) -> Array:
+        """Get a stored array as a matrix with a row for each index of an axis, once for a loop."""
+        if (key := (id(array), axis)) not in self._tables:
+            self.check_stored(array)
+            self.count_stored(array.size)
+            rows = np.moveaxis(operand_of(array), axis, 0).reshape(array.shape[axis], -1)
+            self._tables[key] = rows, array  # which must keep its id
+        return self._tables[key][0]
 
     def look_up(self, indices: Array, table: Array, complaint: str) -> Array:
         """Take rows of a stored matrix. Even if nothing reads them, their indices are checked."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from seqkern._types import Array
 from seqkern.convert._onnx_constants import is_random, result_size, stored_array
-from seqkern.convert._onnx_graph import MOST_COMPUTED_NUMBERS, attributes_of, name_of, operator_of
+from seqkern.convert._onnx_graph import attributes_of, name_of, operator_of
 from seqkern.onnx._options import evaluate_node
 from seqkern.onnx._plan.arithmetic import ARITHMETIC, ON_STORED
 from seqkern.onnx._plan.calls import Call, Entry, constant
@@ -17,29 +17,32 @@ from seqkern.onnx._plan.cells import CELLS
 from seqkern.onnx._plan.moves import COMPUTED_MOVES, MOVES
 from seqkern.onnx._plan.products import PRODUCTS
 from seqkern.onnx._plan.reductions import REDUCTIONS
+from seqkern.onnx._plan.resizing import RESIZING
 from seqkern.onnx._plan.trace import Computed, TooLargeError, Trace
 from seqkern.onnx._plan.windows import WINDOWS
 
 # For nodes with a computed input.
-OPERATORS: dict[str, Entry] = COMPUTED_MOVES | ARITHMETIC | REDUCTIONS | PRODUCTS | WINDOWS | CELLS
+OPERATORS: dict[str, Entry] = (
+    COMPUTED_MOVES | ARITHMETIC | REDUCTIONS | PRODUCTS | WINDOWS | RESIZING | CELLS
+)
 
 
 class NodeError(ValueError):
     """A node cannot be planned. `computed` lists those of its inputs that are not stored."""
 
-    def __init__(self, node: ir.Node, reason: Exception, inputs: Sequence[Any]) -> None:
+    def __init__(self, node: ir.Node, reason: object, inputs: Sequence[Any] = ()) -> None:
         super().__init__(f"at its {node.op_type} node {name_of(node)!r}, {reason}")
         self.computed = [each for each in inputs if isinstance(each, Computed)]
 
 
 class Walk:
-    """`spared` nodes stay in float32, with all the nodes inside them."""
+    """Visits nodes in order, and keeps their values. The `spared` ones stay in float32."""
 
     def __init__(self, trace: Trace, spared: Collection[ir.Node]) -> None:
         self.trace, self.spared = trace, spared
         self.values: dict[ir.Value, Any] = {}
         self.computing_nodes = 0  # those that a runtime must run for each frame
-        self.computed_numbers = self._stored_numbers = 0
+        self.computed_numbers = 0
         self._calls: dict[ir.Node, Call] = {}
 
     def run(self, graph: ir.Graph, inputs: Sequence[Any] = ()) -> list[Any]:
@@ -72,13 +75,15 @@ class Walk:
             self.trace.coarsest = "full" if node in self.spared else "int8"
             results = self._results(self._calls[node], inputs)
             results = results if isinstance(results, tuple) else (results,)
-            self.values.update(zip(node.outputs, map(self._accounted, results), strict=False))
+            for value, result in zip(node.outputs, results, strict=False):
+                self.values[value] = self._accounted(result, inputs)
         except (NodeError, TooLargeError, MemoryError):
             raise
         except Exception as error:  # a damaged model can break any assumption of an entry
             raise NodeError(node, error, inputs) from error
 
-    def _accounted(self, result: Any) -> Any:
+    def _accounted(self, result: Any, inputs: list[Any]) -> Any:
+        """Count a result towards the limits. One with no numbers needs no computing."""
         if isinstance(result, Computed):
             self.trace.spend(result.shape)
             self.computed_numbers += result.size
@@ -86,13 +91,9 @@ class Walk:
         if isinstance(result, list):
             return result
         array = np.asarray(result)
-        self._count_stored(array.size if array.flags.owndata else 0)
+        if not any(isinstance(x, np.ndarray) and np.may_share_memory(x, array) for x in inputs):
+            self.trace.count_stored(array.size)
         return array
-
-    def _count_stored(self, count: int) -> None:
-        self._stored_numbers += count
-        if self._stored_numbers > MOST_COMPUTED_NUMBERS:
-            raise TooLargeError(f"its constants have over {MOST_COMPUTED_NUMBERS:,} numbers")
 
     def _results(self, call: Call, inputs: list[Any]) -> Any:
         operator = operator_of(call.node)
@@ -104,7 +105,7 @@ class Walk:
         self.computing_nodes += is_computed
         if operator in MOVES:
             return MOVES[operator](call, *inputs)
-        if not is_computed:
+        if not is_computed and operator not in CELLS:  # ONNX Runtime's cells can abort
             return self._fold(call, inputs)
         if operator not in OPERATORS:
             raise ValueError("plans lack that operator")
@@ -119,7 +120,7 @@ class Walk:
             return y
         arrays = [np.empty(0, x.dtype) if isinstance(x, Computed) else x for x in inputs]
         self.trace.count_evaluation()
-        self._count_stored(result_size(node, arrays))
+        self.trace.count_stored(result_size(node, arrays))
         results = iter(evaluate_node(node, arrays))
         return tuple(next(results) if value.name else () for value in node.outputs)
 

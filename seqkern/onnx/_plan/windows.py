@@ -133,7 +133,7 @@ def _conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None
     extras = call.get("output_padding") or [0] * len(axes)
     wanted = (call.get("output_shape") or [None] * len(axes))[-len(axes) :]
     indices = [_source_indices(call, *each) for each in zip(axes, extras, wanted, strict=True)]
-    (batch, channels, *sizes), outputs = x.shape, groups * w.shape[1]
+    (batch, channels, *_), outputs = x.shape, groups * w.shape[1]
     filters = w.reshape([groups, channels // groups, w.shape[1], -1])
     if all(axis.stride == 1 for axis in axes):
         filters = filters.transpose((0, 2, 1, 3)).reshape([outputs, -1, *w.shape[2:]])
@@ -145,17 +145,32 @@ def _conv_transpose(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None
     products = multiply(left.reshape([groups, -1, channels // groups]), right).ids
     products = products.reshape(groups, batch, -1, filters.shape[3], w.shape[1])
     products = products.transpose(1, 0, 4, 2, 3).reshape(batch, outputs, -1)
+    return _plus_bias(_overlap_add(call, products, axes, indices), bias)
+
+
+def _overlap_add(call: Call, parts: Array, axes: list[_Axis], indices: list[Array]) -> Computed:
+    """Sum the parts that land on each output. They are ids by (batch, channel, input, tap)."""
     pairs = []  # on each axis, the few (input, tap) that reach each output, as one index
     for axis, sources in zip(axes, indices, strict=True):
         own = np.where(sources < 0, _PADDING, sources * axis.taps + np.arange(axis.taps))
         pairs.append(np.sort(own)[:, -max(1, (own >= 0).sum(1).max()) :])
-    products = products.reshape(batch, outputs, *sizes, *w.shape[2:])
-    paired = [2 + each for axis in range(len(axes)) for each in (axis, len(axes) + axis)]
-    products = products.transpose(0, 1, *paired).reshape(
-        batch, outputs, *(a.size * a.taps for a in axes)
-    )
-    terms = np.moveaxis(_windows(call, products, pairs).clip(0), -1, 0)
-    return _plus_bias(call.trace.reduce("add", Computed(call.trace, terms)), bias)
+    leading, rank = parts.shape[:2], len(axes)
+    parts = parts.reshape(*leading, *(axis.size for axis in axes), *(axis.taps for axis in axes))
+    parts = parts.transpose(0, 1, *(2 + each for i in range(rank) for each in (i, rank + i)))
+    parts = parts.reshape(*leading, *(axis.size * axis.taps for axis in axes))
+    terms = np.moveaxis(_windows(call, parts, pairs).clip(0), -1, 0)
+    return call.trace.reduce("add", Computed(call.trace, terms))
+
+
+def _col2im(call: Call, x: Computed, image: Tensor, block: Tensor) -> Computed:
+    sizes, kernel = tuple(call.integers("image", image)), tuple(call.integers("block", block))
+    axes, indices = [], []
+    for axis in _axes_of(call, sizes, kernel):
+        axes.append(blocks := axis._replace(size=len(_window_indices(call, axis))))
+        covered = (blocks.size - 1) * axis.stride + axis.span - axis.before - axis.after
+        indices.append(_source_indices(call, blocks, axis.size - covered, None))
+    parts = x.ids.reshape(x.shape[0], -1, math.prod(kernel), x.shape[2]).swapaxes(2, 3)
+    return x.moved(_overlap_add(call, parts, axes, indices).ids)
 
 
 def _pooled_terms(call: Call, x: Computed) -> Array:
@@ -195,6 +210,7 @@ def _local_response_norm(call: Call, x: Computed) -> Computed:
 WINDOWS: dict[str, Entry] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
+    "Col2Im": _col2im,
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
     "LpPool": _lp_pool,
