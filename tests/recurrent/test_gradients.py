@@ -174,7 +174,8 @@ def test_threads_agree_and_runs_repeat(rng, form, lengths, inputs, hidden, split
     for threads in (2, 3, 16):
         with team_of(threads, split_products):
             got = backward(*result)
-        assert_all_close(got, expected)
+        # A team that splits products may disband at any moment, and leave the rest to one thread.
+        (assert_all_same if split_products else assert_all_close)(got, expected)
         assert_all_same(backward(*result), got)
 
 

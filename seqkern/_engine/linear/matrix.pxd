@@ -47,6 +47,7 @@ cdef inline Py_ssize_t weight_bytes(const Matrix* matrix) noexcept nogil:
     return words * matrix.columns * matrix.kernels.itemsize
 
 
+cdef bint blas_takes_all() noexcept nogil
 cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t steps) except -1
 cdef void lay_out_matrix(
     Matrix* matrix, Arena* arena, const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width,

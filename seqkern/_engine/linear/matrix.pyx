@@ -46,6 +46,10 @@ def use_only_blas() -> None:
     only_blas = True
 
 
+cdef bint blas_takes_all() noexcept nogil:
+    return only_blas
+
+
 cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t steps) except -1:
     """For a matrix of that size that serves `rows` rows in `steps` products, and is then dropped.
 

@@ -28,6 +28,7 @@ cdef struct OuterProducts:
     Fetching* fetching  # or NULL
 
 # `blocks` is always how many blocks the sum has taken so far.
+cdef Py_ssize_t row_unit() noexcept nogil
 cdef void lay_out(
     Sum* total, Arena* arena, const Kernels* kernels, Py_ssize_t rows, Py_ssize_t width,
     bint long_run, char* result,

@@ -5,6 +5,7 @@ from libc.string cimport memset
 from seqkern._base.arena cimport reserve, round_up
 from seqkern._engine.linear.matrix cimport (
     Matrix,
+    blas_takes_all,
     fill_matrix,
     lay_out_matrix,
     multiply,
@@ -15,6 +16,14 @@ from seqkern._simd.table cimport Product, Strided
 
 # Rows of a gradient per product: their columns of `left` stay in the cache while the panels pass.
 cdef Py_ssize_t BAND_ROWS = 48
+
+
+cdef Py_ssize_t row_unit() noexcept nogil:
+    """Give the number of rows at whose multiples threads may cut a sum.
+
+    BLAS rounds a row by the shape of its product, which must not change when a team disbands.
+    """
+    return BAND_ROWS if blas_takes_all() else 1
 
 
 cdef void lay_out(

@@ -252,10 +252,12 @@ cdef inline void add_outer_products(
     Worker* w, int index, Py_ssize_t gradient_at, const char* rows, Py_ssize_t stride
 ) noexcept nogil:
     cdef const Sum* total = &w.sums[index]
+    cdef Py_ssize_t band = sums.row_unit(), bands = (total.rows + band - 1) // band
     cdef OuterProducts products = OuterProducts(
         count=w.visits, left=w.gradients + gradient_at * w.size,
         left_stride=w.gradient_stride, right=rows, right_stride=stride,
-        first=part_start(&w.share, total.rows, 0), stop=part_start(&w.share, total.rows, 1),
+        first=min(total.rows, band * part_start(&w.share, bands, 0)),
+        stop=min(total.rows, band * part_start(&w.share, bands, 1)),
         panels=w.panels, zeros=w.job.zeros, fetching=w.share.fetching,
     )
     sums.add_outer_products(total, w.blocks, &products)
