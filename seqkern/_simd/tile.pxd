@@ -3,7 +3,7 @@
 # Every sum is one chain in depth order, whatever the tile's shape. So a row's bits do not depend
 # on the rows beside it. Shape and precision reach tile() as constants, which unrolls its loops.
 
-from seqkern._base.platform cimport prefetch_far
+from seqkern._base.platform cimport prefetch, prefetch_far
 from seqkern._base.prefetch cimport prefetch_row
 from seqkern._simd.integers cimport (
     INTEGER_TILE_ROWS,
@@ -33,6 +33,10 @@ cdef enum:
     PANEL_COLUMNS = PANEL_VECTORS * VLEN
     # Depth per pass: that much of a block's rows stays in the second cache beside the panels.
     BAND_DEPTH = 512
+    # One row waits for its weights, unless they are so few as to stay in the first cache. From the
+    # third cache they come a sixth sooner if they are prefetched, this many bytes ahead.
+    CACHED_BYTES = 48 << 10
+    BYTES_AHEAD = 4096
 
 # The position of a tile as it moves down one panel, or a few side by side.
 cdef struct Cursor:
@@ -43,6 +47,7 @@ cdef struct Cursor:
     char* out
     const char* upcoming  # the next panel, fetched a share by each tile
     Py_ssize_t upcoming_step
+    bint is_streamed  # whether a single row prefetches its weights
     # for integers
     const real* offsets
     const real* column_scales
@@ -95,6 +100,9 @@ cdef inline void tile(
                     sums[n] = fma(splat(left[0]), load(weight), sums[n])
                 else:
                     counts[n] = add_dot(precision, counts[n], splat_word(left), load_ints(weight))
+        if rows == 1 and panels == 1 and at.is_streamed:
+            for j in range(width):
+                prefetch(<const char*>(weights + j * VLEN) + <int>BYTES_AHEAD)
         weights += vectors * VLEN
         if rows > 2:
             prefetch_far(at.upcoming)
@@ -190,6 +198,10 @@ cdef inline void multiply_band(
     cdef Py_ssize_t tall = p.rows - count * (height - 1)
     cdef Py_ssize_t low = p.first, high = p.stop, column, panels, columns, part
     at.depth = depth
+    # With vectors shorter than a cache line, the loads are the limit, and prefetches add to them.
+    at.is_streamed = sizeof(vec) == 64 and whole * panel_bytes > <int>CACHED_BYTES
+    if p.rows == 1 and at.is_streamed:
+        group = 1  # one panel's sums keep up with any cache, and one stream is fetched best
     at.upcoming_step = min(64, <int>(PANEL_COLUMNS * sizeof(real)) // <int>count + 1)
     while low < high:
         panels = min(group, whole)
