@@ -52,7 +52,7 @@ else:
         raise AttributeError(f"module 'seqkern' has no attribute {name!r}")
 
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GRU",

@@ -14,6 +14,8 @@ cdef enum StepKind:
 
 cdef enum:
     MEMORY = -1  # in place of a port: the stream's own memory
+
+cdef enum:
     STRIP = 8  # a multiple of this many streams fills the strips of every target
 
 # The first words of the steps that _simd/plan_table.pxd does not describe. Strides count numbers.

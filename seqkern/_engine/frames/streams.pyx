@@ -56,7 +56,11 @@ cdef Status run_wave(Wave* wave, int most_threads) noexcept nogil:
     cdef Py_ssize_t largest = wave.plan.largest_group
     cdef int threads = min(most_threads, team_size(nanoseconds, wave.count))
     wave.groups = min(wave.count, round_up((wave.count + largest - 1) // largest, threads))
-    wave.unit = STRIP if largest % STRIP == 0 and wave.count >= STRIP * wave.groups else 1
+    # Whole strips are quicker, unless they are too few to share out evenly.
+    cdef Py_ssize_t strips = (wave.count + STRIP - 1) // STRIP
+    wave.unit = 1
+    if largest % STRIP == 0 and (strips % threads == 0 or strips > 4 * threads):
+        wave.unit, wave.groups = STRIP, min(wave.groups, strips)
     return run_interruptible_chunks(
         run_groups, wave, wave.groups, nanoseconds / wave.groups, threads, 0
     )
