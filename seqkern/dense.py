@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern import _core
+from seqkern._formats import Formats, counts_of, shares_of
 from seqkern._immutable import Immutable, Replacement, option, views
 from seqkern._types import Activation, Array, Precision
 
@@ -129,6 +130,21 @@ class Dense(Immutable):
     def dtype(self) -> np.dtype[Any]:
         """float32 or float64: the type of all arithmetic and results."""
         return self._bound.dtype
+
+    def formats(self) -> Formats:
+        """Give the share of the rows so far that each format has taken.
+
+        A small layer stays in float32, and a row whose error would be too large takes a finer
+        format than `precision`.
+
+        Examples
+        --------
+        >>> dense = sk.Dense(np.ones((100, 100)) / 100, precision="int8")
+        >>> y = dense([np.ones(100), np.full(100, 1e9)])
+        >>> dense.formats()
+        {'weight': {'int8': 0.5, 'full': 0.5}}
+        """
+        return shares_of(counts_of("weight", self._bound))
 
     def with_weights(self, weight: Replacement = ..., bias: Replacement = ...) -> Self:
         """Make a layer with other weights. It keeps those that are left out; None drops the bias.

@@ -53,7 +53,7 @@ from seqkern._engine.rnn.lstm cimport describe_lstm
 from seqkern._engine.rnn.stack cimport saved_numbers
 from seqkern._simd.cell_table cimport Activation, CellLayout
 from seqkern._simd.cells.lstm_table cimport PEEPHOLES
-from seqkern._simd.table cimport FULL, Precision
+from seqkern._simd.table cimport FULL, INT16, Precision
 
 cnp.import_array()
 
@@ -262,8 +262,11 @@ def embedding_table(BoundLayer bound not None, table):
     return frozen_copy(given, "table", cnp.PyArray_TYPE(bound.weights[0]))
 
 
-def embedded_layer(BoundLayer bound not None, ndarray table not None):
-    """The same layer, fed by ids into a table from embedding_table()."""
+def embedded_layer(BoundLayer bound not None, ndarray table not None, first_format):
+    """Make the same layer take ids into a table from embedding_table().
+
+    `first_format` is the one that its input product begins in, as part of its network.
+    """
     cdef BoundLayer result = new_layer(bound.kind, bound.layer.inputs)
     cdef Py_ssize_t tokens = table.shape[0], columns = bound.layer.input.columns
     table = as_type(table, bound.kind)
@@ -275,6 +278,8 @@ def embedded_layer(BoundLayer bound not None, ndarray table not None):
     cdef const char* embeddings = PyArray_BYTES(table)
     cdef Status status
     result.layer, result.vocabulary, result.kept = bound.layer, tokens, (bound, input_rows)
+    if read_precision(first_format) == INT16 and bound.layer.input.precision != FULL:
+        result.layer.input.precision = INT16
     with nogil:
         status = embed_layer(&result.layer, embeddings, tokens, start)
     raise_for(status)

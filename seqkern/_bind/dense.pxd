@@ -3,6 +3,9 @@ from numpy cimport ndarray
 
 from seqkern._bind.results cimport Shape
 from seqkern._engine.linear.dense cimport DenseLayer
+from seqkern._engine.linear.matrix cimport Matrix
+
+cdef tuple count_rows(const Matrix* matrix)
 
 
 @cython.final

@@ -46,16 +46,40 @@ from seqkern._engine.linear.dense cimport (
     run_dense,
 )
 from seqkern._engine.linear.dense_backward cimport DenseBackward, run_dense_backward
-from seqkern._engine.linear.integers cimport repay
+from seqkern._engine.linear.integers cimport repay, rows_taken
 from seqkern._simd.cell_table cimport IDENTITY, Activation
 from seqkern._simd.table cimport FULL, Precision, Strided
 
 cnp.import_array()
 
+# In int16, products that take this share of all products' time cost a model under 5% more.
+cdef double MINOR_SHARE = 0.06
+
 
 def integers_repay(Py_ssize_t depth, Py_ssize_t columns):
     """Whether a matrix of that size is multiplied in integers, where those are asked for."""
     return repay(depth, columns)
+
+
+def minor_products(list work, double other_work):
+    """Find the smallest products, which together do too little of a model's work to need int8."""
+    allowed, found = MINOR_SHARE * (sum(work) + other_work), set()
+    for size, index in sorted([(size, index) for index, size in enumerate(work)]):
+        allowed -= size
+        if allowed >= 0:
+            found.add(index)
+    return found
+
+
+cdef tuple count_rows(const Matrix* matrix):
+    """Give the format that a matrix's rows try first, and how many each format has taken."""
+    cdef int precision
+    if matrix.precision == FULL:
+        return PRECISIONS[FULL], {}
+    return PRECISIONS[matrix.precision], {
+        PRECISIONS[precision]: rows_taken(matrix.formats, <Precision>precision)
+        for precision in range(matrix.formats.coarsest, FULL - 1, -1)
+    }
 
 
 cdef Py_ssize_t rows_of(const Shape* shape) noexcept:
@@ -100,6 +124,9 @@ cdef class BoundDense:
     @property
     def dtype(self):
         return dtype_for(self.kind)
+
+    def count_rows(self):
+        return count_rows(&self.layer.matrix)
 
     cdef ndarray read_x(self, ndarray given, Shape* result):
         """Converts x, and gives the shape of y. Other code may reshape x at any time after."""

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from seqkern._bind.cells import BoundLayer
 from seqkern._bind.ragged import Offsets
-from seqkern._types import Array
+from seqkern._types import Array, Precision
 
 @final
 class Tape:
@@ -22,6 +22,7 @@ class Network:
         batch_first: bool | None = True,
         pair_type: type = ...,
     ) -> Network: ...
+    def count_rows(self) -> list[tuple[str, Precision, dict[Precision, int]]]: ...
     def run(
         self, x: ArrayLike, offsets: ArrayLike | Offsets | None, state: object, out: Array | None
     ) -> tuple[Array, Any]: ...

@@ -13,6 +13,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 from numpy cimport PyArray_BYTES, ndarray, npy_intp
 
+from seqkern._bind.dense import minor_products
+
 from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
     as_array,
@@ -32,6 +34,7 @@ from seqkern._bind.arguments cimport (
     take_gil,
 )
 from seqkern._bind.cells cimport BoundLayer, as_states, borrowed_layer
+from seqkern._bind.dense cimport count_rows
 from seqkern._bind.ragged cimport Offsets, read_offsets
 from seqkern._bind.results cimport (
     FLOAT64,
@@ -53,13 +56,13 @@ from seqkern._bind.results cimport (
 from seqkern._engine.linear.matrix cimport blas_beats_packing
 from seqkern._engine.ragged.batch cimport Batch, uniform_batch
 from seqkern._engine.rnn.backward cimport Backward
-from seqkern._engine.rnn.cell cimport PARAMETERS, Cell, state_width
+from seqkern._engine.rnn.cell cimport PARAMETERS, WEIGHT_HH, Cell, state_width
 from seqkern._engine.rnn.forward cimport Forward
 from seqkern._engine.rnn.layer cimport TOKENS, Layer, largest_matrix
 from seqkern._engine.rnn.stack cimport Stack, run_stack, run_stack_backward, saved_numbers
 from seqkern._engine.rnn.streams cimport run_streams
 from seqkern._engine.rnn.walk cimport States
-from seqkern._simd.table cimport FULL, Precision
+from seqkern._simd.table cimport FULL, INT8, INT16, Precision
 
 cnp.import_array()
 
@@ -67,6 +70,19 @@ cnp.import_array()
 cdef dict PAIR_NAMES = {
     name: (f"{name}.h", f"{name}.c") for name in ("state", "states", "grad_state", "out")
 }
+
+
+cdef int spare_minor_products(Layer* layers, Py_ssize_t count) except -1:
+    """Have the input products that are a small part of a stack's work begin in int16."""
+    cdef Py_ssize_t recurrent = 0, i
+    work = []
+    for i in range(count):
+        work.append(layers[i].input.depth * layers[i].input.width)
+        recurrent += state_width(&layers[i].cell, 0) * layers[i].input.width
+    for i in minor_products(work, recurrent):
+        if layers[i].input.precision == INT8:
+            layers[i].input.precision = INT16
+    return 0
 
 
 cdef bint is_same_view(ndarray target, ndarray source) noexcept:
@@ -140,10 +156,28 @@ cdef class Network:
         self.kind, self.dtype = first.kind, dtype_for(first.kind)
         self.tokens, self.vocabulary = first.layer.feed == TOKENS, first.vocabulary
         self.batch_first, self.pair_type = batch_first, pair_type
+        if first.layer.precision == INT8:
+            spare_minor_products(layers, self.stack.layer_count)
 
     def __dealloc__(self):
         PyMem_Free(<void*>self.stack.layers)
         PyMem_Free(<void*>self.stack.level_widths)
+
+    def count_rows(self):
+        """List each matrix under PyTorch's name for it, with what a dense layer's call gives."""
+        cdef const Layer* layer = self.stack.layers
+        cdef Py_ssize_t level, direction, index
+        counts = []
+        for level in range(self.stack.level_count):
+            for direction in range(self.stack.level_widths[level]):
+                suffix = f"_l{level}{'_reverse' * direction}" if self.state_layers else ""
+                if layer.feed != TOKENS:
+                    counts.append((f"weight_ih{suffix}", *count_rows(&layer.input)))
+                for index in range(layer.cell.stage_count):
+                    kind = "hh" if layer.cell.stages[index].weight == WEIGHT_HH else "hr"
+                    counts.append((f"weight_{kind}{suffix}", *count_rows(&layer.matrices[index])))
+                layer += 1
+        return counts
 
     cdef str describe_x(self, tuple forms):
         """Such as '(steps, 8) or (sequences, steps, 8)', for messages."""

@@ -3,14 +3,29 @@
 # Word j of n holds the numbers j, j + n, and so on, which needs no shuffle. Every operation rounds
 # the same way on every target, so all get the same integers.
 
-from libc.math cimport INFINITY, sqrt
+from libc.math cimport fabs, sqrt
 
 from seqkern._simd.integers cimport ints, low_field, store_ints
 from seqkern._simd.table cimport INT8, INT16, Precision, Quantizing, words_for
-from seqkern._simd.vector cimport VLEN, at_least, largest, load, load_first, real, splat, total, vec
+from seqkern._simd.vector cimport (
+    VLEN,
+    at_least,
+    count_equal,
+    if_equal,
+    if_less,
+    largest,
+    load,
+    load_first,
+    real,
+    splat,
+    total,
+    vec,
+)
 
 cdef enum:
     WIDEST = 16  # numbers in a vector; narrower targets sum in the same order by using several
+    # Errors that lean may all lie on the part of the row that one output weighs most.
+    LEANING_MARGIN = 2
 
 cdef struct Extent:
     real largest
@@ -47,11 +62,73 @@ cdef inline Extent measure(const Quantizing* q, const real* row, bint whole) noe
     return Extent(largest=largest(tops[0]), squares=total(squares[0]))
 
 
+cdef inline real ordered_total(vec* sums) noexcept nogil:
+    """Add up WIDEST numbers, in the same order on every target."""
+    cdef int parts = WIDEST // VLEN, j
+    while parts > 1:
+        parts //= 2
+        for j in range(parts):
+            sums[j] = sums[j] + sums[j + parts]
+    return total(sums[0])
+
+
+cdef inline real added_up_error(
+    const Quantizing* q, const real* row, vec gain, bint whole
+) noexcept nogil:
+    """Predict what a row's roundings cost by leaning one way, as equal or tiny numbers' do."""
+    cdef vec errors[WIDEST]
+    cdef vec outward[WIDEST]  # with the errors of negative numbers negated
+    cdef vec x, error, rounder = splat(12582912)
+    cdef Py_ssize_t block
+    cdef int j
+    for j in range(WIDEST // VLEN):
+        errors[j] = outward[j] = splat(0)
+    for block in range((q.depth + WIDEST - 1) // WIDEST):
+        for j in range(WIDEST // VLEN):
+            x = scaled(q, row, block * WIDEST + j * VLEN, whole) * gain
+            error = x - ((x + rounder) - rounder)
+            errors[j] = errors[j] + error
+            outward[j] = if_less(x, splat(0), outward[j] - error, outward[j] + error)
+    cdef real error_sum = fabs(ordered_total(errors)), outward_sum = fabs(ordered_total(outward))
+    cdef real leaning = max(error_sum, outward_sum) - q.error.chance_leaning
+    return max(error_sum * q.error.per_error, <int>LEANING_MARGIN * leaning * q.error.per_leaning)
+
+
+cdef inline Py_ssize_t count_lost(
+    const Quantizing* q, const real* row, vec gain, bint whole
+) noexcept nogil:
+    """Count the numbers other than zero that round to zero."""
+    cdef Py_ssize_t lost = 0, block
+    cdef vec x, rounder = splat(12582912)
+    for block in range((q.depth + VLEN - 1) // VLEN):
+        x = scaled(q, row, block * VLEN, whole)
+        lost += count_equal(if_equal(x, splat(0), splat(0), x * gain + rounder), rounder)
+    return lost
+
+
+cdef inline bint is_within(
+    const Quantizing* q, const real* row, Extent extent, real scale, vec gain, Py_ssize_t zeros,
+    bint whole,
+) noexcept nogil:
+    """Whether a row keeps the bound, and most of its numbers. At most `zeros` round to zero."""
+    # The squares of a smaller row vanish, and with them the guard against overflow.
+    if 0 < extent.largest < 1e-12:
+        return False
+    if 2 * zeros > q.depth and 2 * count_lost(q, row, gain, whole) > q.depth:
+        return False
+    cdef real room = 1 - q.error.per_scale * scale * scale - q.error.per_squares * extent.squares
+    # Most rows would fit even if every error were a half, with its weight's sign.
+    cdef real added_up = <real>0.5 * q.depth * q.error.per_leaning * scale
+    if room >= 0 and added_up * added_up > room:
+        added_up = added_up_error(q, row, gain, whole) * scale
+    return added_up * added_up <= room  # false for NaN too
+
+
 cdef inline void quantize_row(
-    Precision precision, Quantizing q, Py_ssize_t i, real per_norm, bint whole
+    Precision precision, Quantizing q, Py_ssize_t i, real per_norm, Py_ssize_t padding, bint whole
 ) noexcept nogil:
     cdef int fields = 4 if precision == INT8 else 2, bits = 32 // fields, field
-    cdef Py_ssize_t count = words_for(precision, q.depth), block
+    cdef Py_ssize_t count = words_for(precision, q.depth), zeros = -padding, block
     cdef const real* row = <const real*>(q.source + i * q.source_stride)
     cdef Extent extent = measure(&q, row, whole)
     cdef real scale = max(extent.largest, <real>q.least_extent) * <real>(
@@ -67,23 +144,29 @@ cdef inline void quantize_row(
         word = low_field(splat(0), 0, bits)
         for field in range(fields):
             x = scaled(&q, row, field * count + block * VLEN, whole)
-            word |= low_field(x * gain + rounder, field * bits, bits)
+            x = x * gain + rounder
+            word |= low_field(x, field * bits, bits)
+            zeros += count_equal(x, rounder)
         store_ints(<real*>(q.words + i * q.word_stride) + block * VLEN, word)
-    # The squares of a smaller row vanish, and with them the guard against overflow.
-    q.scales[i], q.squares[i] = scale, INFINITY if 0 < extent.largest < 1e-12 else extent.squares
+    q.scales[i] = scale
+    if q.error:
+        q.is_within[i] = is_within(&q, row, extent, scale, gain, zeros, whole)
 
 
 cdef inline void quantize_as(Precision precision, Quantizing q) noexcept nogil:
     # Rounding adds at most sqrt(n) / 2 to a norm, so two rows' dot product stays under 2^31. The
     # thousandth covers the error of the norm itself.
     cdef real per_norm = 1.001 / (46340 - sqrt(q.depth) / 2)
-    cdef Py_ssize_t i
-    if q.depth % WIDEST == 0 and words_for(precision, q.depth) % VLEN == 0:
+    cdef Py_ssize_t count = words_for(precision, q.depth), i
+    cdef Py_ssize_t read = (count + VLEN - 1) // VLEN * VLEN, padding = 0
+    for i in range(4 if precision == INT8 else 2):  # the zeros that fields read past a row's end
+        padding += min(read, max(0, i * count + read - q.depth))
+    if q.depth % WIDEST == 0 and count % VLEN == 0:
         for i in range(q.rows):
-            quantize_row(precision, q, i, per_norm, True)
+            quantize_row(precision, q, i, per_norm, 0, True)
     else:
         for i in range(q.rows):
-            quantize_row(precision, q, i, per_norm, False)
+            quantize_row(precision, q, i, per_norm, padding, False)
 
 
 cdef inline void quantize(Precision precision, const Quantizing* job) noexcept nogil:

@@ -34,6 +34,16 @@ cdef struct Panels:
     float* scales  # what one integer is worth
     int32_t* offsets  # what a sum starts from, to cancel the left side's zero point
 
+# What a row's rounding costs in a matrix's worst output, as a share of the error bound.
+cdef struct ErrorModel:
+    # Independent roundings give a squared share of per_scale * scale^2 + per_squares * norm^2.
+    float per_scale
+    float per_squares
+    # Roundings that lean one way add up. These are for errors that sum to 1, spread over the row.
+    float per_error  # by an output's sum of weights
+    float per_leaning  # by the sum of their sizes, as if each weight's sign matched its error's
+    float chance_leaning  # a sum of errors that independent roundings seldom pass
+
 # Rows of float32 to be turned into packed integers.
 cdef struct Quantizing:
     const char* source
@@ -46,7 +56,8 @@ cdef struct Quantizing:
     char* words  # out; each row is written in whole vectors
     Py_ssize_t word_stride
     float* scales  # out, per row: what one integer is worth
-    float* squares  # out, per row: its squared norm, or not finite if the row cannot be scaled
+    const ErrorModel* error  # or NULL, if the rows are weights
+    char* is_within  # out, per row, unless they are weights: whether it may stay in this format
 
 # Work for a product to do between its tiles, while any is left.
 cdef struct Fetching:

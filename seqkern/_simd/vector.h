@@ -223,6 +223,14 @@ static CYTHON_INLINE real fold_all(vec v, int add) {
 #define vec_total(v) fold_all(v, 1)
 #define vec_largest(v) fold_all(v, 0)
 
+#if defined(X86) && VECTOR_BYTES == 64
+#define count_equal(a, b) __builtin_popcount(COMPARE(a, b, _CMP_EQ_OQ))
+#elif defined(X86) && VECTOR_BYTES == 32
+#define count_equal(a, b) __builtin_popcount(X86(movemask)((vec)((a) == (b))))
+#else
+#define count_equal(a, b) ((int)vec_total(if_equal(a, b, splat(1), splat(0))))
+#endif
+
 static CYTHON_INLINE vec low_bits_as_exponent(vec v) {
     vec_bits bits;
     memcpy(&bits, &v, sizeof v);

@@ -25,6 +25,7 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     vec if_less(vec a, vec b, vec yes, vec no)
     vec if_equal(vec a, vec b, vec yes, vec no)
     int first_equal(vec a, vec b)
+    int count_equal(vec a, vec b)
     vec square_root(vec v)
     vec swap_lanes(vec v, int distance)
     vec interleave(vec a, vec b, int half)

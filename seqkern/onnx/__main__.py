@@ -24,6 +24,9 @@ _ROUNDS, _SECONDS_PER_TURN, _MOST_SECONDS = 5, 0.15, 4
 # Long enough for the idle threads of the session before to stop spinning.
 _SETTLE_SECONDS = 0.08
 _PROFILED_RUNS, _LISTED_OPERATORS = 3, 6
+_LISTED_PRODUCTS = 5
+# An error that can be heard or seen is worth at least this gain.
+_NOTICED_ERROR, _WORTHWHILE_GAIN = 0.01, 1.5
 _OUR_OPERATORS = "Product", "Recurrent"
 
 
@@ -100,17 +103,17 @@ def _best_seconds(sessions: Mapping[str, Any], feeds: Mapping[str, Array]) -> di
     return best
 
 
-def _difference(got: Sequence[Any], expected: Sequence[Any]) -> str:
-    """The worst float output's error, and how many of the other outputs' entries changed."""
+def _difference(got: Sequence[Any], expected: Sequence[Any]) -> tuple[float, str]:
+    """Give the worst float output's error, and words that also count the changed labels."""
     errors, changed, entries, not_finite = [], 0, 0, 0
     for ours, theirs in zip(got, expected, strict=True):
         if not isinstance(theirs, np.ndarray):
             continue
         if ours.shape != theirs.shape:
-            return "an output's shape differs"
+            return math.inf, "an output's shape differs"
         if theirs.dtype.kind == "f":
             if ((finite := np.isfinite(theirs)) != np.isfinite(ours)).any():
-                return "some numbers are finite in only one of the two"
+                return math.inf, "some numbers are finite in only one of the two"
             not_finite += int((~finite).sum())
             if finite.any():
                 worst = np.abs(ours[finite].astype(float) - theirs[finite]).max()
@@ -119,7 +122,22 @@ def _difference(got: Sequence[Any], expected: Sequence[Any]) -> str:
             changed, entries = changed + int((ours != theirs).sum()), entries + theirs.size
     parts = [f"{max(errors):.1e}"] if errors else []
     parts += [f"{not_finite} numbers are not finite, and were not compared"] * bool(not_finite)
-    return ", ".join(parts + [f"{changed} of {entries} labels differ"] * bool(entries))
+    parts += [f"{changed} of {entries} labels differ"] * bool(entries)
+    return max([*errors, changed / max(entries, 1)]), ", ".join(parts)
+
+
+def _describe_rounding(name: str, session: InferenceSession, error: float, gain: float) -> None:
+    """Say which formats an integer precision's products took, and whether it is worth its error."""
+    formats = session.formats()
+    firsts = Counter(next(iter(shares)) for shares in formats.values())
+    print(f"\nIn {name}, products by format: " + ", ".join(f"{n} {f}" for f, n in firsts.items()))
+    finer = {product: 1 - next(iter(shares.values())) for product, shares in formats.items()}
+    for product, share in Counter(finer).most_common(_LISTED_PRODUCTS):
+        if share >= 0.01:
+            print(f"  {product}: {share:.0%} of its rows took a finer one")
+    if error > _NOTICED_ERROR:
+        advice = "not worth it" if gain < _WORTHWHILE_GAIN else "judge that on real data"
+        print(f"  It changes the results, for {gain:.2f}x the speed of float32: {advice}.")
 
 
 def _time_by_operator(path: str, threads: int, feeds: Mapping[str, Array]) -> Counter[str]:
@@ -192,10 +210,13 @@ def _report(args: argparse.Namespace) -> None:
     seconds = _best_seconds({_PLAIN: plain} | ours, feeds)
     print(f"{'':12} {'ms a run':>10} {'speed-up':>9}  largest error / largest output")
     print(f"{_PLAIN:12} {seconds[_PLAIN] * 1e3:10.3f}")
+    errors = {}
     for name, session in ours.items():
-        difference = _difference(session.run(None, feeds), expected)
+        errors[name], difference = _difference(session.run(None, feeds), expected)
         speedup = seconds[_PLAIN] / seconds[name]
         print(f"{name:12} {seconds[name] * 1e3:10.3f} {speedup:8.2f}x  {difference}")
+    for name in "int16", "int8":
+        _describe_rounding(name, ours[name], errors[name], seconds["full"] / seconds[name])
     if is_planned:
         return
     times = _time_by_operator(args.model, args.threads, feeds)

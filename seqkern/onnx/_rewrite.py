@@ -1,6 +1,7 @@
 """Replaces a model's nodes with those of seqkern's operators."""
 
 import hashlib
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,7 @@ from seqkern.convert._onnx_graph import (
 )
 from seqkern.convert._onnx_spelled_out import spelled_out_cells
 from seqkern.dense import Dense
+from seqkern.onnx._accuracy import Work, coarsest_formats, finer_of
 from seqkern.onnx._editing import Editor, is_read
 from seqkern.onnx._kernels import ConvolutionKernel, DenseKernel, Kernel, RecurrentKernel
 from seqkern.onnx._loops import read_loop, replace_loop
@@ -58,6 +60,7 @@ class Outcome:
     replaced: dict[str, str] = field(default_factory=dict)  # each with a description
     skipped: dict[str, str] = field(default_factory=dict)  # each with the reason
     names: frozenset[str] | None = None  # of all nodes, if the model could be read
+    engines: dict[str, list[Any]] = field(default_factory=dict)  # that count each one's rows
     model: bytes = b""  # with the new nodes
     kernels: list[Kernel] = field(default_factory=list)  # which need these alive
 
@@ -116,8 +119,11 @@ def rewrite(
         return outcome
     rewriter = _Rewriter(model, precision, changeable)
     rewriter.spared.update(n for n in nodes if names.get(n) in spared or name_of(n) in spared)
+    if precision != "full":
+        rewriter.limit_precisions([n for n in names if n not in spelled_out or subgraphs_of(n)])
     gone: set[ir.Node] = set()
     for node in (each for each in nodes if each in names and each not in gone):
+        rewriter.engines = outcome.engines.setdefault(names[node], [])
         try:
             if reason := _NEVER_REPLACED.get(operator_of(node)):
                 outcome.skipped[names[node]] = reason
@@ -158,14 +164,40 @@ class _Rewriter:
         self.constants = Constants(model, changeable, evaluate_node)
         self.editor = Editor(model, self.constants, changeable)
         self.prepared: dict[Hashable, Any] = {}  # an unrolled model reads the same weights often
+        self.limits: dict[ir.Node, Precision] = {}
+        self.engines: list[Any] = []  # of the node that is being replaced
 
     def precision_of(self, *nodes: ir.Node) -> Precision:
-        return self.precision if self.spared.isdisjoint(nodes) else "full"
+        if not self.spared.isdisjoint(nodes):
+            return "full"
+        return finer_of(self.precision, self.limits.get(nodes[0], "int8"))
+
+    def limit_precisions(self, nodes: Sequence[ir.Node]) -> None:
+        """Find each node's coarsest format. Its work is taken to be the count of its weights."""
+
+        def weights_of(node: ir.Node) -> int:
+            inner = [each for graph in subgraphs_of(node) for each in graph.all_nodes()]
+            read = [each.inputs[:3] for each in [node, *inner] if not subgraphs_of(each)]
+            arrays = (self.constants.find(value) for inputs in read for value in inputs)
+            return sum(array.size for array in arrays if array is not None)
+
+        def known_size(value: ir.Value) -> int | None:
+            if value.shape is None:
+                return None
+            return math.prod(size for size in value.shape if isinstance(size, int))
+
+        work = {}
+        for node in nodes:
+            product = find_product(node, self.constants) if operator_of(node) in READERS else None
+            coarsest = precision_for(product, "int8") if product else "int8"
+            work[node] = Work(weights_of(node), coarsest)
+        self.limits = coarsest_formats(self.editor.model, work, known_size, self.constants.find)
 
     def replace_loop(self, node: ir.Node, inner: list[ir.Node]) -> str:
         """Returns a description, or raises the reason why the loop stays."""
         cell = read_loop(node, self.constants, self.precision_of(node, *inner))
         replace_loop(node, cell, self.editor)
+        self.engines.append(cell.layer._network)
         kind, inputs = type(cell.layer).__name__, cell.layer.input_size
         return f"{node.op_type} of {kind} cells, {inputs} to {cell.layer.hidden_size}"
 
@@ -193,11 +225,16 @@ class _Rewriter:
         if key not in self.prepared:
             groups = self.dense_layers(product, precision)
             self.prepared[key] = (
-                ConvolutionKernel(groups[0], *product.windows)
-                if product.windows
-                else DenseKernel(groups, contraction.inner, contraction.outer, contraction.rank)
+                groups,
+                (
+                    ConvolutionKernel(groups[0], *product.windows)
+                    if product.windows
+                    else DenseKernel(groups, contraction.inner, contraction.outer, contraction.rank)
+                ),
             )
-        return self.prepared[key]  # type: ignore[no-any-return]
+        groups, kernel = self.prepared[key]
+        self.engines += groups
+        return kernel  # type: ignore[no-any-return]
 
     def replace_product(self, node: ir.Node) -> str | None:
         """Returns a description, or None if the node stays."""
@@ -248,6 +285,7 @@ class _Rewriter:
         """Returns a description, or raises the reason why the node stays."""
         (stack, is_half), editor = self.prepare_recurrent(node), self.editor
         (layers,), batch_first = stack._levels, bool(attributes_of(node).get("layout"))
+        self.engines.append(stack._network)
         inputs = [input_of(node, position) for position in _OPERANDS]
         wanted = [i < len(node.outputs) and is_read(node.outputs[i]) for i in range(3)]
         kernel = RecurrentKernel(

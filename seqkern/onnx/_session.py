@@ -1,6 +1,7 @@
 """The session."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx
 import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection
 
+from seqkern._formats import Formats, counts_of, shares_of
 from seqkern._types import Precision
 from seqkern.convert._shared import listing
 from seqkern.dense import Dense
@@ -19,6 +21,8 @@ from seqkern.onnx._session_plans import SessionPlans
 
 # From its own module, since programs put other things in place of onnxruntime.InferenceSession.
 PlainSession: Any = onnxruntime_inference_collection.InferenceSession
+# What a stack adds to a weight's name. A node's two directions count as one.
+_DIRECTION = re.compile(r"(?<=\.weight_..)_l0(_reverse)?$")
 
 
 def check_precision(precision: Precision) -> None:
@@ -103,6 +107,28 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
     def plans(self) -> dict[str, str]:
         """Whether :meth:`run` plans the feeds that it has seen, and if not why, by their shapes."""
         return dict(self._seqkern_plans.verdicts)
+
+    def formats(self) -> Formats:
+        """Give for each product on seqkern the share of its rows that each format has taken.
+
+        A product goes by its node's name, and a recurrent node's two by their weights after that.
+        The counts are of all sessions that share the model's weights: of its plans, if it has any.
+
+        Examples
+        --------
+        >>> import onnx.parser, seqkern.onnx
+        >>> session = seqkern.onnx.InferenceSession(onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 14]>
+        ...     g (float[T, B, 1] x) => (float[T, 1, B, 1] y)
+        ...     <float[1, 3, 1] w = {1, 2, 3}> { y = GRU <hidden_size = 1> (x, w, w) }'''))
+        >>> session.formats()
+        {'y.weight_ih': {'full': 1.0}, 'y.weight_hh': {'full': 1.0}}
+        """
+        if (planned := self._seqkern_plans.formats()) is not None:
+            return planned
+        engines = self._seqkern_prepared.outcome.engines.items()
+        counts = (count for name, own in engines for each in own for count in counts_of(name, each))
+        return shares_of((_DIRECTION.sub("", name), first, taken) for name, first, taken in counts)
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As ONNX Runtime's. A small model runs as one plan, made when its shapes are first seen.

@@ -13,6 +13,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from seqkern import _core
+from seqkern._formats import Formats
 from seqkern._immutable import Immutable
 from seqkern._types import Array, Precision
 from seqkern.convert._onnx_files import load_model
@@ -20,7 +21,7 @@ from seqkern.convert._onnx_graph import read_graph
 from seqkern.convert._shared import listing
 from seqkern.onnx._options import read_feeds
 from seqkern.onnx._plan.check import check_plan
-from seqkern.onnx._plan.planner import Plan, walk_frame
+from seqkern.onnx._plan.planner import Plan, formats_of, walk_frame
 from seqkern.onnx._plan.trace import FLOAT, Limits
 from seqkern.onnx._session import check_precision
 
@@ -36,6 +37,7 @@ class _Planned:
     """A plan, and the counts that bound its speed."""
 
     runner: _core.FrameRunner
+    layers: dict[Hashable, Any]
     multiply_adds: int
     weights: int
 
@@ -134,7 +136,10 @@ class StreamingModel(Immutable):
             check_plan(plan, self._model)
         except ValueError as error:
             raise ValueError(f"model cannot be planned: {error}") from None
-        return _Planned(plan.bind(self._precision), frame.trace.multiply_adds, plan.weights)
+        layers: dict[Hashable, Any] = {}
+        return _Planned(
+            plan.bind(self._precision, layers), layers, frame.trace.multiply_adds, plan.weights
+        )
 
     @property
     def initial_state(self) -> Array:
@@ -145,6 +150,20 @@ class StreamingModel(Immutable):
     def precision(self) -> Precision:
         """The constructor's `precision`."""
         return self._precision
+
+    def formats(self) -> Formats:
+        """Give for each product the share of its rows that each format has taken, as in a session.
+
+        Examples
+        --------
+        >>> import onnx.parser, seqkern.onnx
+        >>> model = onnx.parser.parse_model('''
+        ...     <ir_version: 8, opset_import: ["": 14]>
+        ...     g (float[1] x) => (float[2] y) <float[1, 2] w = {1, 2}> { y = MatMul (x, w) }''')
+        >>> seqkern.onnx.StreamingModel(model, {"x": [0]}, {}, precision="int8").formats()
+        {'y': {'full': 1.0}}
+        """
+        return formats_of(self._planned.layers)
 
     def step_streams(
         self, inputs: Mapping[str, ArrayLike], states: Array, streams: ArrayLike

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern import _core
+from seqkern._formats import Formats, counts_of, shares_of
 from seqkern._immutable import Immutable, option, views
 from seqkern._types import Activation, Array, Precision
 
@@ -58,6 +59,19 @@ class Model(Immutable):
         array([0.4, 0.8, 0.2])
         """
         return self._network.step_streams(x, states, streams)
+
+    def formats(self) -> Formats:
+        """Give for each weight matrix the share of the rows so far that each format has taken.
+
+        A small matrix stays in float32, and a row whose error would be too large takes a finer
+        format than `precision`.
+
+        Examples
+        --------
+        >>> sk.GRU(np.ones((192, 8)), np.ones((192, 64)), precision="int16").formats()
+        {'weight_ih': {'full': 1.0}, 'weight_hh': {'int16': 1.0}}
+        """
+        return shares_of(counts_of("", self._network))
 
     @property
     def hidden_size(self) -> int:
@@ -248,7 +262,9 @@ class Embedded(Model, Generic[Inner]):
         first, *rest = model._levels
         self._model: Inner = model
         self._table = _core.embedding_table(first[0], table)
-        levels = [tuple(_core.embedded_layer(bound, self._table) for bound in first), *rest]
+        formats = [own for name, own, _ in model._network.count_rows() if "_ih" in name]
+        pairs = zip(first, formats, strict=False)
+        levels = [tuple(_core.embedded_layer(each, self._table, own) for each, own in pairs), *rest]
         layer = model if isinstance(model, Layer) else model._first
         self._connect(layer, levels, stacked=isinstance(model, Stack))
 

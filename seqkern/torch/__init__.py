@@ -14,7 +14,7 @@ from seqkern.torch._hsoftmax import HierarchicalSoftmax
 from seqkern.torch._lstm import LSTM
 from seqkern.torch._models import accelerate, freeze
 from seqkern.torch._pooling import sequence_pool, sequence_softmax
-from seqkern.torch._report import report
+from seqkern.torch._report import formats, report
 
 __all__ = [
     "CRF",
@@ -22,6 +22,7 @@ __all__ = [
     "LSTM",
     "HierarchicalSoftmax",
     "accelerate",
+    "formats",
     "freeze",
     "report",
     "sequence_pool",

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from seqkern._formats import Count, Formats, counts_of, shares_of
 from seqkern.torch._internals import MISSING
 from seqkern.torch._subclasses import Replacement, obstacle_in_subclass
 
@@ -116,3 +117,25 @@ def report(model: nn.Module) -> Report:
             elif is_recurrent(layer):
                 found.skipped[name] = reason
     return found
+
+
+def formats(model: nn.Module) -> Formats:
+    """Give for each frozen weight matrix the share of the rows so far that each format has taken.
+
+    A small matrix stays in float32, and a row whose error would be too large takes a finer format
+    than the model's precision.
+
+    Examples
+    --------
+    >>> import torch, seqkern.torch
+    >>> seqkern.torch.formats(seqkern.torch.freeze(torch.nn.GRU(8, 64), "int8"))
+    {'weight_ih_l0': {'full': 1.0}, 'weight_hh_l0': {'int8': 1.0}}
+    """
+    check_model(model)
+    counts: list[Count] = []
+    for name, layer in model.named_modules():
+        prepared = getattr(layer, "_seqkern_prepared", None)
+        if snapshot := prepared and prepared.value.snapshot:
+            own = f"{name}.weight".lstrip(".") if isinstance(layer, nn.Linear) else name
+            counts += (each for one in snapshot.engines.values() for each in counts_of(own, one))
+    return shares_of(counts)

@@ -43,7 +43,7 @@ cdef class Snapshot:
     cdef Py_ssize_t inputs, layers
     cdef Py_ssize_t state_widths[2]
     cdef int array_type  # that the kernels take, unless they compute in integers
-    cdef dict engines  # by precision
+    cdef readonly dict engines  # by precision
     cdef object lock
     cdef object dtype  # of the weights, or None if they have no one float type
     cdef readonly bint is_half

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from support import assert_same, run_code, seeds
+from support import assert_same, random_layer, run_code, seeds, team_of
 
 # docs/numerics.md states these.
 BOUNDS = {"int16": 2e-3, "int8": 0.1}
@@ -40,6 +40,80 @@ def test_the_bound_holds_for_any_input(precision, rng, inputs):
     error = np.maximum(0, errors(x, weight, precision) - float32_error)
     assert np.sqrt(np.mean(error**2, axis=1)).max() <= BOUNDS[precision]
     assert error.max() <= 6 * BOUNDS[precision]
+
+
+def patterned(rng, shape, signs):
+    """Numbers whose roundings are not independent: equal, of one sign, or in blocks."""
+    rows, width = shape
+    blocks = rng.choice([2, 4, 16])
+    own_block = np.arange(width) * blocks // width == np.arange(rows)[:, None] % blocks
+    peak = np.arange(width) == rng.integers(width, size=(rows, 1))
+    sizes = [
+        rng.normal(size=shape),
+        abs(rng.normal(size=shape)),
+        rng.random(shape),
+        np.ones(shape),
+        1 + 0.01 * rng.normal(size=shape),
+        rng.random(shape) < 0.5,
+        own_block,
+        own_block * rng.random(shape),
+        1 + peak * 10 ** rng.uniform(0, 4, (rows, 1)),
+        (1 + peak * 10 ** rng.uniform(0, 3, (rows, 1))) * (1 + 0.1 * rng.random(shape)),
+        np.linspace(0, 1, width) + np.zeros(shape),
+    ]
+    return sizes[rng.integers(len(sizes))] * [1, 1, -1, signs][rng.integers(4)]
+
+
+@each_precision
+@given(seeds, st.sampled_from([32, 64, 130, 512, 2000]))
+def test_the_bound_holds_where_roundings_lean_one_way(precision, rng, inputs):
+    signs = rng.choice([-1, 1], inputs)
+    weight = patterned(rng, (200, inputs), signs) * 10 ** rng.uniform(
+        -2, 0, (rng.choice([1, 200]), 1)
+    )
+    # Each row has a size of its own, so some lie just within the bound.
+    x = patterned(rng, (300, inputs), signs) * 10 ** rng.uniform(-3, 2, (300, 1))
+    float32_error = 6e-8 * inputs * abs(x) @ abs(weight).T
+    error = np.maximum(0, errors(x, weight, precision) - float32_error)
+    assert np.sqrt(np.mean(error**2)) <= BOUNDS[precision] / 2
+    assert np.sqrt(np.mean(error**2, axis=1)).max() <= 3 * BOUNDS[precision]
+
+
+@each_precision
+@pytest.mark.parametrize("signs", ["one", "the weights'"])
+def test_an_input_that_persists_meets_errors_that_cancel(rng, precision, signs):
+    weight = 0.05 * rng.normal(size=(96, 512))
+    steady = np.ones(512) if signs == "one" else rng.choice([-1, 1], 512)
+    weight = weight if signs == "one" else abs(weight) * steady / 4
+    x = (steady + 0.1 * rng.normal(size=(4000, 512))).astype("f")
+    error = sk.Dense(weight, precision=precision)(x) - x @ weight.T
+    assert np.sqrt(np.mean(error.mean(0) ** 2)) < 0.35 * np.sqrt(np.mean(error**2))
+
+
+def test_a_row_that_would_mostly_round_to_zero_keeps_its_small_results(rng):
+    filters = np.kron(np.eye(64), np.ones(4)) / 4  # bands of a spectrum
+    power = rng.uniform(0.5, 1, (10, 256)) * np.where(np.arange(256) < 8, 1, 1e-4)
+    power[5:, 8:] = 0  # exact zeros lose nothing
+    dense = sk.Dense(filters, precision="int8")
+    np.testing.assert_allclose(dense(power), power @ filters.T, rtol=0.5)
+    assert dense.formats() == {"weight": {"int8": 0.5, "int16": 0.5}}
+
+
+def test_a_stacks_minor_product_is_not_worth_int8(rng):
+    layers = [random_layer(rng, "lstm", inputs, 200, precision="int8") for inputs in (32, 200)]
+    stack = sk.LSTMStack(layers)
+    stack(rng.normal(size=(20, 32)))
+    first = {name: next(iter(shares)) for name, shares in stack.formats().items()}
+    assert first.pop("weight_ih_l0") == "int16"
+    assert first == dict.fromkeys(["weight_hh_l0", "weight_ih_l1", "weight_hh_l1"], "int8")
+
+
+def test_threads_that_split_a_product_count_its_rows_once(rng):
+    lstm, x = random_layer(rng, "lstm", 64, 512, precision="int8"), rng.normal(size=(400, 64))
+    x[::4] *= 1e6
+    with team_of(2, split_products=True):
+        lstm(x)
+    assert lstm.formats()["weight_ih"] == {"int8": 0.75, "full": 0.25}
 
 
 @each_precision

@@ -217,3 +217,16 @@ def test_wrong_arguments():
             call(types.SimpleNamespace(policy=nn.GRU(3, 3), steps=1))
         with pytest.raises(TypeError, match=r"TorchScript.*seqkern\.onnx"):
             call(torch.jit.script(nn.ReLU()))
+
+
+def test_formats_names_each_weight_as_pytorch_does():
+    model = torch.nn.ModuleDict(
+        {"rnn": torch.nn.LSTM(8, 64, bidirectional=True), "head": torch.nn.Linear(128, 64)}
+    )
+    frozen = sktorch.freeze(model, "int8")
+    with torch.no_grad():
+        frozen["head"](torch.ones(4, 128) * torch.tensor([[1], [1], [1], [1e9]]))
+    formats = sktorch.formats(frozen)
+    assert list(formats) == [name for name, _ in model.named_parameters() if "weight" in name]
+    assert formats["head.weight"] == {"int8": 0.75, "full": 0.25}
+    assert formats["rnn.weight_ih_l0_reverse"] == {"full": 1} and sktorch.formats(model) == {}

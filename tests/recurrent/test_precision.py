@@ -50,10 +50,13 @@ def test_a_features_units_do_not_matter(rng, form, precision):
     units = 10.0 ** rng.integers(-6, 7, 64)
     weight = (layer.weights.weight_ih / units).astype(np.float32)
     weight[:, 0], x[..., 0] = 0, 1.8e9  # a timestamp that the model ignores
-    exact = layer.with_weights(weight)
-    got, expected = exact.with_precision(precision)(x * units).y, exact(x * units).y
-    assert_close(got, expected, ERRORS[precision] / 4)
-    assert (got != expected).any()
+
+    def rms_error(weight, x):
+        exact = layer.with_weights(weight)
+        return (exact.with_precision(precision)(x).y - exact(x).y).std()
+
+    plain = rms_error((weight * units).astype(np.float32), x)
+    assert 0 < rms_error(weight, x * units) < 1.1 * plain < ERRORS[precision] / 10
 
 
 @same_bits

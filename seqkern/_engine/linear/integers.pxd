@@ -1,14 +1,8 @@
 from libc.stdint cimport int64_t
 
-from seqkern._base.arena cimport Arena
+from seqkern._base.arena cimport CACHE_LINE, Arena
 from seqkern._simd.cell_table cimport MOST_GATES
-from seqkern._simd.table cimport Kernels, Panels, Precision, Product, Strided
-
-# A row's squared error, as a share of the squared bound, is
-# per_scale * (the row's scale)^2 + per_squares * (its squared norm).
-cdef struct ErrorModel:
-    float per_scale
-    float per_squares
+from seqkern._simd.table cimport ErrorModel, Kernels, Panels, Precision, Product, Strided
 
 # A matrix in one precision.
 cdef struct Format:
@@ -16,6 +10,14 @@ cdef struct Format:
     Arena memory
     Panels panels
     ErrorModel error
+
+cdef enum:
+    COUNTERS = 8  # threads that shared one would wait for its cache line
+
+# How many rows a matrix has multiplied, by precision.
+cdef struct RowCounts:
+    int64_t rows[3]
+    char gap[CACHE_LINE]
 
 # A matrix in integers, and in each finer format that its rows have needed.
 cdef struct Formats:
@@ -29,6 +31,7 @@ cdef struct Formats:
     bint finite
     float* factors  # per input: the integer weights are divided by it, and the rows multiplied
     Format formats[3]  # by precision
+    RowCounts counts[COUNTERS]
 
 
 cdef inline bint repay(Py_ssize_t depth, Py_ssize_t columns) noexcept nogil:
@@ -44,4 +47,5 @@ cdef bint fill(
 ) noexcept nogil
 cdef void release_formats(Formats* formats) noexcept nogil
 cdef Py_ssize_t bounded_workspace(const Formats* formats, Py_ssize_t rows) noexcept nogil
-cdef void multiply_bounded(Formats* formats, const Product* p) noexcept nogil
+cdef int64_t rows_taken(const Formats* formats, Precision precision) noexcept nogil
+cdef void multiply_bounded(Formats* formats, Precision first, const Product* p) noexcept nogil

@@ -2,16 +2,19 @@
 
 Weights are scaled per output, and rows as they come. Each input is first multiplied by the RMS of
 its weights, so a feature's units do not matter. A row's rounding error is known before its product;
-if that is over the bound, the row takes the next finer format. So its bits depend on it alone.
+if that is over the bound, or most of the row rounds to zero, it takes the next finer format. So its
+bits depend on it alone.
 Most models never need the finer formats, so each is made when a row first takes it.
 """
 
-from libc.math cimport fabs, isfinite, sqrt
+from libc.math cimport exp2, fabs, ilogbf, isfinite, sqrt
 from libc.stdint cimport int8_t, int32_t, int64_t
 from libc.string cimport memset
 
 from seqkern._base.arena cimport CACHE_LINE, allocate, release, reserve, round_up
 from seqkern._base.once cimport claim, finish
+from seqkern._base.platform cimport shared_add, shared_read
+from seqkern._engine.linear.rounding cimport SUMS, Column, cancel_errors, scattering_stride
 from seqkern._engine.ragged.rows cimport copy_rows, put_rows, take_rows
 from seqkern._simd.table cimport FULL, INT8, INT16, Quantizing, words_for
 
@@ -19,6 +22,8 @@ from seqkern._simd.table cimport FULL, INT8, INT16, Quantizing, words_for
 cdef double[3] ERROR_BOUNDS = [0, 2e-3, 0.1]
 # Smaller equalised weights count as zero: their RMS is 1, so no format could hold these.
 cdef double LEAST_WEIGHT = 1e-9
+# Independent rounding errors sum to within this many deviations, in all but one row of 400.
+cdef double CHANCE = 3
 
 cdef enum:
     # Rows that take a finer format together: a few tiles, in little scratch memory.
@@ -42,7 +47,7 @@ cdef Quantizing lay_out_rows(
     q.word_stride = round_up(4 * words_for(precision, depth), CACHE_LINE)
     q.words = reserve(arena, rows * q.word_stride)
     q.scales = <float*>reserve(arena, rows * sizeof(float))
-    q.squares = <float*>reserve(arena, rows * sizeof(float))
+    q.is_within, q.error = reserve(arena, rows), NULL
     return q
 
 
@@ -117,28 +122,55 @@ cdef float largest_pair(const float* weights, Py_ssize_t depth) noexcept nogil:
     return largest
 
 
+cdef void find_importance(const Formats* formats, float* importance) noexcept nogil:
+    """Weigh each input's errors by its factor, as if all inputs were alike before their factors.
+
+    An input whose factor is far from the usual one is probably in other units, so that is bounded.
+    """
+    cdef Py_ssize_t count = 0, k
+    cdef double exponents = 0
+    for k in range(formats.depth):
+        if formats.factors[k] > 0:
+            exponents, count = exponents + ilogbf(formats.factors[k]) + 0.5, count + 1
+    cdef double usual = exp2(exponents / max(count, 1))
+    for k in range(formats.depth):
+        importance[k] = <float>min(max(formats.factors[k] / usual, 0.5), 2)
+
+
+cdef void widen_error_model(ErrorModel* error, const Column* c, double bound) noexcept nogil:
+    """Make the model cover one more output."""
+    # Rounding to a multiple of s leaves an error whose mean square is s^2 / 12.
+    cdef double own_error = max(1 / 12.0, c.squared_error / c.depth) * c.scale * c.scale
+    error.per_scale = max(error.per_scale, c.squares / (12 * bound * bound))
+    error.per_squares = max(error.per_squares, own_error / (bound * bound))
+    error.per_error = max(error.per_error, fabs(c.total) / (c.depth * bound))
+    error.per_leaning = max(error.per_leaning, c.sizes / (c.depth * bound))
+
+
 cdef void fill_column(
-    Formats* formats, Precision precision, Quantizing q, Py_ssize_t column
+    Formats* formats, Quantizing q, Column c, Py_ssize_t column, Py_ssize_t stride
 ) noexcept nogil:
     cdef const Kernels* kernels = formats.kernels
-    cdef const Panels* panels = &formats.formats[<int>precision].panels
-    cdef ErrorModel* error = &formats.formats[<int>precision].error
-    cdef Py_ssize_t words = words_for(precision, panels.depth), k
+    cdef Format* made = &formats.formats[<int>c.precision]
+    cdef const Panels* panels = &made.panels
+    cdef Py_ssize_t words = words_for(c.precision, panels.depth), k
     cdef Py_ssize_t panel = column - column % kernels.panel_columns
     cdef Py_ssize_t width = min(kernels.panel_columns, panels.columns - panel)
-    # Rounding to a multiple of s leaves an error whose mean square is s^2 / 12.
-    cdef double allowed = 12 * ERROR_BOUNDS[<int>formats.coarsest] ** 2
+    cdef Py_ssize_t padded = formats.columns // formats.count
     cdef int32_t total = 0
-    if precision == INT8:
-        q.least_extent = largest_pair(<const float*>q.source, panels.depth)
-    kernels.quantize(precision, &q)
+    if c.precision == INT8:
+        q.least_extent = largest_pair(c.weights, panels.depth)
+    kernels.quantize(c.precision, &q)
+    c.scale = q.scales[0]
+    # The seed leaves out the padding, which differs between targets.
+    cancel_errors(&c, column // padded * formats.width + column % padded, stride)
     copy_rows(panels.data + 4 * (panel * words + column - panel), 4 * width, q.words, 4, words, 4)
-    if precision == INT8:
+    if c.precision == INT8:
         for k in range(4 * words):
             total += (<const int8_t*>q.words)[k]
-    panels.scales[column], panels.offsets[column] = q.scales[0], -kernels.zero_point * total
-    error.per_scale = max(error.per_scale, q.squares[0] / allowed)
-    error.per_squares = max(error.per_squares, q.scales[0] * q.scales[0] / allowed)
+    panels.scales[column], panels.offsets[column] = c.scale, -kernels.zero_point * total
+    if column % padded < formats.width:
+        widen_error_model(&made.error, &c, ERROR_BOUNDS[<int>formats.coarsest])
 
 
 cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
@@ -149,18 +181,28 @@ cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
     cdef const float* weights
     cdef float* equalised
     cdef float* ones
+    cdef float* importance
     cdef Quantizing q
+    cdef Column c
+    cdef Py_ssize_t stride = scattering_stride(depth)
     cdef int attempt
     for attempt in range(2):  # first with no memory, to learn the size
-        equalised = <float*>reserve(&arena, depth * sizeof(float))
+        equalised = <float*>reserve(&arena, round_up(depth, SUMS) * sizeof(float))
         ones = <float*>reserve(&arena, (depth + SPARE_FACTORS) * sizeof(float))
+        importance = <float*>reserve(&arena, round_up(depth, SUMS) * sizeof(float))
+        c.errors = <float*>reserve(&arena, round_up(depth, SUMS) * sizeof(float))
         q = lay_out_rows(formats, precision, 1, &arena)
         if attempt == 0 and not allocate(&arena):
             return False
     q.source, q.source_stride, q.factors = <char*>equalised, 0, ones
     for k in range(depth + SPARE_FACTORS):
         ones[k] = k < depth
-    formats.formats[<int>precision].error = ErrorModel(0, 0)
+    for k in range(depth, round_up(depth, SUMS)):
+        equalised[k] = importance[k] = 0
+    find_importance(formats, importance)
+    c.precision, c.depth, c.words = precision, depth, q.words
+    c.weights, c.importance = equalised, importance
+    formats.formats[<int>precision].error = ErrorModel(0, 0, 0, 0, CHANCE * sqrt(depth / 12.0))
     for column in range(formats.columns):
         # Padding repeats the last column, whose results there are never read.
         weights = weights_of(
@@ -169,7 +211,7 @@ cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
         for k in range(depth):
             equalised[k] = weights[k] / rms[k]
             equalised[k] = equalised[k] if rms[k] > 0 and fabs(equalised[k]) > LEAST_WEIGHT else 0
-        fill_column(formats, precision, q, column)
+        fill_column(formats, q, c, column, stride)
     release(&arena)
     return True
 
@@ -229,10 +271,22 @@ cdef bint fill(
     return find_factors(formats) and has_format(formats, coarsest if formats.finite else FULL)
 
 
-cdef inline bint is_within(ErrorModel error, const Quantizing* q, Py_ssize_t row) noexcept nogil:
-    """False for NaN too."""
-    cdef float scale = q.scales[row]
-    return error.per_scale * scale * scale + error.per_squares * q.squares[row] <= <float>1
+cdef inline void count_rows(
+    Formats* formats, Precision precision, const Product* p, Py_ssize_t rows
+) noexcept nogil:
+    # Threads' stacks lie megabytes apart, so an address there tells them apart.
+    cdef size_t counter = (<size_t>&rows >> 20) * 0x9E3779B1U % 0x100000000ULL >> 29
+    if p.first == 0:  # a row that is multiplied in parts counts once
+        shared_add(&formats.counts[counter % COUNTERS].rows[<int>precision], rows)
+
+
+cdef int64_t rows_taken(const Formats* formats, Precision precision) noexcept nogil:
+    """Count the rows that have been multiplied in that format."""
+    cdef int64_t rows = 0
+    cdef int i
+    for i in range(COUNTERS):
+        rows += shared_read(&formats.counts[i].rows[<int>precision])
+    return rows
 
 
 cdef void retry(
@@ -243,7 +297,7 @@ cdef void retry(
     cdef Product p = whole[0]
     for row in range(whole.rows):
         w.retried[count] = row
-        count += not is_within(formats.formats[<int>precision].error, &w.job, row)
+        count += not w.job.is_within[row]
     p.left, p.left_stride, p.workspace = w.left, formats.depth * sizeof(float), w.finer
     p.out, p.out_stride = w.out, formats.columns * sizeof(float)
     while done < count:
@@ -277,9 +331,11 @@ cdef void multiply_in(Formats* formats, Precision precision, Product p) noexcept
     cdef const Kernels* kernels = formats.kernels
     cdef const Format* own = &formats.formats[<int>precision]
     if not has_format(formats, precision):
+        count_rows(formats, FULL, &p, p.rows)
         multiply_unpacked(formats, &p)
         return
     if precision == FULL:
+        count_rows(formats, FULL, &p, p.rows)
         kernels.multiply[<int>FULL](&own.panels, &p)
         return
     cdef Arena arena = Arena(NULL, <size_t>p.workspace)
@@ -287,15 +343,16 @@ cdef void multiply_in(Formats* formats, Precision precision, Product p) noexcept
     cdef Product packed = p
     cdef Py_ssize_t row
     cdef int within = 0
-    w.job.source, w.job.source_stride = p.left, p.left_stride
+    w.job.source, w.job.source_stride, w.job.error = p.left, p.left_stride, &own.error
     w.job.zero_point = kernels.zero_point if precision == INT8 else 0
     kernels.quantize(precision, &w.job)
     for row in range(p.rows):
-        within += is_within(own.error, &w.job, row)
+        within += w.job.is_within[row]
     if within == 0:
         p.workspace = w.finer
         multiply_in(formats, <Precision>(precision - 1), p)
         return
+    count_rows(formats, precision, &p, within)
     packed.left, packed.left_stride = w.job.words, w.job.word_stride
     packed.left_scales = w.job.scales
     kernels.multiply[<int>precision](&own.panels, &packed)
@@ -303,6 +360,9 @@ cdef void multiply_in(Formats* formats, Precision precision, Product p) noexcept
         retry(formats, precision, &p, &w)
 
 
-cdef void multiply_bounded(Formats* formats, const Product* p) noexcept nogil:
-    """`start` must be a bias, and `out` apart from `left`."""
-    multiply_in(formats, formats.coarsest if formats.finite else FULL, p[0])
+cdef void multiply_bounded(Formats* formats, Precision first, const Product* p) noexcept nogil:
+    """Multiply each row in the first format that suits it, from `first` on to finer ones.
+
+    `start` must be a bias, and `out` apart from `left`.
+    """
+    multiply_in(formats, first if formats.finite else FULL, p[0])

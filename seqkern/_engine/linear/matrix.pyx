@@ -148,7 +148,7 @@ cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
     if product.rows == 0 or product.first >= product.stop:
         return
     if matrix.precision != FULL:
-        integers.multiply_bounded(matrix.formats, product)
+        integers.multiply_bounded(matrix.formats, matrix.precision, product)
         return
     if matrix.backend == TILE and matrix.depth:
         matrix.kernels.multiply[<int>FULL](&matrix.panels, product)

@@ -22,7 +22,9 @@ def _recur(call: Call, layer: Any, x: Array, states: Array, has_bias: bool) -> A
     result = trace.new_ids((length + len(states) - 1, sequences, layer.hidden_size))
     options, weights = layer._options | {"reverse": False}, list(layer.weights)
     # ONNX Runtime's gates saturate if the node has a bias, so a stream outlives a NaN.
-    step = Recurrence(result, x, states, type(layer), weights, options, has_bias, trace.coarsest)
+    step = Recurrence(
+        result, x, states, type(layer), weights, options, has_bias, call.node, trace.coarsest
+    )
     return trace.record(step)
 
 

@@ -44,7 +44,9 @@ def _by_products(left: Computed, right: Array, bias: Array | None) -> Computed:
         weight = side_by_side(right[some]) if len(right[some]) > 1 else right[first]
         own_bias = None if bias is None else bias[some].ravel()
         result = trace.new_ids((rows, len(weight)))
-        trace.record(Product(result, ids, weight, own_bias, trace.coarsest, len(right[some]) > 1))
+        trace.record(
+            Product(result, ids, weight, own_bias, trace.node, trace.coarsest, len(right[some]) > 1)
+        )
         results.append(result.reshape(rows, -1, outputs).swapaxes(0, 1))
     return Computed(trace, np.concatenate(results))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from seqkern import _core
 from seqkern._types import Array
+from seqkern.onnx._accuracy import finer_of
 from seqkern.onnx._plan.operations import (
     DEEPEST_WITH_BIAS,
     Chain,
@@ -192,6 +193,6 @@ def _side_by_side(a: Recurrence, b: Recurrence) -> Recurrence:
         x=np.dstack([a.x, b.x]),
         first_states=np.dstack([a.first_states, b.first_states]),
         weights=[joined(own, other, is_matrix=i < 2) for i, (own, other) in pairs],
-        coarsest="full" if "full" in (a.coarsest, b.coarsest) else a.coarsest,
+        coarsest=finer_of(a.coarsest, b.coarsest),
         has_blocks=True,
     )

@@ -6,11 +6,12 @@ import numpy as np
 
 from seqkern import _core
 from seqkern._types import Array, Precision
+from seqkern.convert._onnx_graph import name_of
+from seqkern.onnx._accuracy import finer_of
 from seqkern.onnx._plan.gathers import gather_rows
 from seqkern.onnx._plan.operations import Product, Recurrence, digest_of
 from seqkern.onnx._plan.ports import Addresses
 from seqkern.onnx._plan.program import BLOCK, Binder, Program
-from seqkern.onnx._products import precision_for_weights
 
 # From this many weights up, a product may go to integers or BLAS, which need contiguous rows.
 # Copying them is then a small part of its work.
@@ -48,12 +49,12 @@ class LayerWriter:
         return _PER_PRODUCT + depth * max(_LATENCY, _PER_MULTIPLY_ADD * vectors)
 
     def write_product(self, product: Product) -> None:
-        block, order = self._multiply(product, may_reorder=True)
+        block, order = self._multiply(product, name_of(product.node), may_reorder=True)
         rows, outputs = product.result.shape
         starts = block + self._program.padded(outputs) * np.arange(rows)
         self._addresses.set(product.result[order], starts[:, None] + np.arange(outputs))
 
-    def _multiply(self, product: Product, may_reorder: bool) -> tuple[int, Array]:
+    def _multiply(self, product: Product, name: str, may_reorder: bool) -> tuple[int, Array]:
         """Add a product's step. Returns the address of its rows, and their order there."""
         program, left = self._program, self._addresses.of(product.left)
         (rows, depth), weight, bias = left.shape, product.weight, product.bias
@@ -73,8 +74,7 @@ class LayerWriter:
             gather_rows(program, left, first + strides[0] * np.arange(rows))
 
         def bind(asked: Precision) -> Any:
-            is_exact = "full" in (asked, product.coarsest)
-            precision = "full" if is_exact else precision_for_weights(weight[None], asked)
+            precision = finer_of(asked, product.coarsest)
             own_bias = None if bias is None else bias.copy()
             return _core.BoundDense(weight.take(inputs, 1), own_bias, "identity", precision, True)
 
@@ -84,21 +84,28 @@ class LayerWriter:
             "product",
             (rows, first, *strides, block, product.has_blocks),
             cycles=self._cycles(rows, depth, len(weight)),
-            binder=Binder(key, weight.size, bind),
+            binder=Binder(key, name, weight.size, bind),
         )
         return block, order
 
     def write_recurrence(self, recurrence: Recurrence) -> None:
         program, (length, sequences, width) = self._program, recurrence.x.shape
         weights: list[Any] = recurrence.weights
+        name = name_of(recurrence.node)
         x, hidden = recurrence.x.reshape(-1, width), recurrence.result.shape[2]
         projection = Product(
-            np.empty(0), x, weights[0], weights[2], recurrence.coarsest, recurrence.has_blocks
+            np.empty(0),
+            x,
+            weights[0],
+            weights[2],
+            recurrence.node,
+            recurrence.coarsest,
+            recurrence.has_blocks,
         )
-        inputs, _ = self._multiply(projection, may_reorder=False)
+        inputs, _ = self._multiply(projection, f"{name}.weight_ih", may_reorder=False)
 
         def bind(asked: Precision) -> Any:
-            precision = "full" if recurrence.coarsest == "full" else asked
+            precision = finer_of(asked, recurrence.coarsest)
             own = [weights[0][:, :0], weights[1], None, *weights[3:]]
             return recurrence.cell(*own, **recurrence.options | {"precision": precision})._levels[
                 0
@@ -110,7 +117,7 @@ class LayerWriter:
             *recurrence.options.items(),
             recurrence.coarsest,
         )
-        binder = Binder(key, weights[1].size, bind)
+        binder = Binder(key, name, weights[1].size, bind)
         lane_width, places = _core.lane_layout(bind("full"))
         lanes = program.new_block(sequences * lane_width)
         states = lanes + np.array(places)[:, None] + lane_width * np.arange(sequences)

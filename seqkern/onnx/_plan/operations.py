@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import onnx_ir as ir
 
 from seqkern._types import Array, Precision
 
@@ -77,8 +78,13 @@ class Product:
     left: Array
     weight: Array
     bias: Array | None
+    node: ir.Node
     coarsest: Precision  # that it may run in
     has_blocks: bool = False  # whether zero weights keep some of the model's products apart
+
+    @property
+    def multiply_adds(self) -> int:
+        return len(self.left) * self.weight.size
 
     def reads(self) -> list[Array]:
         return [self.left]
@@ -98,8 +104,14 @@ class Recurrence:
     weights: list[Array | None]
     options: dict[str, Any]
     saturates_nan: bool
+    node: ir.Node
     coarsest: Precision
     has_blocks: bool = False  # as for a Product
+
+    @property
+    def multiply_adds(self) -> int:
+        matrices = sum(each.size for each in self.weights[:2] if each is not None)
+        return len(self.x) * len(self.x[0]) * matrices
 
     def reads(self) -> list[Array]:
         return [self.x, self.first_states]

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from seqkern import _core
+from seqkern._formats import Count, Formats, counts_of, shares_of
 from seqkern._types import Array, Precision
-from seqkern.onnx._plan.accuracy import spare_fragile_products
+from seqkern.onnx._accuracy import Work, coarsest_formats, finer_of
 from seqkern.onnx._plan.chains import write_chain
 from seqkern.onnx._plan.fusion import Flow, fuse
 from seqkern.onnx._plan.gathers import UNUSED, fetch
@@ -19,6 +20,7 @@ from seqkern.onnx._plan.ports import Addresses, Output, spread_prefetches, write
 from seqkern.onnx._plan.program import Program
 from seqkern.onnx._plan.trace import FLOAT, Computed, Limits, Trace
 from seqkern.onnx._plan.walk import NodeError, Walk
+from seqkern.onnx._products import precision_for_weights
 
 # A group's memory should stay in the second cache, beside some weights.
 _GROUP_BYTES = 768 << 10
@@ -115,6 +117,7 @@ def _walk_frame(
                 f"its output {output!r} is {given.dtype} of shape {given.shape}, so it cannot "
                 f"replace the state {name!r}, which is float32 of shape {feeds[name].shape}"
             )
+    _limit_precisions(model, walk)
     return Frame(
         trace,
         walk.computing_nodes,
@@ -125,6 +128,27 @@ def _walk_frame(
         {name: each for name, each in outputs.items() if name not in states.values()},
         [(name, outputs[name]) for name in states.values()],
     )
+
+
+def _limit_precisions(model: ir.Model, walk: Walk) -> None:
+    """Set the coarsest format that each product and recurrence may take."""
+    layers = [each for each in walk.trace.operations if isinstance(each, Product | Recurrence)]
+    work: dict[ir.Node, Work] = {}
+    for layer in layers:
+        if isinstance(layer, Product) and layer.node not in work and layer.coarsest != "full":
+            layer.coarsest = precision_for_weights(layer.weight[None], layer.coarsest)
+        done, coarsest = work.get(layer.node, (0, layer.coarsest))
+        work[layer.node] = Work(done + layer.multiply_adds, coarsest)
+
+    def size_of(value: ir.Value) -> int | None:
+        return getattr(walk.values.get(value), "size", None)
+
+    def array_of(value: Any) -> Array | None:
+        return array if isinstance(array := walk.values.get(value), np.ndarray) else None
+
+    limits = coarsest_formats(model, work, size_of, array_of)
+    for layer in layers:
+        layer.coarsest = finer_of(layer.coarsest, limits[layer.node])
 
 
 def _read_input(trace: Trace, name: str, array: Array, port: int, offset: int) -> Computed:
@@ -154,7 +178,6 @@ class Plan:
             offset += each.size
         self._port_sizes.append(offset)
         operations = fuse(trace.operations, trace.id_count, [each.ids for each in outputs])
-        spare_fragile_products(operations, trace.id_count)
         inputs = [each for each in operations if isinstance(each, Input)]
         program = self.program = Program()
         addresses = Addresses(program, inputs, trace.id_count)
@@ -182,13 +205,15 @@ class Plan:
     def bind(
         self, precision: Precision, prepared: dict[Hashable, Any] | None = None
     ) -> _core.FrameRunner:
-        """`prepared` keeps the weights, to share them with other plans in that precision."""
+        """Prepare the weights. `prepared` keeps them, for other plans in that precision."""
         frame, program, steps = self.frame, self.program, []
         prepared = {} if prepared is None else prepared
         for (kind, words, binder, _), places in zip(program.steps, self._prefetched, strict=True):
             if binder and binder.key not in prepared:
-                prepared[binder.key] = binder.prepare(precision)
-            steps.append((_core.STEP_KINDS[kind], words, binder and prepared[binder.key], places))
+                prepared[binder.key] = binder.name, binder.prepare(precision)
+            steps.append(
+                (_core.STEP_KINDS[kind], words, binder and prepared[binder.key][1], places)
+            )
         group = min(_GROUP_BYTES / (4 * self.memory), _MOST_GROUP_CYCLES / (1 + program.cycles))
         unit = _core.STRIP_STREAMS if group >= _core.STRIP_STREAMS else 1
         bound = _core.BoundPlan(
@@ -204,6 +229,17 @@ class Plan:
         return _core.FrameRunner(
             bound, frame.inputs, frame.fixed, outputs, self._port_sizes[-1], self._complaints
         )
+
+
+def formats_of(prepared: dict[Hashable, Any]) -> Formats:
+    """Say in which formats the layers that bind() has prepared have run."""
+    counts: list[Count] = []
+    for name, layer in list(prepared.values()):
+        if isinstance(layer, _core.BoundDense):
+            counts += counts_of(name, layer)
+        else:  # its input product is a step of its own
+            counts += list(counts_of(name, _core.Network([[layer]], False)))[1:]
+    return shares_of(counts)
 
 
 def _write_lookup(program: Program, addresses: Addresses, lookup: Lookup) -> None:

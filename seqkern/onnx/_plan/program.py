@@ -22,6 +22,7 @@ class Binder(NamedTuple):
     """Prepares a step's weights. Steps with equal keys, as in a loop, can share the result."""
 
     key: Hashable
+    name: str  # for users
     weights: int
     prepare: Callable[[Precision], Any]
 

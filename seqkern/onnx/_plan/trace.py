@@ -124,6 +124,7 @@ class Trace:
         self.weighted_terms = 0  # the multiply-adds that are not in layers
         self._tables: dict[tuple[int, int], tuple[Array, Array]] = {}
         # of the node that is being walked
+        self.node: Any = None
         self.node_name = ""
         self.coarsest: Precision = "full"
 

@@ -71,7 +71,7 @@ class Walk:
             inputs += map(self._value_of, node.inputs)
             if node not in self._calls:
                 self._calls[node] = Call(node, attributes_of(node), self.trace)
-            self.trace.node_name = name_of(node)
+            self.trace.node, self.trace.node_name = node, name_of(node)
             self.trace.coarsest = "full" if node in self.spared else "int8"
             results = self._results(self._calls[node], inputs)
             results = results if isinstance(results, tuple) else (results,)
