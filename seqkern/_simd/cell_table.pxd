@@ -33,6 +33,9 @@ cdef struct CellLayout:
     # A lane holds the slots, each padded to whole vectors.
     Py_ssize_t lane_width
     Py_ssize_t lane_at[MOST_SLOTS]
+    # Where a product leaves the numbers of a slot: in that slot, or else before all the slots, with
+    # no padding between one gate and the next.
+    Py_ssize_t product_at[MOST_SLOTS]
     # A saved row holds the same slots with no padding.
     Py_ssize_t saved_width
     Py_ssize_t saved_at[MOST_SLOTS]

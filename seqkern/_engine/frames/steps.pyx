@@ -180,7 +180,8 @@ cdef void run_recurrence(Pass* p, const Recurrence* step, const Layer* layer) no
         for index in range(layer.cell.stage_count):
             stage = &layer.cell.stages[index]
             matrix = &layer.matrices[index]
-            target = slot_of(lanes, layer, stage.target)
+            target = lanes
+            target.data += layout.product_at[stage.target] * SIZE
             if time == 0 and index == 0 and step.begins_at_zero and matrix.finite:
                 copy_grid(grid, target, Rows(layer.biases[0], 0, 0), matrix.columns)
             else:

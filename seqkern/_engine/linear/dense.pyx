@@ -4,6 +4,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
 from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
+from seqkern._base.choices cimport DOT_PRODUCTS, PER_DOT_PRODUCT, decide
 from seqkern._base.parallel cimport (
     NANOSECONDS_PER_LOOK,
     run_chunks,
@@ -45,8 +46,10 @@ cdef struct Job:
 
 
 cdef bint dots_win(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
-    """The tile takes a multiply-add per input; adding up a dot product's vector costs about 14."""
-    return depth >= kernels.vlen > width and width * (depth // kernels.vlen + 14) < depth
+    """True if one dot product for each output beats the tile, which costs `depth` a row."""
+    return depth >= kernels.vlen > width and decide(
+        DOT_PRODUCTS, width * (depth // kernels.vlen + PER_DOT_PRODUCT) < depth
+    )
 
 
 cdef void lay_out_dense(

@@ -1,6 +1,13 @@
 from libc.stdint cimport int64_t
 
 from seqkern._base.arena cimport CACHE_LINE, Arena
+from seqkern._base.choices cimport (
+    INTEGERS,
+    LEAST_INTEGER_COLUMNS,
+    LEAST_INTEGER_DEPTH,
+    LEAST_INTEGER_WEIGHTS,
+    decide,
+)
 from seqkern._simd.cell_table cimport MOST_GATES
 from seqkern._simd.table cimport ErrorModel, Kernels, Panels, Precision, Product, Strided
 
@@ -35,9 +42,11 @@ cdef struct Formats:
 
 
 cdef inline bint repay(Py_ssize_t depth, Py_ssize_t columns) noexcept nogil:
-    # In a smaller matrix, scaling the rows costs more than integers save. In a deeper one, int8
-    # sums could overflow.
-    return 32 <= depth <= 65536 and columns >= 48 and depth * columns >= 6144
+    """Whether a matrix is multiplied in integers. In a very deep one, int8 sums could overflow."""
+    return 4 <= depth <= 65536 and decide(
+        INTEGERS, depth >= LEAST_INTEGER_DEPTH and columns >= LEAST_INTEGER_COLUMNS
+        and depth * columns >= LEAST_INTEGER_WEIGHTS,
+    )
 
 
 cdef Formats* reserve_formats(Arena* arena, Py_ssize_t depth) noexcept nogil

@@ -10,6 +10,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int64_t
 
 from seqkern._base.arena cimport reserve, round_up
+from seqkern._base.choices cimport BLAS_IN_PLACE, LEAST_FOR_BLAS, decide
 from seqkern._base.parallel cimport run_chunks, team_size
 from seqkern._base.platform cimport shared_add
 from seqkern._engine.linear cimport integers
@@ -17,8 +18,6 @@ from seqkern._engine.linear.blas cimport GEMM_ROWS, GEMV_ROWS, Blas, BlasProduct
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._simd.table cimport FULL
 
-# Below this many weights, a BLAS call's fixed cost outweighs its arithmetic on a few rows.
-cdef Py_ssize_t LEAST_FOR_BLAS = 96 * 96
 # Above this depth or width, no useful piece of a product is small enough to stay on one thread.
 cdef Py_ssize_t MOST_FOR_BLAS = 15000
 # Columns packed by one task: whole vectors, and a kilobyte of each row for the prefetcher.
@@ -58,7 +57,7 @@ cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t ste
     if weights < LEAST_FOR_BLAS or rows > GEMM_ROWS or steps > GEMV_ROWS:
         return False
     load_blas()
-    return rows <= GEMV_ROWS or blas.has_small_gemm
+    return decide(BLAS_IN_PLACE, rows <= GEMV_ROWS or blas.has_small_gemm)
 
 
 cdef Py_ssize_t workspace_bytes(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:

@@ -78,11 +78,27 @@ cdef inline void place_slots(Cell* cell, const Kernels* kernels) noexcept nogil:
     """Lay out a lane and a saved row."""
     cdef CellLayout* layout = &cell.layout
     cdef int slot
+    layout.lane_width = layout.saved_width = 0
     for slot in range(cell.slots):
         layout.lane_at[slot], layout.saved_at[slot] = layout.lane_width, layout.saved_width
+        layout.product_at[slot] = layout.lane_width
         layout.lane_width += round_up(cell.widths[slot], kernels.vlen)
         layout.saved_width += cell.widths[slot]
         layout.span = max(layout.span, round_up(cell.widths[slot], kernels.vlen))
+
+
+cdef inline void join_first_product(Cell* cell, const Kernels* kernels) noexcept nogil:
+    """Have the first stage's product leave its gates side by side, before the slots."""
+    cdef const Stage* stage = &cell.stages[0]
+    cdef Py_ssize_t width = cell.widths[stage.target]
+    cdef Py_ssize_t room = round_up(stage.blocks * width, kernels.vlen)
+    cdef int i
+    cell.layout.lane_width += room
+    for i in range(cell.slots):
+        cell.layout.lane_at[i] += room
+        cell.layout.product_at[i] += room
+    for i in range(stage.blocks):
+        cell.layout.product_at[stage.target + i] = i * width
 
 
 cdef inline Py_ssize_t state_width(const Cell* cell, int state) noexcept nogil:

@@ -126,15 +126,17 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
     cdef const Cell* cell = &layer.cell
     cdef const Stage* stage
     cdef Py_ssize_t stride = w.lane_stride, multiplied
+    cdef char* target
     cdef int index
     for index in range(cell.stage_count):
         stage = &cell.stages[index]
+        target = w.lanes + cell.layout.product_at[stage.target] * layer.kernels.itemsize
         # Lanes that begin with a zero state need no product: its result is the bias.
         multiplied = step.carried if w.skips_zeros and index == 0 else step.live
         affine(w, &layer.matrices[index], layer.biases[index], slot_of(w, stage.source), stride,
-               multiplied, slot_of(w, stage.target), stride)
+               multiplied, target, stride)
         if multiplied < step.live:
-            copy_rows(slot_of(w, stage.target) + multiplied * stride, stride, layer.biases[0], 0,
+            copy_rows(target + multiplied * stride, stride, layer.biases[0], 0,
                       step.live - multiplied, layer.matrices[0].columns * layer.kernels.itemsize)
         if stage.kernels.forward:
             stage.kernels.forward(

@@ -10,7 +10,17 @@ from seqkern._engine.linear.matrix cimport (
     release_matrix,
     workspace_bytes,
 )
-from seqkern._engine.rnn.cell cimport BIAS_HH, BIAS_IH, UNIT_WEIGHTS, WEIGHT_HH, WEIGHT_IH, Stage
+from seqkern._engine.rnn.cell cimport (
+    BIAS_HH,
+    BIAS_IH,
+    UNIT_WEIGHTS,
+    WEIGHT_HH,
+    WEIGHT_IH,
+    Stage,
+    join_first_product,
+    place_slots,
+    stage_outputs,
+)
 from seqkern._simd.cell_table cimport IDENTITY
 from seqkern._simd.table cimport FULL, INT8
 
@@ -65,19 +75,29 @@ cdef void estimate_cost(Layer* layer) noexcept nogil:
     layer.row_nanoseconds = 10 + (weights + cell.gates * cell.layout.padded * depth) * size / 200.0
 
 
+cdef bint joins_gates(const Layer* layer) noexcept nogil:
+    """Whether the first stage's product is narrower with no padding between its gates."""
+    cdef const Stage* stage = &layer.cell.stages[0]
+    cdef Py_ssize_t width = layer.cell.widths[stage.target], vlen = layer.kernels.vlen
+    return layer.weights.in_order and (
+        round_up(stage.blocks * width, vlen) < stage.blocks * round_up(width, vlen)
+    )
+
+
 cdef void lay_out_layer(Layer* layer, bint in_place) noexcept nogil:
     cdef const Kernels* kernels = layer.kernels
     cdef Cell* cell = &layer.cell
     cdef Arena* arena = &layer.memory
     cdef const Stage* stage
-    cdef int index
+    cdef int index, blocks
     lay_out_matrix(&layer.input, arena, kernels, layer.inputs, cell.gates * cell.layout.hidden, 1,
                    in_place, layer.precision)
     layer.input_bias = reserve(arena, layer.input.columns * kernels.itemsize)
     for index in range(cell.stage_count):
         stage = &cell.stages[index]
+        blocks = 1 if index == 0 and joins_gates(layer) else stage.blocks
         lay_out_matrix(&layer.matrices[index], arena, kernels, cell.widths[stage.source],
-                       cell.widths[stage.target], stage.blocks, in_place, layer.precision)
+                       stage_outputs(cell, stage) // blocks, blocks, in_place, layer.precision)
         layer.biases[index] = reserve(arena, layer.matrices[index].columns * kernels.itemsize)
     if cell.unit_weight_rows:
         cell.layout.unit_weights = reserve(
@@ -107,6 +127,9 @@ cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil:
     cdef int index, block
     cdef bint filled = True
     layer.memory = Arena(NULL, 0)
+    place_slots(&layer.cell, layer.kernels)
+    if joins_gates(layer):
+        join_first_product(&layer.cell, layer.kernels)
     lay_out_layer(layer, in_place)
     if not allocate(&layer.memory):
         return False
@@ -116,7 +139,7 @@ cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil:
         filled = fill_matrix(&layer.input, &weights.input, True)
     for index in range(cell.stage_count):
         filled &= fill_matrix(&layer.matrices[index], weights.blocks[index], True)
-        for block in range(cell.stages[index].blocks):
+        for block in range(layer.matrices[index].count):
             copy_padded(layer, layer.biases[index], block, weights.biases[index][block],
                         layer.matrices[index].width)
     for block in range(cell.unit_weight_rows):

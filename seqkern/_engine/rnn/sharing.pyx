@@ -7,6 +7,13 @@ all take the same steps in lockstep, and each computes some columns of every pro
 from libc.stdint cimport uint64_t
 
 from seqkern._base.arena cimport reserve
+from seqkern._base.choices cimport (
+    LANES_FOR_THE_PEAK,
+    LEAST_SPLIT_BYTES,
+    MOST_SPLITS,
+    SPLIT_PRODUCTS,
+    decide,
+)
 from seqkern._base.parallel cimport barrier, run_team, team_size
 from seqkern._base.platform cimport flush_subnormals, set_float_mode
 from seqkern._engine.linear.fetching cimport CACHED_BYTES
@@ -15,12 +22,6 @@ from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.layer cimport largest_matrix
 from seqkern._engine.rnn.schedule cimport begin_plan, lanes_per_share, lay_out_queue
 
-# The least that one thread reads of the weights in a split product: it must outlast a barrier.
-cdef Py_ssize_t LEAST_SPLIT_BYTES = 96 * 1024
-# With more threads, exchanging the results costs more than the smaller parts save.
-cdef Py_ssize_t MOST_SPLITS = 8
-# With this many lanes each, threads run near the peak on sequences of their own.
-cdef Py_ssize_t LANES_FOR_THE_PEAK = 3
 # Weights that one core has just packed are in its cache. Another core takes as long to fetch them
 # as to multiply this many rows.
 cdef Py_ssize_t ROWS_TO_FETCH_WEIGHTS = 48
@@ -46,11 +47,13 @@ cdef void choose_sharing(
     cdef int by_sequence = max(
         1, min(threads, batch.sequences, full_lanes + 1, batch.rows // least_rows)
     )
-    cdef int by_product = min(threads, layer.recurrent_bytes // LEAST_SPLIT_BYTES, MOST_SPLITS)
+    cdef int by_product = min(threads, layer.recurrent_bytes // LEAST_SPLIT_BYTES, <int>MOST_SPLITS)
     # Splitting products costs barriers. It pays if it keeps more threads busy, or just as many
     # where each would otherwise have too few lanes to hide reading all the weights.
     cdef bint starved = by_sequence > 1 and full_lanes < LANES_FOR_THE_PEAK * by_sequence
-    sharing.split_products = by_product > by_sequence or (by_product == by_sequence and starved)
+    sharing.split_products = by_product > 1 and decide(
+        SPLIT_PRODUCTS, by_product > by_sequence or (by_product == by_sequence and starved)
+    )
     sharing.shares = by_product if sharing.split_products else by_sequence
     sharing.lanes = lanes_per_share(
         batch, 1 if sharing.split_products else by_sequence, layer.kernels.tile_rows

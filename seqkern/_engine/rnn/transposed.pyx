@@ -6,10 +6,20 @@ wide as all of them. Every number goes through the same operations as in forward
 the same bits.
 """
 
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from seqkern._base.arena cimport reserve
+from seqkern._base.choices cimport (
+    LEAST_PLAIN_WIDTH,
+    PER_ACTIVATION,
+    PER_PLAIN_ROW,
+    PER_STEP,
+    PER_TRANSPOSE,
+    TRANSPOSED_LANES,
+    decide,
+)
 from seqkern._engine.ragged.batch cimport Batch
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.cell cimport Cell, Stage, stage_outputs, state_width
@@ -22,11 +32,6 @@ from seqkern._simd.table cimport FULL, Kernels, Panels, Product, Strided, Transp
 
 # Steps per block: enough to repay planning, and few enough to stay in the first cache.
 cdef Py_ssize_t BLOCK_STEPS = 4
-# Costs that choose() weighs, in units of one vector multiply-add.
-cdef double PER_ACTIVATION = 14  # of a vector
-cdef double PER_TRANSPOSE = 8  # of up to one vector's worth of a row
-cdef double PER_PLAIN_ROW = 25  # copies, and loops of one or two turns
-cdef double PER_STEP = 500  # calls
 
 cdef int64_t passes = 0
 
@@ -61,8 +66,8 @@ cdef void add_costs(const Layer* layer, double* plain, double* transposed) noexc
     cdef const Stage* stage
     cdef double vlen = layer.kernels.vlen, gates = cell.gates + cell.state_count - 1
     cdef int index
-    plain[0] += PER_PLAIN_ROW + PER_ACTIVATION * gates * cell.layout.padded / vlen
-    transposed[0] += PER_ACTIVATION * gates * cell.layout.hidden / vlen
+    plain[0] += <double>PER_PLAIN_ROW + <double>PER_ACTIVATION * gates * cell.layout.padded / vlen
+    transposed[0] += <double>PER_ACTIVATION * gates * cell.layout.hidden / vlen
     if layer.feed == FEATURES:
         plain[0] += layer.inputs * layer.input.columns / vlen
         transposed[0] += layer.inputs * layer.input.width / vlen
@@ -91,19 +96,19 @@ cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
     cdef const Cell* cell = &run.layers.cell
     cdef const Kernels* kernels = run.layers.kernels
     cdef Py_ssize_t vlen = kernels.vlen, index, vectors, lanes, best = 0
-    cdef double plain = 0, transposed = 0, cost
+    cdef double plain = 0, transposed = 0, least = INFINITY, cost
     if sharing.split_products or 2 * batch.sequences < vlen or batch.rows == 0:
         return False
     for index in range(run.layer_count):
         if not multiplies_in_float(&run.layers[index]) or numbers_fed(&run.layers[index]) == 0:
             return False
         add_costs(&run.layers[index], &plain, &transposed)
-    transposed += PER_TRANSPOSE * (
+    transposed += <double>PER_TRANSPOSE * (
         divide_up(numbers_fed(run.layers), vlen) + divide_up(state_width(cell, 0), vlen)
         + (divide_up(cell.layout.saved_width, vlen) if run.saved else 0)
     )
     if run.saved and cell.layout.saved_width < cell.layout.lane_width:
-        plain += PER_TRANSPOSE * cell.slots  # each slot is a short copy
+        plain += <double>PER_TRANSPOSE * cell.slots  # each slot is a short copy
     # Each state is copied number by number as its sequence begins and ends.
     transposed += 3.0 * cell.state_count * cell.layout.hidden * run.layer_count * (
         <double>batch.sequences / batch.rows
@@ -113,14 +118,15 @@ cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
         lanes = vectors * vlen
         # Idle lanes cost as much as live ones.
         cost = steps_for(batch, lanes * sharing.shares) * (
-            lanes * transposed + PER_STEP * run.layer_count
+            lanes * transposed + <double>PER_STEP * run.layer_count
         )
-        if cost < plain:
-            best, plain = lanes, cost
-    if best:
-        sharing.lanes, sharing.capacity = best, BLOCK_STEPS * best
-        passes += 1
-    return best > 0
+        if cost < least:
+            best, least = lanes, cost
+    if not decide(TRANSPOSED_LANES, least < plain and cell.layout.hidden < LEAST_PLAIN_WIDTH):
+        return False
+    sharing.lanes, sharing.capacity = best, BLOCK_STEPS * best
+    passes += 1
+    return True
 
 
 cdef void widen(
@@ -134,7 +140,7 @@ cdef void widen(
     for i in range(MOST_GATES):
         layout.gate_at[i] = cell.gate_at[i] * lanes
     for i in range(MOST_SLOTS):
-        layout.lane_at[i] = cell.saved_at[i] * lanes
+        layout.lane_at[i] = layout.product_at[i] = cell.saved_at[i] * lanes
     if layer.cell.unit_weight_rows:
         layout.unit_weights = unit_weights
     for i in range(layer.cell.unit_weight_rows * cell.hidden):

@@ -33,8 +33,8 @@ cdef inline void open_gates_with(
     for _ in range(count):
         for block in range(cell.padded // VLEN):
             x, unit = inputs + block * VLEN, lane + block * VLEN
-            r = load(x + cell.gate_at[<int>RESET]) + load(unit + cell.lane_at[<int>RESET])
-            z = load(x + cell.gate_at[<int>UPDATE]) + load(unit + cell.lane_at[<int>UPDATE])
+            r = load(x + cell.gate_at[<int>RESET]) + load(unit + cell.product_at[<int>RESET])
+            z = load(x + cell.gate_at[<int>UPDATE]) + load(unit + cell.product_at[<int>UPDATE])
             r, z = activate(f, limit, r), activate(f, limit, z)
             store(unit + cell.lane_at[<int>RESET], r)
             store(unit + cell.lane_at[<int>UPDATE], z)
@@ -51,14 +51,15 @@ cdef inline void update_state_with(
     cdef Py_ssize_t block
     cdef Bounds limit = argument_limit(g, cell.clip, cell.saturates_nan)
     cdef real* unit
-    cdef vec n, z, h
+    cdef vec n, z, h, mixed
     for _ in range(count):
         for block in range(cell.padded // VLEN):
             unit = lane + block * VLEN
             n = load(inputs + cell.gate_at[<int>CANDIDATE_GATE] + block * VLEN)
             if reset_after:
-                n = fma(load(unit + cell.lane_at[<int>RESET]),
-                        load(unit + cell.lane_at[<int>MIXED]), n)
+                mixed = load(unit + cell.product_at[<int>MIXED])
+                store(unit + cell.lane_at[<int>MIXED], mixed)
+                n = fma(load(unit + cell.lane_at[<int>RESET]), mixed, n)
             else:
                 n = n + load(unit + cell.lane_at[<int>CANDIDATE])
             n = activate(g, limit, n)

@@ -26,7 +26,7 @@ cdef inline vec argument(
     const CellLayout* cell, const real* x, const real* unit, int gate
 ) noexcept nogil:
     """W x + b + U h + c"""
-    return load(x + cell.gate_at[gate]) + load(unit + cell.lane_at[gate])
+    return load(x + cell.gate_at[gate]) + load(unit + cell.product_at[gate])
 
 
 cdef inline void update_cell_state(
