@@ -13,7 +13,7 @@ import pytest
 from hypothesis import strategies as st
 
 import seqkern as sk
-from seqkern._base import parallel
+from seqkern._base import choices, parallel
 
 TESTS = Path(__file__).parent
 ACTIVATIONS = ["identity", "sigmoid", "tanh", "relu", "hard_sigmoid"]
@@ -153,6 +153,17 @@ def team_of(threads, split_products=None):
     if sk.info()["openmp"]:
         assert counts["teams"] > 0
         assert split_products is None or (counts["lockstep"] > 0) == split_products
+
+
+@contextlib.contextmanager
+def forced(choice, way):
+    """Overrule one of the engine's rules, and check that some call came to that choice."""
+    choices.force(choice, way)
+    try:
+        yield
+    finally:
+        was_reached = choices.force(choice, None)
+    assert was_reached
 
 
 def random_batch(rng, lengths, width, dtype=np.float32):

@@ -109,11 +109,12 @@ def whole_models(threads: int) -> Table:
         with torch.inference_mode():
             exact = calls["PyTorch"]()
             torch.testing.assert_close(calls["seqkern"](), exact, atol=1e-4, rtol=0)
-            error = (calls["seqkern int16"]() - exact).abs().max()
+            errors = [(calls[f"seqkern {p}"]() - exact).abs().max() for p in ("int16", "int8")]
             seconds = race(calls, rounds=3, settle=0.02)
         layers = next(each for each in model.modules() if isinstance(each, nn.RNNBase))
         flop = 2 * len(x.data) * sum(w.numel() for w in layers.parameters() if w.dim() == 2)
-        more = {"of peak": peak.share(flop, seconds["seqkern"]), "int16 error": f"{error:.0e}"}
+        more = {"of peak": peak.share(flop, seconds["seqkern"])}
+        more["largest errors"] = ", ".join(f"{error:.0e}" for error in errors)
         more["recurrent share"] = recurrent_share(model, layers, x)
         table.add(case, seconds, **frozen_ratios(seconds), **more)
     return table

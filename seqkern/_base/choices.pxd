@@ -37,5 +37,7 @@ cdef enum:
     MOST_SPLITS = 8
     # With this many lanes each, threads run near the peak on sequences of their own.
     LANES_FOR_THE_PEAK = 3
+    # So do fewer lanes, if the weights stay in a core's own cache.
+    MOST_BYTES_IN_OWN_CACHE = 768 * 1024
 
 cdef bint decide(Choice choice, bint by_rule) noexcept nogil

@@ -7,11 +7,18 @@ cdef enum:
 
 cdef int[<int>CHOICES] forced = [BY_RULE, BY_RULE, BY_RULE, BY_RULE, BY_RULE]
 cdef bint[<int>CHOICES] last_by_rule
+cdef bint[<int>CHOICES] is_reached
 
 
-def force(str name, way) -> None:
-    """Take that way wherever both can work, or with None follow the rule again."""
-    forced[<int>NAMES.index(name)] = BY_RULE if way is None else bool(way)
+def force(str name, way) -> bool:
+    """Take that way wherever both can work, or with None follow the rule again.
+
+    Returns whether any call took the way that was forced before.
+    """
+    cdef int choice = NAMES.index(name)
+    cdef bint was_reached = is_reached[choice]
+    forced[choice], is_reached[choice] = BY_RULE if way is None else bool(way), False
+    return was_reached
 
 
 def last_ruling(str name) -> bool:
@@ -22,5 +29,5 @@ def last_ruling(str name) -> bool:
 cdef bint decide(Choice choice, bint by_rule) noexcept nogil:
     if forced[<int>choice] == BY_RULE:
         return by_rule
-    last_by_rule[<int>choice] = by_rule
+    last_by_rule[<int>choice], is_reached[<int>choice] = by_rule, True
     return forced[<int>choice]

@@ -111,6 +111,24 @@ def test_a_product_that_gains_only_in_integers(rng, capsys):
     assert "MatMul, 200 to 200, in integers only: y" in report and "\nint8 " in report
 
 
+@pytest.mark.parametrize(
+    ("gain", "advice"), [(1.2, "not worth it"), (3, "judge that on real data")]
+)
+def test_an_error_that_shows_is_weighed_against_its_gain(rng, capsys, monkeypatch, gain, advice):
+    nodes = [node("MatMul", "xW", "p"), node("Sign", "p", "y")]
+    onnx.save(model(nodes, {"W": noise(rng, 200, 200) / 14}, "x", "y"), "p.onnx")
+    x = noise(rng, 20, 200)
+    x[:5] *= 1e9
+    np.save("x.npy", x)
+    seconds = {"ONNX Runtime": 1, "full": 1, "int16": 1, "int8": 1 / gain}
+    monkeypatch.setattr(command, "_best_seconds", lambda *_: seconds)
+    command.main(["p.onnx", "--inputs", "x.npy"])
+    assert (
+        "In int8, products by format: 1 int8\n  p: 25% of its rows took a finer one\n"
+        f"  It changes the results, for {gain:.2f}x the speed of float32: {advice}.\n"
+    ) in capsys.readouterr().out
+
+
 def test_a_model_with_nothing_to_replace(capsys):
     onnx.save(model([node("Neg", "x", "y")], {}, "x", "y"), "none.onnx")
     command.main(["none.onnx"])

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import seqkern as sk
 from reference import recurrent as reference
-from seqkern._engine.rnn import transposed
 from support import (
     arrays_in,
     assert_all_close,
@@ -21,6 +20,7 @@ from support import (
     each_cell,
     each_form,
     floats,
+    forced,
     forms,
     lengths,
     on_state,
@@ -99,7 +99,7 @@ def test_a_large_batch_of_a_narrow_layer_has_the_bits_of_single_sequences(rng, f
 
 
 @same_bits
-@given(seeds, forms, st.sampled_from([1, 2, 5]), floats, cell_options, st.integers(0, 2))
+@given(seeds, forms, st.sampled_from([1, 2, 5, 33]), floats, cell_options, st.integers(0, 2))
 def test_transposed_lanes_take_every_kind_of_call(rng, form, hidden, dtype, options, kind):
     stack = random_stack(rng, ["forward"] * 2, 3, hidden, dtype, form)
     layer = random_layer(rng, form, 3, hidden, dtype, kind > 0, **options, batch_first=False)
@@ -107,10 +107,8 @@ def test_transposed_lanes_take_every_kind_of_call(rng, form, hidden, dtype, opti
     model, x = [(layer, table[ids]), (layer.with_embedding(table), ids), (stack, table[ids.T])][
         kind
     ]
-    before = transposed.count_passes()
-    y = model(x).y
-    # Narrow vectors waste so little that the ordinary lanes may be quicker.
-    assert transposed.count_passes() > before or hidden > 2 or sk.info()["target"] != "avx512"
+    with forced("transposed lanes", True):
+        y = model(x).y
     for i in 0, 50, 99:
         chosen = np.s_[i] if model is stack else np.s_[:, i]
         assert_same(model(x[chosen]).y, y[chosen])

@@ -10,6 +10,7 @@ from seqkern._base.arena cimport reserve
 from seqkern._base.choices cimport (
     LANES_FOR_THE_PEAK,
     LEAST_SPLIT_BYTES,
+    MOST_BYTES_IN_OWN_CACHE,
     MOST_SPLITS,
     SPLIT_PRODUCTS,
     decide,
@@ -50,7 +51,8 @@ cdef void choose_sharing(
     cdef int by_product = min(threads, layer.recurrent_bytes // LEAST_SPLIT_BYTES, <int>MOST_SPLITS)
     # Splitting products costs barriers. It pays if it keeps more threads busy, or just as many
     # where each would otherwise have too few lanes to hide reading all the weights.
-    cdef bint starved = by_sequence > 1 and full_lanes < LANES_FOR_THE_PEAK * by_sequence
+    cdef bint starved = (by_sequence > 1 and full_lanes < LANES_FOR_THE_PEAK * by_sequence
+                         and layer.recurrent_bytes > MOST_BYTES_IN_OWN_CACHE)
     sharing.split_products = by_product > 1 and decide(
         SPLIT_PRODUCTS, by_product > by_sequence or (by_product == by_sequence and starved)
     )

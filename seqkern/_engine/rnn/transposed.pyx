@@ -33,8 +33,6 @@ from seqkern._simd.table cimport FULL, Kernels, Panels, Product, Strided, Transp
 # Steps per block: enough to repay planning, and few enough to stay in the first cache.
 cdef Py_ssize_t BLOCK_STEPS = 4
 
-cdef int64_t passes = 0
-
 cdef struct Worker:
     Share share
     const Forward* run
@@ -49,11 +47,6 @@ cdef struct Worker:
     # of the layer that is on the block
     const Layer* layer
     char* lanes
-
-
-def count_passes() -> int:
-    """How many passes have taken this path. No result shows that."""
-    return passes
 
 
 cdef inline Py_ssize_t divide_up(Py_ssize_t count, Py_ssize_t size) noexcept nogil:
@@ -91,7 +84,6 @@ cdef double steps_for(const Batch* batch, Py_ssize_t lanes) noexcept nogil:
 
 cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
     """Whether transposed lanes would be quicker. If so, it sets their number."""
-    global passes
     cdef const Batch* batch = &run.batch
     cdef const Cell* cell = &run.layers.cell
     cdef const Kernels* kernels = run.layers.kernels
@@ -125,7 +117,6 @@ cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
     if not decide(TRANSPOSED_LANES, least < plain and cell.layout.hidden < LEAST_PLAIN_WIDTH):
         return False
     sharing.lanes, sharing.capacity = best, BLOCK_STEPS * best
-    passes += 1
     return True
 
 
