@@ -174,7 +174,9 @@ cdef class Network:
                 if layer.feed != TOKENS:
                     counts.append((f"weight_ih{suffix}", *count_rows(&layer.input)))
                 for index in range(layer.cell.stage_count):
-                    kind = "hh" if layer.cell.stages[index].weight == WEIGHT_HH else "hr"
+                    kind = "hr" if layer.cell.stages[index].weight != WEIGHT_HH else (
+                        "hn" if index else "hh"  # a reset before it sets the candidate's apart
+                    )
                     counts.append((f"weight_{kind}{suffix}", *count_rows(&layer.matrices[index])))
                 layer += 1
         return counts

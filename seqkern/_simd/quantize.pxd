@@ -78,20 +78,24 @@ cdef inline real added_up_error(
     """Predict what a row's roundings cost by leaning one way, as equal or tiny numbers' do."""
     cdef vec errors[WIDEST]
     cdef vec outward[WIDEST]  # with the errors of negative numbers negated
+    cdef vec patterned[WIDEST]  # each times the weights' pattern there
+    cdef const real* pattern = <const real*>q.error.pattern
     cdef vec x, error, rounder = splat(12582912)
     cdef Py_ssize_t block
     cdef int j
     for j in range(WIDEST // VLEN):
-        errors[j] = outward[j] = splat(0)
+        errors[j] = outward[j] = patterned[j] = splat(0)
     for block in range((q.depth + WIDEST - 1) // WIDEST):
         for j in range(WIDEST // VLEN):
             x = scaled(q, row, block * WIDEST + j * VLEN, whole) * gain
             error = x - ((x + rounder) - rounder)
             errors[j] = errors[j] + error
             outward[j] = if_less(x, splat(0), outward[j] - error, outward[j] + error)
+            patterned[j] = patterned[j] + error * load(pattern + block * WIDEST + j * VLEN)
     cdef real error_sum = fabs(ordered_total(errors)), outward_sum = fabs(ordered_total(outward))
     cdef real leaning = max(error_sum, outward_sum) - q.error.chance_leaning
-    return max(error_sum * q.error.per_error, <int>LEANING_MARGIN * leaning * q.error.per_leaning)
+    return max(error_sum * q.error.per_error, <int>LEANING_MARGIN * leaning * q.error.per_leaning,
+               <real>fabs(ordered_total(patterned)))
 
 
 cdef inline Py_ssize_t count_lost(

@@ -43,6 +43,9 @@ cdef struct ErrorModel:
     float per_error  # by an output's sum of weights
     float per_leaning  # by the sum of their sizes, as if each weight's sign matched its error's
     float chance_leaning  # a sum of errors that independent roundings seldom pass
+    # The pattern that the outputs' weights most share, padded as `factors` is. Its dot product with
+    # a row's errors is what they cost by following it.
+    const float* pattern
 
 # Rows of float32 to be turned into packed integers.
 cdef struct Quantizing:

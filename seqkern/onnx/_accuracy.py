@@ -4,25 +4,28 @@ Integers bound a product's absolute error. But a logarithm, a root or a divisor 
 into a large one, as when a model takes the log of a spectrum, and so needs relative accuracy.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from seqkern import _core
 from seqkern._types import Array, Precision
-from seqkern.convert._onnx_graph import input_of, subgraphs_of
+from seqkern.convert._onnx_graph import attributes_of, input_of, subgraphs_of
 
 # Each with the position of the input whose small numbers it magnifies.
 _MAGNIFYING = {"Log": 0, "Sqrt": 0, "Reciprocal": 0, "ReduceLogSum": 0, "Div": 1, "Pow": 0}
-# A small error in their input is a small share of their result, or they read only a shape.
+# They bound their results, or read only a shape.
 _BOUNDING = {
     *("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Exp", "Softplus", "Softmax", "LogSoftmax"),
     *("Sin", "Cos", "GRU", "LSTM", "RNN", "Shape", "Size", "Round", "Floor", "Ceil", "ArgMax"),
     *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"),
 }
-# A sum of this many, as in a normalisation, is as accurate as its large terms.
-_SUMS, _MANY_TERMS = {"ReduceSum", "ReduceMean", "ReduceSumSquare", "ReduceL1", "ReduceL2"}, 16
+# A norm of this many numbers, as in a normalisation, is as accurate as the large ones among them.
+_MANY_TERMS = 16
+_NORMS, _SUMS = {"ReduceSumSquare", "ReduceL1", "ReduceL2"}, {"ReduceSum", "ReduceMean"}
+_LOGARITHMS = "Log", "ReduceLogSum"
 _COSTS: dict[Precision, int] = {"full": 4, "int16": 2, "int8": 1}  # of a multiply-add
 
 
@@ -35,18 +38,19 @@ class Work(NamedTuple):
     coarsest: Precision  # that the product's own weights allow
 
 
-def coarsest_formats(
-    model: ir.Model,
-    work: Mapping[ir.Node, Work],
-    size_of: Callable[[ir.Value], int | None],
-    array_of: Callable[[ir.Value | None], Array | None],
-) -> dict[ir.Node, Precision]:
-    """Give the coarsest format for each node that has a share of the work.
+class Values(NamedTuple):
+    """What is known of a graph's values."""
 
-    `size_of` counts a value's numbers, on the axes whose sizes are known. `array_of` gets a stored
-    value's array.
-    """
-    fragile = _fragile_nodes(model, size_of, array_of)
+    shape_of: Callable[[ir.Value], Sequence[int] | None]  # with 1 for a size that is unknown
+    array_of: Callable[[ir.Value | None], Array | None]  # of a stored one
+    states: Mapping[str, str]  # the inputs that outputs replace after each run
+
+
+def coarsest_formats(
+    model: ir.Model, work: Mapping[ir.Node, Work], values: Values
+) -> dict[ir.Node, Precision]:
+    """Give the coarsest format for each node that has a share of the work."""
+    fragile = _fragile_nodes(model, values)
     formats = {node: "full" if node in fragile else own.coarsest for node, own in work.items()}
     times = {node: work[node].multiply_adds * _COSTS[each] for node, each in formats.items()}
     for nodes in _ways_through(model, work):
@@ -70,32 +74,72 @@ def _ways_through(model: ir.Model, nodes: Collection[ir.Node]) -> list[list[ir.N
     return [always + own for own in ways.values()] or [always]
 
 
-def _fragile_nodes(
-    model: ir.Model,
-    size_of: Callable[[ir.Value], int | None],
-    array_of: Callable[[ir.Value | None], Array | None],
-) -> set[ir.Node]:
+def _fragile_nodes(model: ir.Model, values: Values) -> set[ir.Node]:
     """Find the nodes whose results are magnified before anything bounds them."""
-    waiting, fragile, seen = [], set(), set()
-    for node in model.graph.all_nodes():
-        exponent = array_of(input_of(node, 1)) if node.op_type == "Pow" else None
-        if node.op_type in _MAGNIFYING and not (exponent is not None and (exponent >= 1).all()):
-            waiting.append(input_of(node, _MAGNIFYING[node.op_type]))
-    for value in waiting:
-        if value is None or value in seen or (maker := value.producer()) is None:
+    feeders, fragile, seen = _feeders_of_inputs(model, values.states), set(), set()
+    waiting = [
+        (_magnified_input(node, values), node.op_type in _LOGARITHMS)
+        for node in model.graph.all_nodes()
+    ]
+    for value, by_logarithm in waiting:
+        if value is None or (value, by_logarithm) in seen:
             continue
-        seen.add(value)
-        if maker.op_type not in _BOUNDING and not _sums_many(maker, size_of):
+        seen.add((value, by_logarithm))
+        sources = feeders.get(value, [])
+        maker = value.producer()
+        # The logarithm of a norm is a band's energy, which may be quiet throughout.
+        is_safe = maker is not None and not by_logarithm and _is_wide_norm(maker, values)
+        if maker is not None and maker.op_type not in _BOUNDING and not is_safe:
             fragile.add(maker)
-            waiting += _sources_of(maker, value)
+            sources = list(_sources_of(maker, value))
+        waiting += ((source, by_logarithm) for source in sources)
     return fragile
 
 
-def _sums_many(node: ir.Node, size_of: Callable[[ir.Value], int | None]) -> bool:
-    if node.op_type not in _SUMS or (x := input_of(node, 0)) is None:
+def _magnified_input(node: ir.Node, values: Values) -> ir.Value | None:
+    x = input_of(node, _MAGNIFYING.get(node.op_type, 0))
+    if node.op_type == "LpNormalization" and x and (shape := values.shape_of(x)):
+        return x if shape[attributes_of(node).get("axis", -1) % len(shape)] < _MANY_TERMS else None
+    exponent = values.array_of(input_of(node, 1)) if node.op_type == "Pow" else None
+    is_mild = exponent is not None and (exponent >= 1).all()
+    return x if node.op_type in _MAGNIFYING and not is_mild else None
+
+
+def _is_wide_norm(node: ir.Node, values: Values) -> bool:
+    if node.op_type not in _NORMS | _SUMS or (x := input_of(node, 0)) is None:
         return False
-    terms, results = size_of(x), size_of(node.outputs[0])
-    return bool(terms and results and terms >= _MANY_TERMS * results)
+    if node.op_type in _SUMS and not _gives_sizes(x.producer()):
+        return False
+    terms, results = values.shape_of(x), values.shape_of(node.outputs[0])
+    if terms is None or results is None:
+        return False
+    return math.prod(terms) >= _MANY_TERMS * math.prod(results)
+
+
+def _gives_sizes(node: ir.Node | None) -> bool:
+    return node is not None and (
+        node.op_type in ("Abs", "Pow") or (node.op_type == "Mul" and len(set(node.inputs)) == 1)
+    )
+
+
+def _feeders_of_inputs(
+    model: ir.Model, states: Mapping[str, str]
+) -> dict[ir.Value, list[ir.Value | None]]:
+    """Find the values that become the inputs of loops' bodies, and the model's states."""
+    outputs = {value.name: value for value in model.graph.outputs}
+    feeders: dict[ir.Value, list[ir.Value | None]] = {
+        value: [outputs.get(states[value.name or ""])]
+        for value in model.graph.inputs
+        if value.name in states
+    }
+    for node in model.graph.all_nodes():
+        for body in subgraphs_of(node) if node.op_type in ("Loop", "Scan") else ():
+            # A Loop's body first takes a count, which it does not give back.
+            results = [*[None] * (node.op_type == "Loop"), *body.outputs]
+            carried = len(body.inputs) - attributes_of(node).get("num_scan_inputs", 0)
+            for i, value in enumerate(body.inputs):
+                feeders[value] = [input_of(node, i), *results[:carried][i : i + 1]]
+    return feeders
 
 
 def _sources_of(node: ir.Node, result: ir.Value) -> Iterator[ir.Value | None]:

@@ -1,7 +1,6 @@
 """Replaces a model's nodes with those of seqkern's operators."""
 
 import hashlib
-import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +22,7 @@ from seqkern.convert._onnx_graph import (
 )
 from seqkern.convert._onnx_spelled_out import spelled_out_cells
 from seqkern.dense import Dense
-from seqkern.onnx._accuracy import Work, coarsest_formats, finer_of
+from seqkern.onnx._accuracy import Values, Work, coarsest_formats, finer_of
 from seqkern.onnx._editing import Editor, is_read
 from seqkern.onnx._kernels import ConvolutionKernel, DenseKernel, Kernel, RecurrentKernel
 from seqkern.onnx._loops import read_loop, replace_loop
@@ -181,17 +180,18 @@ class _Rewriter:
             arrays = (self.constants.find(value) for inputs in read for value in inputs)
             return sum(array.size for array in arrays if array is not None)
 
-        def known_size(value: ir.Value) -> int | None:
+        def known_shape(value: ir.Value) -> list[int] | None:
             if value.shape is None:
                 return None
-            return math.prod(size for size in value.shape if isinstance(size, int))
+            return [size if isinstance(size, int) else 1 for size in value.shape]
 
         work = {}
         for node in nodes:
             product = find_product(node, self.constants) if operator_of(node) in READERS else None
             coarsest = precision_for(product, "int8") if product else "int8"
             work[node] = Work(weights_of(node), coarsest)
-        self.limits = coarsest_formats(self.editor.model, work, known_size, self.constants.find)
+        values = Values(known_shape, self.constants.find, {})
+        self.limits = coarsest_formats(self.editor.model, work, values)
 
     def replace_loop(self, node: ir.Node, inner: list[ir.Node]) -> str:
         """Returns a description, or raises the reason why the loop stays."""

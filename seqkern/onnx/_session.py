@@ -112,7 +112,8 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         """Give for each product on seqkern the share of its rows that each format has taken.
 
         A product goes by its node's name, and a recurrent node's two by their weights after that.
-        The counts are of all sessions that share the model's weights: of its plans, if it has any.
+        In a plan, nodes with equal weights count as the first of them. The counts are of all
+        sessions that share the model's weights.
 
         Examples
         --------
@@ -124,11 +125,12 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         >>> session.formats()
         {'y.weight_ih': {'full': 1.0}, 'y.weight_hh': {'full': 1.0}}
         """
-        if (planned := self._seqkern_plans.formats()) is not None:
-            return planned
         engines = self._seqkern_prepared.outcome.engines.items()
         counts = (count for name, own in engines for each in own for count in counts_of(name, each))
-        return shares_of((_DIRECTION.sub("", name), first, taken) for name, first, taken in counts)
+        by_nodes = [(_DIRECTION.sub("", name), first, taken) for name, first, taken in counts]
+        if (planned := self._seqkern_plans.counts()) is None:
+            return shares_of(by_nodes)
+        return shares_of(planned + [count for count in by_nodes if any(count[2].values())])
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As ONNX Runtime's. A small model runs as one plan, made when its shapes are first seen.

@@ -13,11 +13,11 @@ import numpy as np
 import onnx
 
 from seqkern import _core
-from seqkern._formats import Formats
+from seqkern._formats import Count
 from seqkern._types import Array, Precision
 from seqkern.convert._onnx_graph import read_graph
 from seqkern.onnx._plan.check import check_plan
-from seqkern.onnx._plan.planner import Plan, formats_of, walk_frame
+from seqkern.onnx._plan.planner import Plan, count_rows, walk_frame
 from seqkern.onnx._plan.trace import Limits
 from seqkern.onnx._plan.walk import NodeError
 from seqkern.onnx._rewrite import nodes_named, spared_nodes
@@ -87,9 +87,9 @@ class SessionPlans:
         others = "other feeds" if self.verdicts else "all feeds"
         self._is_open, self.verdicts[others] = False, f"not planned: {reason}"
 
-    def formats(self) -> Formats | None:
-        """Say in which formats the plans' products have run, if there is any plan."""
-        return formats_of(self._layers) if self._runners else None
+    def counts(self) -> list[Count] | None:
+        """Count the rows of the plans' products by format, if there is any plan."""
+        return count_rows(self._layers) if self._runners else None
 
     def verdict_on(self, feeds: dict[str, Array]) -> tuple[bool, str]:
         """Say whether feeds that have been run have a plan, and give the words for that."""

@@ -13,7 +13,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from seqkern import _core
-from seqkern._formats import Formats
+from seqkern._formats import Formats, shares_of
 from seqkern._immutable import Immutable
 from seqkern._types import Array, Precision
 from seqkern.convert._onnx_files import load_model
@@ -21,7 +21,7 @@ from seqkern.convert._onnx_graph import read_graph
 from seqkern.convert._shared import listing
 from seqkern.onnx._options import read_feeds
 from seqkern.onnx._plan.check import check_plan
-from seqkern.onnx._plan.planner import Plan, formats_of, walk_frame
+from seqkern.onnx._plan.planner import Plan, count_rows, walk_frame
 from seqkern.onnx._plan.trace import FLOAT, Limits
 from seqkern.onnx._session import check_precision
 
@@ -163,7 +163,7 @@ class StreamingModel(Immutable):
         >>> seqkern.onnx.StreamingModel(model, {"x": [0]}, {}, precision="int8").formats()
         {'y': {'full': 1.0}}
         """
-        return formats_of(self._planned.layers)
+        return shares_of(count_rows(self._planned.layers))
 
     def step_streams(
         self, inputs: Mapping[str, ArrayLike], states: Array, streams: ArrayLike

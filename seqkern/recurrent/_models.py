@@ -64,7 +64,7 @@ class Model(Immutable):
         """Give for each weight matrix the share of the rows so far that each format has taken.
 
         A small matrix stays in float32, and a row whose error would be too large takes a finer
-        format than `precision`.
+        format than `precision`. A layer's rows include those of the stacks that hold it.
 
         Examples
         --------

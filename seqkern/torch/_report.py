@@ -123,7 +123,7 @@ def formats(model: nn.Module) -> Formats:
     """Give for each frozen weight matrix the share of the rows so far that each format has taken.
 
     A small matrix stays in float32, and a row whose error would be too large takes a finer format
-    than the model's precision.
+    than the model's precision. A model that was loaded or copied has none until its first call.
 
     Examples
     --------
@@ -137,5 +137,7 @@ def formats(model: nn.Module) -> Formats:
         prepared = getattr(layer, "_seqkern_prepared", None)
         if snapshot := prepared and prepared.value.snapshot:
             own = f"{name}.weight".lstrip(".") if isinstance(layer, nn.Linear) else name
-            counts += (each for one in snapshot.engines.values() for each in counts_of(own, one))
+            suffix = "_l0" if isinstance(layer, nn.RNNCellBase) else ""  # a cell has none
+            for engine in snapshot.engines.values():
+                counts += ((n.removesuffix(suffix), *rest) for n, *rest in counts_of(own, engine))  # type: ignore[misc]
     return shares_of(counts)

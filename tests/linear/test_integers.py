@@ -48,6 +48,7 @@ def patterned(rng, shape, signs):
     blocks = rng.choice([2, 4, 16])
     own_block = np.arange(width) * blocks // width == np.arange(rows)[:, None] % blocks
     peak = np.arange(width) == rng.integers(width, size=(rows, 1))
+    levels = rng.normal(size=(rows, blocks))
     sizes = [
         rng.normal(size=shape),
         abs(rng.normal(size=shape)),
@@ -60,6 +61,9 @@ def patterned(rng, shape, signs):
         1 + peak * 10 ** rng.uniform(0, 4, (rows, 1)),
         (1 + peak * 10 ** rng.uniform(0, 3, (rows, 1))) * (1 + 0.1 * rng.random(shape)),
         np.linspace(0, 1, width) + np.zeros(shape),
+        levels[:, np.arange(width) * blocks // width],
+        levels[:, np.arange(width) % blocks],
+        levels[:1, np.arange(width) % blocks] + np.zeros(shape),
     ]
     return sizes[rng.integers(len(sizes))] * [1, 1, -1, signs][rng.integers(4)]
 
@@ -77,6 +81,15 @@ def test_the_bound_holds_where_roundings_lean_one_way(precision, rng, inputs):
     error = np.maximum(0, errors(x, weight, precision) - float32_error)
     assert np.sqrt(np.mean(error**2)) <= BOUNDS[precision] / 2
     assert np.sqrt(np.mean(error**2, axis=1)).max() <= 3 * BOUNDS[precision]
+
+
+@each_precision
+@pytest.mark.parametrize("levels", [(0.4, 0.6), (1.4, 1.6), (10.4, 10.6), (50.4, 50.6)])
+def test_the_bound_holds_where_roundings_follow_the_weights(rng, precision, levels):
+    group = rng.random(2048) < 0.5
+    weight = rng.normal(size=(64, 1)) * np.where(group, 0.05, -0.05)
+    x = np.r_[127, np.where(group, *levels)[1:]] * np.geomspace(1e-4, 1, 50)[:, None]
+    assert np.sqrt(np.mean(errors(x, weight, precision) ** 2, 1)).max() <= 1.5 * BOUNDS[precision]
 
 
 @each_precision
@@ -113,7 +126,7 @@ def test_threads_that_split_a_product_count_its_rows_once(rng):
     x[::4] *= 1e6
     with team_of(2, split_products=True):
         lstm(x)
-    assert lstm.formats()["weight_ih"] == {"int8": 0.75, "full": 0.25}
+    assert lstm._network.count_rows()[0][2] == {"int8": 300, "int16": 0, "full": 100}
 
 
 @each_precision

@@ -8,13 +8,13 @@ Most models never need the finer formats, so each is made when a row first takes
 """
 
 from libc.math cimport exp2, fabs, ilogbf, isfinite, sqrt
-from libc.stdint cimport int8_t, int32_t, int64_t
+from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t
 from libc.string cimport memset
 
 from seqkern._base.arena cimport CACHE_LINE, allocate, release, reserve, round_up
 from seqkern._base.once cimport claim, finish
 from seqkern._base.platform cimport shared_add, shared_read
-from seqkern._engine.linear.rounding cimport SUMS, Column, cancel_errors, scattering_stride
+from seqkern._engine.linear.rounding cimport SUMS, Column, cancel_errors, scattering_stride, sum_of
 from seqkern._engine.ragged.rows cimport copy_rows, put_rows, take_rows
 from seqkern._simd.table cimport FULL, INT8, INT16, Quantizing, words_for
 
@@ -24,6 +24,10 @@ cdef double[3] ERROR_BOUNDS = [0, 2e-3, 0.1]
 cdef double LEAST_WEIGHT = 1e-9
 # Independent rounding errors sum to within this many deviations, in all but one row of 400.
 cdef double CHANCE = 3
+# Equal numbers would round the same way, and their errors add up. So factors vary by this share.
+cdef double JITTER = 0.08
+# From the mean size of the outputs' shares in a pattern to their RMS, with room to spare.
+cdef double PATTERN_MARGIN = 1.5
 
 cdef enum:
     # Rows that take a finer format together: a few tiles, in little scratch memory.
@@ -90,10 +94,11 @@ cdef inline const float* weights_of(const Strided* block, Py_ssize_t column) noe
 
 
 cdef bint find_factors(Formats* formats) noexcept nogil:
-    """Set each input's factor to the RMS of its weights. False if out of memory."""
+    """Set each input's factor to about the RMS of its weights. False if out of memory."""
     cdef Py_ssize_t depth = formats.depth, width = formats.width, column, k
     cdef Arena arena = Arena(NULL, depth * sizeof(double))
     cdef const float* weights
+    cdef double jitter
     if not allocate(&arena):
         return False
     cdef double* squares = <double*>reserve(&arena, 0)
@@ -105,7 +110,9 @@ cdef bint find_factors(Formats* formats) noexcept nogil:
     memset(formats.factors, 0, (depth + SPARE_FACTORS) * sizeof(float))
     formats.finite = True
     for k in range(depth):
-        formats.factors[k] = <float>sqrt(squares[k] / (formats.count * width))
+        # Multiples of the golden ratio spread evenly, and so does any run or stride of them.
+        jitter = 1 + JITTER * (<uint32_t>(k * 0x9E3779B9LL) / 4294967296.0 - 0.5)
+        formats.factors[k] = <float>(sqrt(squares[k] / (formats.count * width)) * jitter)
         formats.finite &= isfinite(squares[k]) != 0
     release(&arena)
     return True
@@ -147,6 +154,19 @@ cdef void widen_error_model(ErrorModel* error, const Column* c, double bound) no
     error.per_leaning = max(error.per_leaning, c.sizes / (c.depth * bound))
 
 
+cdef void add_to_pattern(float* pattern, const Column* c, float share) noexcept nogil:
+    """Add an output's weights, negated if they then agree better with the outputs before."""
+    cdef float sums[SUMS]
+    cdef Py_ssize_t blocks = round_up(c.depth, SUMS) // SUMS, block, k
+    memset(sums, 0, sizeof(sums))
+    for block in range(blocks):
+        for k in range(SUMS):
+            sums[k] += pattern[block * SUMS + k] * c.weights[block * SUMS + k]
+    share = share if sum_of(sums) >= 0 else -share
+    for k in range(c.depth):
+        pattern[k] += share * c.weights[k]
+
+
 cdef void fill_column(
     Formats* formats, Quantizing q, Column c, Py_ssize_t column, Py_ssize_t stride
 ) noexcept nogil:
@@ -157,6 +177,7 @@ cdef void fill_column(
     cdef Py_ssize_t panel = column - column % kernels.panel_columns
     cdef Py_ssize_t width = min(kernels.panel_columns, panels.columns - panel)
     cdef Py_ssize_t padded = formats.columns // formats.count
+    cdef double bound = ERROR_BOUNDS[<int>formats.coarsest]
     cdef int32_t total = 0
     if c.precision == INT8:
         q.least_extent = largest_pair(c.weights, panels.depth)
@@ -170,10 +191,12 @@ cdef void fill_column(
             total += (<const int8_t*>q.words)[k]
     panels.scales[column], panels.offsets[column] = c.scale, -kernels.zero_point * total
     if column % padded < formats.width:
-        widen_error_model(&made.error, &c, ERROR_BOUNDS[<int>formats.coarsest])
+        widen_error_model(&made.error, &c, bound)
+        add_to_pattern(<float*>made.error.pattern, &c,
+                       <float>(PATTERN_MARGIN / (bound * formats.count * formats.width)))
 
 
-cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
+cdef bint fill_integers(Formats* formats, Precision precision, float* pattern) noexcept nogil:
     """Round the weights into one integer format's panels. False if out of memory."""
     cdef Py_ssize_t depth = formats.depth, padded = formats.columns // formats.count, column, k
     cdef Arena arena = Arena(NULL, 0)
@@ -202,7 +225,10 @@ cdef bint fill_integers(Formats* formats, Precision precision) noexcept nogil:
     find_importance(formats, importance)
     c.precision, c.depth, c.words = precision, depth, q.words
     c.weights, c.importance = equalised, importance
-    formats.formats[<int>precision].error = ErrorModel(0, 0, 0, 0, CHANCE * sqrt(depth / 12.0))
+    memset(pattern, 0, (depth + SPARE_FACTORS) * sizeof(float))
+    formats.formats[<int>precision].error = ErrorModel(
+        0, 0, 0, 0, CHANCE * sqrt(depth / 12.0), pattern
+    )
     for column in range(formats.columns):
         # Padding repeats the last column, whose results there are never read.
         weights = weights_of(
@@ -220,6 +246,7 @@ cdef bint make_format(Formats* formats, Precision precision) noexcept nogil:
     """Allocate and fill one format. False if out of memory."""
     cdef Format* made = &formats.formats[<int>precision]
     cdef Py_ssize_t depth = formats.depth, columns = formats.columns
+    cdef float* pattern
     cdef int attempt, i
     made.memory = Arena(NULL, 0)
     for attempt in range(2):  # first with no memory, to learn the size
@@ -228,6 +255,7 @@ cdef bint make_format(Formats* formats, Precision precision) noexcept nogil:
             columns=columns, scales=<float*>reserve(&made.memory, columns * sizeof(float)),
             offsets=<int32_t*>reserve(&made.memory, columns * sizeof(int32_t)),
         )
+        pattern = <float*>reserve(&made.memory, (depth + SPARE_FACTORS) * sizeof(float))
         if attempt == 0 and not allocate(&made.memory):
             return False
     if precision == FULL:
@@ -235,7 +263,7 @@ cdef bint make_format(Formats* formats, Precision precision) noexcept nogil:
             formats.kernels.pack(
                 &made.panels, i * (columns // formats.count), formats.width, &formats.blocks[i]
             )
-    elif not fill_integers(formats, precision):
+    elif not fill_integers(formats, precision, pattern):
         release(&made.memory)
         made.memory.allocation = NULL
         return False

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from seqkern import _core
-from seqkern._formats import Count, Formats, counts_of, shares_of
+from seqkern._formats import Count, counts_of
 from seqkern._types import Array, Precision
-from seqkern.onnx._accuracy import Work, coarsest_formats, finer_of
+from seqkern.onnx._accuracy import Values, Work, coarsest_formats, finer_of
 from seqkern.onnx._plan.chains import write_chain
 from seqkern.onnx._plan.fusion import Flow, fuse
 from seqkern.onnx._plan.gathers import UNUSED, fetch
@@ -117,7 +117,7 @@ def _walk_frame(
                 f"its output {output!r} is {given.dtype} of shape {given.shape}, so it cannot "
                 f"replace the state {name!r}, which is float32 of shape {feeds[name].shape}"
             )
-    _limit_precisions(model, walk)
+    _limit_precisions(model, walk, states)
     return Frame(
         trace,
         walk.computing_nodes,
@@ -130,7 +130,7 @@ def _walk_frame(
     )
 
 
-def _limit_precisions(model: ir.Model, walk: Walk) -> None:
+def _limit_precisions(model: ir.Model, walk: Walk, states: Mapping[str, str]) -> None:
     """Set the coarsest format that each product and recurrence may take."""
     layers = [each for each in walk.trace.operations if isinstance(each, Product | Recurrence)]
     work: dict[ir.Node, Work] = {}
@@ -140,13 +140,13 @@ def _limit_precisions(model: ir.Model, walk: Walk) -> None:
         done, coarsest = work.get(layer.node, (0, layer.coarsest))
         work[layer.node] = Work(done + layer.multiply_adds, coarsest)
 
-    def size_of(value: ir.Value) -> int | None:
-        return getattr(walk.values.get(value), "size", None)
+    def shape_of(value: ir.Value) -> tuple[int, ...] | None:
+        return getattr(walk.values.get(value), "shape", None)
 
     def array_of(value: Any) -> Array | None:
         return array if isinstance(array := walk.values.get(value), np.ndarray) else None
 
-    limits = coarsest_formats(model, work, size_of, array_of)
+    limits = coarsest_formats(model, work, Values(shape_of, array_of, states))
     for layer in layers:
         layer.coarsest = finer_of(layer.coarsest, limits[layer.node])
 
@@ -231,15 +231,15 @@ class Plan:
         )
 
 
-def formats_of(prepared: dict[Hashable, Any]) -> Formats:
-    """Say in which formats the layers that bind() has prepared have run."""
+def count_rows(prepared: dict[Hashable, Any]) -> list[Count]:
+    """Count by format the rows of the layers that bind() has prepared."""
     counts: list[Count] = []
     for name, layer in list(prepared.values()):
         if isinstance(layer, _core.BoundDense):
             counts += counts_of(name, layer)
         else:  # its input product is a step of its own
             counts += list(counts_of(name, _core.Network([[layer]], False)))[1:]
-    return shares_of(counts)
+    return counts
 
 
 def _write_lookup(program: Program, addresses: Addresses, lookup: Lookup) -> None:
