@@ -41,6 +41,8 @@ LEVEL = 10 ** (-30 / 20)  # the least RMS amplitude: -30 dBFS
 PAUSE = 18  # frames; longer pauses were shortened
 
 SILENCE = 1e-3  # a frame with this share of the loudest stretch's power, or less, holds no speech
+# Floats may pass full scale a little. Far past it, they are 16-bit samples that nobody scaled.
+MOST_HEADROOM, INT16_SCALE = 8, 32_768
 LOWEST_RATE, HIGHEST_RATE = 4_000, 384_000  # any other rate means a damaged header
 
 
@@ -98,6 +100,16 @@ def load_weights() -> dict[str, np.ndarray]:
         sys.exit(f"Cannot read {path}: {error}. Install resemblyzer again.")
 
 
+def mixed_down(samples: np.ndarray) -> np.ndarray:
+    """The channels' mean, with no DC offset. One that opposes the loudest is turned over first."""
+    if not samples.size:
+        raise ValueError("it has no samples")
+    channels = samples.reshape(len(samples), -1)
+    channels = channels - channels.mean(axis=0, dtype=float)
+    loudest = channels[:, channels.var(axis=0).argmax()]
+    return channels @ np.where(loudest @ channels < 0, -1, 1) / channels.shape[1]
+
+
 def read_wav(path: Path) -> np.ndarray:
     """One channel at the model's rate, with full scale at 1."""
     with warnings.catch_warnings():
@@ -116,8 +128,11 @@ def read_wav(path: Path) -> np.ndarray:
         samples = samples / np.float32(128) - 1
     elif samples.dtype.kind == "i":
         samples = samples / np.float32(-np.iinfo(samples.dtype).min)
-    mono = samples.mean(axis=1) if samples.ndim == 2 else samples
-    return resample_poly(mono.astype(np.float32), RATE, rate)
+    elif (peak := np.abs(samples).max(initial=0)) > INT16_SCALE:
+        raise ValueError(f"its floats reach {peak:.3g}, where full scale is 1 or {INT16_SCALE}")
+    elif peak > MOST_HEADROOM:
+        samples = samples / np.float32(INT16_SCALE)
+    return resample_poly(mixed_down(samples).astype(np.float32), RATE, rate)
 
 
 def speech_of(samples: np.ndarray) -> np.ndarray:

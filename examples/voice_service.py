@@ -223,7 +223,11 @@ def read_wav(path: Path) -> tuple[int, np.ndarray]:
         sys.exit(f"Cannot use {path}: it holds no samples")
     if not np.abs(samples).max() < 16:
         sys.exit(f"Cannot use {path}: it holds NaN, or floats far outside -1 to 1")
-    return rate, samples.reshape(len(samples), -1).mean(axis=1).astype(np.float32)
+    channels = samples.reshape(len(samples), -1)
+    centred = channels - channels.mean(axis=0)
+    # A channel in opposite phase to the loudest would cancel it.
+    signs = np.where(centred[:, centred.var(axis=0).argmax()] @ centred < 0, -1, 1)
+    return rate, (channels * signs).mean(axis=1).astype(np.float32)
 
 
 def write_wavs(folder: Path, files: Sequence[Path], sounds: list[tuple[int, np.ndarray]]) -> None:

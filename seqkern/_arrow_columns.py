@@ -12,6 +12,9 @@ _VARIABLE_LISTS = pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListVi
 _NUMBER_TYPE_IDS = frozenset(pa.from_numpy_dtype(np.dtype(code)).id for code in "?bhiqBHIQefd") | {
     pa.null().id
 }
+_PLAIN_TYPE_IDS = _NUMBER_TYPE_IDS | {pa.list_(pa.null(), size).id for size in (-1, 1)}
+# Extension types that say more than their storage: a shape, or that its numbers are only codes.
+_MEANINGFUL = "arrow.fixed_shape_tensor", "arrow.opaque", "pandas."
 
 
 class _BadEntryError(Exception):
@@ -27,9 +30,9 @@ def read_batch(source: Any) -> Ragged:
         column = source if isinstance(source, pa.ChunkedArray) else pa.chunked_array(source)
         chunks = [chunk for chunk in column.chunks if len(chunk)]
         column = chunks[0] if len(chunks) == 1 else column
+    column, kind = _decoded(column)
     if column.null_count:
         raise ValueError(f"array[{_first_null(column)}] is null; drop or fill the nulls first")
-    column, kind = _unwrapped(column)
     if isinstance(kind, pa.FixedShapeTensorType) and kind.shape:
         return _from_tensors(column)
     if isinstance(kind, pa.FixedSizeListType):
@@ -60,9 +63,9 @@ def _from_tensors(column: Any) -> Ragged:
 
 def _to_array(column: Any) -> Array:
     """One row for each entry."""
+    column, kind = _decoded(column)
     if column.null_count:
         raise _BadEntryError(_first_null(column), "a null")
-    kind = column.type
     if kind.id in _NUMBER_TYPE_IDS:
         return _numbers(column)
     if isinstance(kind, pa.FixedSizeListType):
@@ -77,8 +80,6 @@ def _to_array(column: Any) -> Array:
         tensors = _to_array(_storage(column)).reshape(len(column), *kind.shape)
         axes = kind.permutation or range(len(kind.shape))
         return tensors.transpose(0, *(axis + 1 for axis in axes))
-    elif _is_wrapper(kind):
-        return _to_array(_storage(column))
     else:
         raise TypeError(f"array must hold numbers, not {kind}")
     try:
@@ -128,14 +129,30 @@ def _common_width(offsets: Int64Array) -> int:
     return width
 
 
-def _is_wrapper(kind: Any) -> bool:
-    """Whether this is an extension type that only labels its storage, as Awkward's do."""
-    return isinstance(kind, pa.BaseExtensionType) and kind.extension_name == "awkward"
-
-
-def _unwrapped(column: Any) -> tuple[Any, Any]:
+def _decoded(column: Any) -> tuple[Any, Any]:
+    """Have Arrow turn the outermost level into plain lists or numbers, and give its type."""
     kind = column.type
-    return _unwrapped(_storage(column)) if _is_wrapper(kind) else (column, kind)
+    if kind.id in _PLAIN_TYPE_IDS:
+        return column, kind
+    if pa.types.is_decimal(kind):
+        return _decoded(column.cast(pa.float64() if kind.scale > 0 else pa.int64()))
+    if isinstance(kind, pa.BaseExtensionType) and not kind.extension_name.startswith(_MEANINGFUL):
+        stored = _storage(column)
+        return _decoded(stored.cast(pa.bool_()) if kind.extension_name == "arrow.bool8" else stored)
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        chunks = [_expanded(chunk) for chunk in getattr(column, "chunks", [column])]
+        return _decoded(
+            chunks[0] if len(chunks) == 1 else pa.chunked_array(chunks, kind.value_type)
+        )
+    return column, kind
+
+
+def _expanded(array: Any) -> Any:
+    """Give each entry its own copy of its value. A cast does that for only some types of value."""
+    if isinstance(array, pa.DictionaryArray):
+        return array.dictionary_decode()
+    rows = np.arange(array.offset, array.offset + len(array))
+    return array.values.take(array.run_ends.to_numpy().searchsorted(rows, side="right"))
 
 
 def _storage(column: Any) -> Any:

@@ -14,12 +14,14 @@ def from_arrow(array: Any) -> Ragged:
     ----------
     array : pyarrow.Array, pyarrow.ChunkedArray or a column that exports Arrow, such as Polars'
         One list per sequence, whose rows are numbers, lists of one width, or fixed-shape tensors.
-        It may be a slice. Nulls are refused.
+        It may be a slice, and in any encoding. Decimals become float64, or int64 if they have no
+        fraction digits. Nulls are refused.
 
     Returns
     -------
     values : (rows, ...) ndarray
-        For a single chunk, a read-only view of Arrow's memory. Booleans are always copied.
+        For a single chunk, a read-only view of Arrow's memory. Booleans and encoded columns are
+        always copied.
     offsets : (B + 1,) int64 ndarray
 
     Examples

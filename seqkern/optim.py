@@ -50,7 +50,9 @@ class _Optimizer:
         "beta1": 1,
         "beta2": 1,
         "eps": math.inf,
+        "weight_decay": math.inf,
     }
+    _NO_DECAY: ClassVar[Mapping[str, float]] = {"weight_decay": 0}
 
     def __init__(self, params: Iterable[Array], **settings: float) -> None:
         self._params = _as_list(params, "params")
@@ -68,6 +70,8 @@ class _Optimizer:
     def _read_settings(self, settings: Mapping[str, Any]) -> dict[str, float]:
         return {
             name: _core.read_setting(value, name, self._BOUNDS[name], name == "eps")
+            if name in self._BOUNDS
+            else _core.read_flag(value, name)
             for name, value in settings.items()
         }
 
@@ -99,6 +103,8 @@ class _Optimizer:
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
         keys = {"optimizer", *self._settings, "steps", "means", "squares"}
+        if isinstance(state, Mapping):  # one from before weight decay leaves that as it is
+            state = {name: self._settings[name] for name in self._NO_DECAY} | dict(state)
         if not isinstance(state, Mapping) or set(state) != keys:
             found = sorted(map(str, state)) if isinstance(state, Mapping) else type(state).__name__
             raise ValueError(f"{type(self).__name__}'s state has keys {sorted(keys)}, not {found}")
@@ -117,7 +123,7 @@ class _Optimizer:
         return {"params": self._params, "settings": self._settings, "state": self.state}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
-        self._params, self._settings = pickled["params"], pickled["settings"]
+        self._params, self._settings = pickled["params"], {**self._NO_DECAY, **pickled["settings"]}
         self.state = pickled["state"]
 
     def step(
@@ -161,6 +167,8 @@ class _Optimizer:
             settings.get("beta1", settings.get("momentum", 0)),
             settings.get("beta2", 0),
             settings.get("eps", 0),
+            settings["weight_decay"],
+            bool(settings.get("decoupled_weight_decay")),
         )
 
 
@@ -175,6 +183,9 @@ class SGD(_Optimizer):
         Writable, C-contiguous and apart from each other.
     lr : float
     momentum : float
+    weight_decay : float
+        ``weight_decay * param`` is added to the clipped gradient. A sparse step decays only the
+        rows that it touches, which with momentum is all of them.
 
     Examples
     --------
@@ -184,8 +195,10 @@ class SGD(_Optimizer):
     array([0.94, 0.92])
     """
 
-    def __init__(self, params: Iterable[Array], lr: float, momentum: float = 0) -> None:
-        super().__init__(params, lr=lr, momentum=momentum)
+    def __init__(
+        self, params: Iterable[Array], lr: float, momentum: float = 0, *, weight_decay: float = 0
+    ) -> None:
+        super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay)
 
     def _rule(self, settings: Mapping[str, float]) -> str:
         return "momentum" if settings["momentum"] else "plain"
@@ -196,7 +209,7 @@ class Adagrad(_Optimizer):
 
     Parameters
     ----------
-    params, lr
+    params, lr, weight_decay
         As for `SGD`.
     initial_accumulator_value : float
         What ``v`` starts from.
@@ -217,9 +230,11 @@ class Adagrad(_Optimizer):
         lr: float,
         initial_accumulator_value: float = 0,
         eps: float = 1e-10,
+        *,
+        weight_decay: float = 0,
     ) -> None:
         initial = _core.read_setting(initial_accumulator_value, "initial_accumulator_value")
-        super().__init__(params, lr=lr, eps=eps)
+        super().__init__(params, lr=lr, eps=eps, weight_decay=weight_decay)
         if initial:  # untouched zeros take no memory
             for squares in self._stepper.squares:
                 squares.fill(initial)
@@ -235,12 +250,14 @@ class Adam(_Optimizer):
 
     Parameters
     ----------
-    params, lr
+    params, lr, weight_decay
         As for `SGD`.
     betas : (float, float)
         How much of the averages of the gradient and of its square a step keeps.
     eps : float
         Positive.
+    decoupled_weight_decay : bool
+        Decay by ``param *= 1 - lr * weight_decay`` in place of the gradient's term, as AdamW does.
 
     Examples
     --------
@@ -253,16 +270,29 @@ class Adam(_Optimizer):
     >>> resumed.state = optimizer.state
     """
 
+    _NO_DECAY: ClassVar[Mapping[str, float]] = {"weight_decay": 0, "decoupled_weight_decay": False}
+
     def __init__(
         self,
         params: Iterable[Array],
         lr: float,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
+        *,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
     ) -> None:
         if np.shape(betas) != (2,):
             raise ValueError(f"betas must be a pair of numbers, not {betas!r}")
-        super().__init__(params, lr=lr, beta1=betas[0], beta2=betas[1], eps=eps)
+        super().__init__(
+            params,
+            lr=lr,
+            beta1=betas[0],
+            beta2=betas[1],
+            eps=eps,
+            weight_decay=weight_decay,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
 
     def _rule(self, settings: Mapping[str, float]) -> str:
         return "adam"

@@ -576,6 +576,16 @@ def convert_calls(rng, real, size):
             lambda **given: layouts.keras_gru(*batch, **given),
             arrays(kernel=(inputs, gates), recurrent=(hidden, gates), bias=biases[rng.integers(2)]),
         ),
+        "from_paddle_state": Call(
+            lambda **given: convert.from_paddle_state(given)(*batch).y,
+            lambda **given: layouts.torch_gru(*batch, **given),
+            arrays(
+                weight_ih=(gates, inputs),
+                weight_hh=(gates, hidden),
+                bias_ih=(gates,),
+                bias_hh=(gates,),
+            ),
+        ),
         "from_paddle": Call(
             lambda **given: convert.from_paddle(**given)(*batch).y,
             lambda **given: layouts.paddle_gru(*batch, **given),

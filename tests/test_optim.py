@@ -16,11 +16,14 @@ KINDS = {
     "Adagrad": ("Adagrad", {"initial_accumulator_value": 0.1, "eps": 1e-3}),
     "Adam": ("Adam", {"betas": (0.8, 0.95), "eps": 1e-2}),
 }
-each_kind = pytest.mark.parametrize("kind", KINDS)
+DECAYING = {
+    f"{kind}, decayed": (name, own | {"weight_decay": 0.3}) for kind, (name, own) in KINDS.items()
+} | {"AdamW": ("Adam", {"weight_decay": 0.3, "decoupled_weight_decay": True})}
+each_kind = pytest.mark.parametrize("kind", [*KINDS, "AdamW"])
 
 
 def build(kind, params, module=sk.optim):
-    name, options = KINDS[kind]
+    name, options = (KINDS | DECAYING)[kind]
     return getattr(module, name)(params, 0.1, **options)
 
 
@@ -39,7 +42,9 @@ def snapshot(optimizer):
     return pickle.dumps(optimizer)
 
 
-@given(seeds, st.sampled_from(list(KINDS)), widths, floats, st.sampled_from([None, 0.5, 1e3]))
+@given(
+    seeds, st.sampled_from([*KINDS, *DECAYING]), widths, floats, st.sampled_from([None, 0.5, 1e3])
+)
 def test_dense_steps_match_pytorch(rng, kind, width, dtype, max_norm):
     torch = optional("torch")
     params = [np.array(rng.normal(size=s), dtype) for s in [(width, 90), (width,), (), (0, 3)]]
@@ -80,6 +85,33 @@ def test_sparse_steps_match_pytorch(rng, kind, width, dtype, max_norm):
     assert_close(table, theirs)
 
 
+@pytest.mark.parametrize("kind", DECAYING)
+def test_a_sparse_step_decays_the_rows_that_it_touches(rng, kind):
+    table, grad = rng.normal(size=(5, 20)), sk.SparseRows([3, 1, 3], rng.normal(size=(3, 20)))
+    before, dense = table.copy(), table.copy()
+    build(kind, [table]).step([grad])
+    build(kind, [dense]).step([as_dense(grad, dense)])
+    touched = np.isin(range(5), range(5) if "momentum" in kind else grad.rows)
+    if kind == "Adam, decayed":  # SparseAdam adds eps before it corrects the bias
+        total = as_dense(grad, dense) + 0.3 * before
+        dense = before - 0.1 * total / (abs(total) + 1e-2 / np.sqrt(0.05))
+    np.testing.assert_allclose(table[touched], dense[touched], atol=1e-5)
+    assert_same(table[~touched], before[~touched])
+
+
+@each_kind
+def test_a_state_or_pickle_from_before_weight_decay_opens(kind):
+    old, new = build(kind, [np.ones(3)]), build(kind, [np.ones(3)])
+    old.step([np.ones(3)])
+    stored = old.__getstate__()
+    for key in "state", "settings":
+        stored[key] = {name: value for name, value in stored[key].items() if "decay" not in name}
+    new.state, unpickled = stored["state"], object.__new__(type(old))
+    unpickled.__setstate__(stored)
+    assert (new.state["weight_decay"], unpickled.state["weight_decay"]) == (0.3 * ("W" in kind), 0)
+    assert new.state["steps"] == unpickled.state["steps"] == 1
+
+
 def train(optimizer, steps):
     for step in steps:
         rng, (dense, table, bias) = np.random.default_rng(step), optimizer.params
@@ -104,7 +136,7 @@ def test_resuming_from_a_file_gives_the_same_bits_at_any_thread_count(kind, tmp_
     state, twin = first.state, copy.deepcopy(first)
     sk.save(tmp_path / "run.npz", {"params": list(first.params), "optimizer": state})
     saved = sk.load(tmp_path / "run.npz")
-    resumed = getattr(sk.optim, KINDS[kind][0])(saved["params"], lr=5)
+    resumed = type(first)(saved["params"], lr=5)
     resumed.state = saved["optimizer"]
     for optimizer in (resumed, twin, first):
         train(optimizer, range(2, 4))
@@ -158,7 +190,7 @@ def test_a_gradient_whose_square_overflows_is_clipped(size):
     assert_close(param, np.full(100, -1.0))
 
 
-@each_kind
+@pytest.mark.parametrize("kind", KINDS)
 def test_zero_and_empty_gradients_move_nothing(kind):
     params = [np.ones((3, 2), np.float32), np.ones((3, 2)), np.ones((3, 0))]
     grads = [np.zeros((3, 2)), sk.SparseRows([], []), sk.SparseRows([1], np.ones((1, 0)))]

@@ -14,5 +14,13 @@ class Stepper:
     @property
     def steps(self) -> Int64Array: ...
     def step(
-        self, grads: list[Any], max_norm: float, lr: float, beta1: float, beta2: float, eps: float
+        self,
+        grads: list[Any],
+        max_norm: float,
+        lr: float,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        weight_decay: float,
+        is_decoupled: bool,
     ) -> float: ...

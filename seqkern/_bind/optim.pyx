@@ -216,7 +216,8 @@ cdef class Stepper:
         return Part(kernels=kernels_for(cnp.PyArray_TYPE(param)), update=update, first_block=0)
 
     def step(
-        self, list grads, double max_norm, double lr, double beta1, double beta2, double eps
+        self, list grads, double max_norm, double lr, double beta1, double beta2, double eps,
+        double weight_decay, bint is_decoupled,
     ):
         """Returns the norm of the gradients."""
         if len(grads) != len(self.params):
@@ -234,6 +235,8 @@ cdef class Stepper:
         cdef Update shared
         shared.rule, shared.lr, shared.eps = self.rule, lr, eps
         shared.beta1, shared.beta2 = beta1, beta2
+        shared.weight_decay = 0 if is_decoupled else weight_decay
+        shared.shrinkage = lr * weight_decay if is_decoupled else 0
         cdef Py_ssize_t i
         for i, gradient in enumerate(gradients):
             if gradient is not None:

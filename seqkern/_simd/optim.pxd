@@ -32,6 +32,8 @@ cdef struct Rates:
     vec beta2
     vec rest2
     vec eps
+    vec weight_decay
+    vec kept  # 1 - shrinkage
 
 
 cdef inline double sum_squares(const char* data, Py_ssize_t count) noexcept nogil:
@@ -70,7 +72,10 @@ cdef inline void update_vector(
     Rule rule, Update u, Rates r, Py_ssize_t at, Py_ssize_t grad_at, int lanes
 ) noexcept nogil:
     cdef vec grad = r.scale_root * (r.scale_root * read(u.grad, grad_at, lanes))
-    cdef vec param = read(u.param, at, lanes), direction = grad, squares = splat(0)
+    cdef vec param = read(u.param, at, lanes), squares = splat(0)
+    if u.weight_decay:  # 0 times an infinite parameter would spoil the gradient
+        grad = fma(r.weight_decay, param, grad)
+    cdef vec direction = grad
     if rule == MOMENTUM:
         direction = fma(r.beta1, read(u.mean, at, lanes), grad)
     elif rule == ADAGRAD:
@@ -83,7 +88,7 @@ cdef inline void update_vector(
     if rule == ADAGRAD or rule == ADAM:
         write(u.squares, at, lanes, squares)
         direction = direction / (square_root(squares) + r.eps)
-    write(u.param, at, lanes, fma(r.descent, direction, param))
+    write(u.param, at, lanes, fma(r.descent, direction, r.kept * param))
 
 
 cdef inline void update_run(
@@ -120,6 +125,7 @@ cdef inline void update(const Update* u, Py_ssize_t first, Py_ssize_t stop) noex
         rest1=splat(1 - u.beta1), beta2=splat(u.beta2), rest2=splat(1 - u.beta2),
         # An eps that rounded to 0 would make 0 / 0 of a zero gradient.
         eps=splat(max(u.eps, by_type(1.2e-38, 2.3e-308))),
+        weight_decay=splat(u.weight_decay), kept=splat(1 - u.shrinkage),
     )
     if u.rule == PLAIN:
         update_rows(PLAIN, u[0], r, first, stop)

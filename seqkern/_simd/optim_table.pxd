@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-# With g the clipped gradient, and m and v the optimiser's arrays:
+# With g the clipped gradient plus weight_decay * p, and m and v the optimiser's arrays:
 cdef enum Rule:
     PLAIN  # p -= lr * g
     MOMENTUM  # m = beta1 * m + g; p -= lr * m
@@ -24,6 +24,8 @@ cdef struct Update:
     double beta1
     double beta2
     double eps
+    double weight_decay
+    double shrinkage  # the share of p that a decoupled decay takes off first
 
 cdef struct OptimKernels:
     double (*sum_squares)(const char*, Py_ssize_t) noexcept nogil

@@ -15,6 +15,7 @@ from seqkern.convert._gensim import from_gensim
 from seqkern.convert._keras import from_keras
 from seqkern.convert._onnx import from_onnx
 from seqkern.convert._paddle import from_paddle, read_paddle_tensor
+from seqkern.convert._paddle_state import from_paddle_state
 from seqkern.convert._torch import from_torch
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "from_keras",
     "from_onnx",
     "from_paddle",
+    "from_paddle_state",
     "from_torch",
     "read_paddle_tensor",
 ]

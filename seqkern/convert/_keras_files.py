@@ -1,79 +1,111 @@
-"""Finds the layers in Keras's .h5 and .keras files. It needs h5py, and never Keras."""
+"""Opens Keras's files, and reads their arrays. It needs h5py, and never Keras."""
 
 import io
 import json
-import re
+import math
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
 from seqkern._types import Array
+from seqkern.convert import _keras_archive, _keras_hdf5
+from seqkern.convert._keras_hdf5 import decoded
+from seqkern.convert._keras_layers import SavedLayer, read_model
 
-_MODELS = "Sequential", "Functional", "Model"
-# No compression in HDF5 itself does better.
-_MOST_COMPRESSION = 1032
+_MEMBERS = "config.json", "metadata.json", "model.weights.h5"
+# What a file may unpack to. Keras compresses nothing, and trained weights hardly compress at all.
+_FREE_BYTES, _MOST_GROWTH = 4 << 20, 16
 # What h5py, zipfile and json raise for a broken file, and our own walk for a malformed config.
 _READ_ERRORS = (
     *(OSError, RuntimeError, EOFError, zlib.error, zipfile.BadZipFile),
-    *(json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError),
+    *(json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError),
 )
 
 
-class SavedLayer(NamedTuple):
-    """A layer of a file. `datasets` are in the order of ``get_weights()``."""
+class Allowance:
+    """The bytes that may still be read from a file."""
 
-    kind: str
-    config: dict[str, Any]
-    datasets: Sequence[Any]
-    version: int
+    def __init__(self, file_bytes: int) -> None:
+        self._left = self._limit = _FREE_BYTES + _MOST_GROWTH * file_bytes
 
-    def weights(self) -> list[Array]:
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError(
+                f"it unpacks to more than {self._limit:,} bytes, the limit for a file of its size; "
+                "if you trust it, load it in Keras and save it again"
+            )
+
+
+class SavedModel:
+    """An open file. One of weights alone has no config, and may not record Keras's `version`."""
+
+    def __init__(self, file: Any, config: Any, version: Any, allowance: Allowance) -> None:
+        self.version = None if version is None else _major_version(decoded(version))
+        self.has_config, self._allowance = config is not None, allowance
+        items: dict[str, Any] = {}
+        file.visititems(items.__setitem__)  # it follows no links, which could lead to other files
+        is_older = "layer_names" in file.attrs or "layer_names0" in file.attrs
+        if config is not None:
+            self.model = _read_config(json.loads(config))
+            if "model_config" in file.attrs:
+                _keras_hdf5.give_weights(self.model, items)
+            else:
+                _keras_archive.give_weights(self.model, items, self.version or 3)
+        elif is_older or "model_weights" in items:
+            group = "" if is_older else "model_weights/"
+            inside = {path.removeprefix(group): item for path, item in items.items()}
+            self.model = _keras_hdf5.guess_model(items.get(group[:-1], file), inside)
+        else:
+            self.model = _keras_archive.guess_model(items)
+
+    def weights_of(self, layer: SavedLayer) -> dict[str, Array]:
         with _reading():
-            return [_read(dataset) for dataset in self.datasets]
+            return {role: self._read(dataset) for role, dataset in layer.weights.items()}
 
-    def part(self, key: str) -> "SavedLayer":
-        """The layer or cell that this one wraps, with all of this one's weights."""
-        with _reading():
-            return self._replace(kind=_kind(self.config[key]), config=self.config[key]["config"])
+    def _read(self, dataset: Any) -> Array:
+        is_unwritten = dataset.size and not dataset.id.get_storage_size()
+        if dataset.external or dataset.is_virtual or is_unwritten:
+            raise ValueError(f"it claims an array of shape {dataset.shape} that it does not hold")
+        # A layer allocates for each row of an empty array, and HDF5 for a whole chunk.
+        numbers = max(math.prod(max(n, 1) for n in dataset.shape), math.prod(dataset.chunks or ()))
+        self._allowance.spend(numbers * max(dataset.dtype.itemsize, 4))
+        array: Array = np.asarray(dataset[()])
+        if array.dtype == "V2":  # bfloat16, the upper half of a float32
+            return (array.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return array
 
 
 @contextmanager
-def saved_layers(path: Path) -> Iterator[dict[str, SavedLayer]]:
-    """Each layer by its name, which for one in a nested model is ``"model/layer"``."""
-    if path.is_dir():
-        if not (path / "config.json").exists():
-            raise ValueError(
-                "it is a folder with no config.json, such as a SavedModel; load it in Keras, "
-                "and save it as a .keras file"
-            )
-    else:
+def open_model(path: Path) -> Iterator[SavedModel]:
+    if not path.is_dir():
         path.open("rb").close()  # a missing file gets Python's own error
+    elif not (path / _MEMBERS[0]).exists():
+        raise ValueError(
+            "it is a folder with no config.json, such as a SavedModel; load it in Keras, "
+            "and save it as a .keras file"
+        )
     with _reading():
-        is_hdf5 = h5py.is_hdf5(path)  # before TensorFlow 2.13, a .keras file was one too
-        if is_hdf5:
+        files = [path / name for name in _MEMBERS] if path.is_dir() else [path]
+        allowance = Allowance(sum(each.stat().st_size for each in files))
+        if h5py.is_hdf5(path):  # before TensorFlow 2.13, a .keras file was one too
             file = h5py.File(path, "r")
-            model, version = file.attrs.get("model_config"), file.attrs.get("keras_version")
+            config, version = file.attrs.get("model_config"), file.attrs.get("keras_version")
         else:
-            model, metadata, weights = _archive_members(path)
-            file, version = h5py.File(weights, "r"), json.loads(metadata)["keras_version"]
+            members = map(Path.read_bytes, files) if path.is_dir() else _unzip(path, allowance)
+            config, metadata, weights = members
+            version = json.loads(metadata)["keras_version"]
+            file = h5py.File(io.BytesIO(weights), "r")
     with file:
-        if model is None:
-            raise ValueError(
-                "it holds no model, and weights alone do not record a layer's options; "
-                "load them into the model in Keras, and use model.save(), not save_weights()"
-            )
         with _reading():
-            major = _major_version(_text(version))
-            walk = _hdf5_layers if is_hdf5 else _archive_layers
-            layers = dict(walk(_layer_entries(json.loads(model)), file, major))
-        yield layers
+            saved = SavedModel(file, config, version, allowance)
+        yield saved
 
 
 @contextmanager
@@ -84,18 +116,16 @@ def _reading() -> Iterator[None]:
         raise ValueError(f"it is cut short, damaged, or not a Keras model ({error!r})") from None
 
 
-def _archive_members(path: Path) -> tuple[bytes, bytes, io.BytesIO]:
-    names = "config.json", "metadata.json", "model.weights.h5"
-    if path.is_dir():
-        model, metadata, weights = ((path / name).read_bytes() for name in names)
-    else:
-        with zipfile.ZipFile(path) as archive:
-            model, metadata, weights = map(archive.read, names)
-    return model, metadata, io.BytesIO(weights)
-
-
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def _unzip(path: Path, allowance: Allowance) -> Iterator[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        members = list(map(archive.getinfo, _MEMBERS))
+        allowance.spend(sum(member.file_size for member in members))
+        for member in members:
+            # zipfile unpacks the other methods whole, whatever size a member claims.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it has an unusual compression; unzip it, and pass the folder")
+            with archive.open(member) as file:
+                yield file.read(member.file_size)
 
 
 def _major_version(version: str) -> int:
@@ -104,95 +134,11 @@ def _major_version(version: str) -> int:
     return int(version[0])
 
 
-def _kind(entry: Mapping[str, Any]) -> str:
-    """The class name. A user's class that shares the name of one of Keras's gets its module's."""
-    module = str(entry.get("module", "keras"))
-    is_keras = module.partition(".")[0] in ("keras", "tf_keras")
-    return str(entry["class_name"]) if is_keras else f"{module}.{entry['class_name']}"
-
-
-def _layer_entries(model: Mapping[str, Any]) -> list[dict[str, Any]]:
-    config = model["config"]
-    if isinstance(config, list):  # a Sequential, in early versions of Keras 2
-        return config
-    if "layers" not in config:
+def _read_config(entry: Any) -> SavedLayer:
+    model = read_model(entry)
+    if not model.is_model:
         raise ValueError(
-            f"it holds a {model['class_name']}, a subclass whose layers the file does not "
+            f"it holds a {entry['class_name']}, a subclass whose layers the file does not "
             "describe; load it in Keras, and convert its layers one by one"
         )
-    return list(config["layers"])
-
-
-def _datasets_under(group: Any) -> dict[str, Any]:
-    """By path. Links, which could lead to other files, are not followed."""
-    found: dict[str, Any] = {}
-    group.visititems(found.__setitem__)
-    return {path: item for path, item in found.items() if isinstance(item, h5py.Dataset)}
-
-
-def _hdf5_layers(
-    entries: list[dict[str, Any]], file: Any, version: int
-) -> Iterator[tuple[str, SavedLayer]]:
-    """An .h5 file has a group for each layer of the outer model, which lists all its weights."""
-
-    def walk(entry: dict[str, Any], path: str, weights: dict[str, Any]) -> Iterator[Any]:
-        if _kind(entry) in _MODELS:
-            for inner in _layer_entries(entry):
-                # The list has frozen weights last, so only their names tell whose they are.
-                name = inner["config"]["name"]
-                own = {key: each for key, each in weights.items() if f"/{name}/" in f"/{key}"}
-                is_model = _kind(inner) in _MODELS
-                yield from walk(inner, f"{path}/{name}", weights if is_model else own)
-        else:
-            keys = sorted(weights, key=lambda key: "/backward_" in key)
-            datasets = [weights[key] for key in keys]
-            yield path, SavedLayer(_kind(entry), entry["config"], datasets, version)
-
-    stored = _datasets_under(file)
-    for entry in entries:
-        name = entry["config"]["name"]
-        group = f"model_weights/{name}"
-        has_weights = any(path.startswith(f"{group}/") for path in stored)
-        keys = map(_text, file[group].attrs["weight_names"]) if has_weights else ()
-        yield from walk(entry, name, {key: stored[f"{group}/{key}"] for key in keys})
-
-
-def _archive_layers(
-    entries: list[dict[str, Any]], file: Any, version: int
-) -> Iterator[tuple[str, SavedLayer]]:
-    """A .keras file names a layer's group by its class: dense, dense_1, and so on."""
-    # Some versions wrote Windows's separator, and TensorFlow 2.13 had another word for "layers".
-    stored = {
-        path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers"): dataset
-        for path, dataset in _datasets_under(file).items()
-    }
-
-    def walk(entries: list[dict[str, Any]], group: str, prefix: str) -> Iterator[Any]:
-        seen: Counter[str] = Counter()
-        for entry in entries:
-            word = _snake_case(entry["class_name"])
-            own = f"{group}layers/{word}{f'_{seen[word]}' if seen[word] else ''}/"
-            seen[word] += 1
-            name = prefix + entry["config"]["name"]
-            if _kind(entry) in _MODELS:
-                yield from walk(_layer_entries(entry), own, f"{name}/")
-            else:
-                paths = [path for path in stored if path.startswith(own)]
-                paths.sort(key=lambda path: ("/backward_layer/" in path, path))
-                datasets = [stored[path] for path in paths]
-                yield name, SavedLayer(_kind(entry), entry["config"], datasets, version)
-
-    return walk(entries, "", "")
-
-
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower()
-
-
-def _read(dataset: Any) -> Array:
-    if dataset.external or dataset.nbytes > _MOST_COMPRESSION * dataset.id.get_storage_size():
-        raise ValueError(f"it claims an array of shape {dataset.shape} that it does not hold")
-    array: Array = np.asarray(dataset[()])
-    if array.dtype == "V2":  # bfloat16, the upper half of a float32
-        return (array.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return array
+    return model

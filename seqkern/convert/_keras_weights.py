@@ -1,5 +1,6 @@
 """One Keras layer from its arrays and options. Its matrices are the transposes of seqkern's."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,12 @@ _ACTIVATIONS: dict[str | None, tuple[Activation, float]] = {
     "keras2_hard_sigmoid": ("hard_sigmoid", 1),
     "keras3_hard_sigmoid": ("hard_sigmoid", 5 / 6),
 }
+_ROLES = "kernel", "recurrent_kernel", "bias"
 _CANDIDATE_BLOCK = 2  # in both cells; the other blocks are gates
+_WHICH_GATES = (
+    "pass recurrent_activation='sigmoid', the default in Keras 3 and tf.keras 2, or "
+    "recurrent_activation='keras2_hard_sigmoid', the default before them"
+)
 _RECURRENT_OPTIONS = {"go_backwards", "return_sequences", "stateful", "time_major"}
 _RECURRENT_OPTIONS |= {"units", "use_bias", "activation", "recurrent_activation"}
 _HONOURED = {
@@ -50,6 +56,26 @@ _IRRELEVANT = {
         for role in ("initializer", "regularizer", "constraint")
     ),
 }
+
+
+def role_of(name: str) -> tuple[str, list[str]]:
+    """Read a weight's name. TensorFlow 1 numbers a role that repeats in one scope; that is kept."""
+    role, *copy = re.split(r"_(?=\d+$)", name.rpartition("/")[2].partition(":")[0])
+    return role, copy
+
+
+def in_order(weights: Mapping[str, Any]) -> list[Any]:
+    """List a layer's weights by their roles."""
+    if others := weights.keys() - _ROLES:
+        raise ValueError(
+            f"it has the weights {listing(sorted(others))}, which a plain layer lacks; if it is "
+            "quantised or has a low-rank update, convert the float layer, with the update merged"
+        )
+    return [weights[role] for role in _ROLES if role in weights]
+
+
+def takes_option(kind: str, name: str) -> bool:
+    return name in _HONOURED[kind] | _IRRELEVANT
 
 
 def is_supported(activation: object) -> bool:
@@ -92,7 +118,7 @@ def make_cell(
         )
     blocks, columns = BLOCKS[cell], BLOCKS[cell] * hidden
     check_shape(kernel, "kernel", "E", columns)
-    if bias and bias[0].shape == (2 * columns,):
+    if is_cudnn := bias and bias[0].shape == (2 * columns,):
         # A CuDNNGRU or CuDNNLSTM: each block's memory holds an (H, E) or (H, H) matrix.
         arrays = [
             np.vstack([block.reshape(hidden, -1) for block in np.hsplit(matrix, blocks)])
@@ -120,6 +146,8 @@ def make_cell(
     if cell == "GRU":
         reset_after = _reset_after(options, biases=len(arrays) - 2)
         return GRU(*map(reset_first, arrays), reset_after=reset_after, **settings)
+    if "recurrent_activation" not in options and not is_cudnn:
+        raise ValueError(f"an LSTM's weights do not record its gates; {_WHICH_GATES}")
     if factor != 1:  # it also acts on the cell state, where no weight can take the factor
         raise ValueError("activation='hard_sigmoid' of Keras 3 is not supported in an LSTM")
     return LSTM(*arrays, **settings)
@@ -136,9 +164,8 @@ def _reset_after(options: Mapping[str, Any], biases: int) -> bool:
     reset_after = read_flag(options.get("reset_after", biases == 2), "reset_after")
     if not reset_after and "recurrent_activation" not in options:
         raise ValueError(
-            "a GRU with reset_after=False may be an old one, whose gates are hard sigmoids; pass "
-            "recurrent_activation='sigmoid', the default in Keras 3 and tf.keras 2, or "
-            "recurrent_activation='keras2_hard_sigmoid', the default before them"
+            "a GRU with reset_after=False may be an old one, whose gates are hard sigmoids; "
+            + _WHICH_GATES
         )
     return reset_after
 

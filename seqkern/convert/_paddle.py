@@ -132,7 +132,10 @@ def _read_header(file: BinaryIO, size: int) -> tuple[np.dtype[Any], tuple[int, .
         return value
 
     if file.read(1) == b"\x80":
-        raise ValueError("it looks like a pickle from paddle.save; open it with paddle.load")
+        raise ValueError(
+            "it looks like a pickle from paddle.save; open it with paddle.load, "
+            "and see from_paddle_state"
+        )
     file.seek(0)
     number(4, "version", 0)
     for _ in range(number(8, "count of LoD levels", size // 8)):

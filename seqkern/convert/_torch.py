@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from seqkern.convert._paddle_state import is_paddle_state
 from seqkern.convert._shared import (
     errors_in,
     identify_cell,
@@ -126,6 +127,8 @@ def _find_layer(source: Mapping[Any, Any], prefix: str) -> tuple[Mapping[Any, An
                 f"the layer under prefix={prefix!r} is quantised; convert the float model that it "
                 "was made from, and use with_precision('int8')"
             )
+        if any(is_paddle_state(places[place]) for place, _ in found):
+            raise ValueError("source is Paddle's, whose layouts differ; use from_paddle_state")
         if len(found) > 1:
             choices = " or ".join(f"{place} with prefix={each!r}" for place, each in found)
             raise ValueError(f"source has that layer more than once; pass {choices}")
@@ -182,6 +185,9 @@ def _linear(source: Mapping[Any, Any], prefix: str, module: Any) -> Dense:
     names = _names_under(source, prefix)
     _check_names(names, {"weight"} | names & {"bias"}, prefix)
     weights: dict[str, Any] = {k: to_array(source[prefix + k], prefix + k) for k in names}
+    shapes = [weights[name].shape for name in sorted(names)]
+    if shapes[1:] and shapes[1][:1] != shapes[0] == shapes[1][1:]:
+        raise ValueError(f"{prefix}weight is (in, out), as in Paddle; use from_paddle_state")
     with errors_in(f"{prefix}*"):
         return Dense(**weights)
 

@@ -1,8 +1,10 @@
 """Saving models, trees and arrays to one file, and loading them without running any code."""
 
+import math
 import os
 from typing import IO, Any
 
+from seqkern._core import read_setting
 from seqkern._types import Array
 
 
@@ -15,7 +17,8 @@ def save(path: str | os.PathLike[str] | IO[bytes], value: Any) -> None:
     Parameters
     ----------
     path : path or binary file
-        Used as it is, with no suffix added.
+        Used as it is, with no suffix added. An open file must be at its start, and loses what it
+        held.
     value
         A seqkern model, a `CodeTree`, an array of numbers or text, a string, a number or None; or
         dicts, lists and tuples of these. A dict's keys are strings.
@@ -28,18 +31,18 @@ def save(path: str | os.PathLike[str] | IO[bytes], value: Any) -> None:
     >>> sk.load(file)
     {'encoder': GRU(input_size=2, hidden_size=1, dtype=float64), 'tags': ['B', 'I']}
     """
-    from seqkern.files import _archive, _values  # zipfile would slow down `import seqkern`
+    from seqkern.files import _archive, _targets, _values  # zipfile would slow down the import
 
     arrays: list[Array] = []
     description = _values.describe(value, arrays, ())
     if isinstance(path, str | bytes | os.PathLike):
-        with _archive.replacing(os.fsdecode(path)) as file:
+        with _targets.replacing(os.fsdecode(path)) as file:
             _archive.write(file, description, arrays)
     else:
-        _archive.write(_binary_file(path, "write"), description, arrays)
+        _archive.write(_targets.emptied(_binary_file(path, "write")), description, arrays)
 
 
-def load(path: str | os.PathLike[str] | IO[bytes]) -> Any:
+def load(path: str | os.PathLike[str] | IO[bytes], *, max_bytes: float | None = None) -> Any:
     """Read a file that `save` wrote. No code in it can run.
 
     A file that is cut short, altered or from a newer seqkern raises a ValueError that says which.
@@ -47,6 +50,9 @@ def load(path: str | os.PathLike[str] | IO[bytes]) -> Any:
     Parameters
     ----------
     path : path or seekable binary file
+    max_bytes : float, optional
+        The most memory that the file's models may take. By default it is 32 MB plus 128 times the
+        file's size. A file that needs more is refused before that is allocated.
 
     Returns
     -------
@@ -63,11 +69,13 @@ def load(path: str | os.PathLike[str] | IO[bytes]) -> Any:
     """
     from seqkern.files import _archive, _values
 
+    if max_bytes is not None and max_bytes != math.inf:
+        max_bytes = read_setting(max_bytes, "max_bytes")
     if isinstance(path, str | bytes | os.PathLike):
         with open(os.fsdecode(path), "rb") as file:
-            return load(file)
+            return load(file, max_bytes=max_bytes)
     try:
-        reader = _archive.Reader(_binary_file(path, "seek"))
+        reader = _archive.Reader(_binary_file(path, "seek"), max_bytes)
         return _values.rebuild(reader.description, reader, 0)
     except _archive.BadFileError as error:
         name = repr(path.name) if hasattr(path, "name") else "the file"

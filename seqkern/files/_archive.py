@@ -1,20 +1,16 @@
 """The container behind `save` and `load`: an uncompressed .npz file whose members are all checked.
 
-It holds arrays as ``0.npy``, ``1.npy``, ..., then ``value.json``, which describes the saved value,
-then ``seqkern.json``, with the format version and the CRC-32 of each other member. A zip's own
-checksums only show damage; that list also shows a member that a zip tool replaced or dropped.
+docs/format.md describes it. A zip's own checksums only show damage; the list of them in
+``seqkern.json`` also shows a member that a zip tool replaced or dropped.
 """
 
-import errno
 import json
 import math
 import os
-import shutil
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +23,9 @@ _ZIP_START = b"PK\x03\x04"
 _NAME_AT = 30  # in the header before each member
 # Small enough to stay in the cache between its copy and its checksum.
 _CHUNK_BYTES = 1 << 18
+# What a file's models may take in memory. An embedded model keeps every token's gates, which for
+# 50 features and a two-way LSTM of 512 is 82 times its table.
+_FREE_BYTES, _MOST_GROWTH = 32 << 20, 128
 # What zipfile and json raise for bytes that they cannot parse.
 _PARSE_ERRORS = zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct.error
 
@@ -41,31 +40,6 @@ def altered(reason: object) -> BadFileError:
 
 def newer(reason: str) -> BadFileError:
     return BadFileError(f"was saved by a newer seqkern: {reason}. Upgrade seqkern to load it")
-
-
-@contextmanager
-def replacing(path: str) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` once it is wholly on the disk."""
-    target = os.path.realpath(path)  # a symbolic link stays one
-    if exists := os.path.exists(target):
-        if not os.path.isfile(target):
-            raise ValueError(f"path must name a regular file, but {path!r} is a folder or device")
-        if not os.access(target, os.W_OK):  # a rename would ignore the file's own protection
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-    partial = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.partial")
-    try:
-        with open(partial, "xb") as file:
-            if exists:
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        with suppress(OSError):
-            os.remove(partial)
 
 
 def write(file: IO[bytes], description: Any, arrays: Sequence[Array]) -> None:
@@ -100,8 +74,10 @@ def _bytes_of(array: Array) -> memoryview:
 class Reader:
     """Gives each array once, so a file cannot ask for more memory than its own size."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], max_bytes: float | None) -> None:
         self.size = file.seek(0, os.SEEK_END)
+        self._limit = _FREE_BYTES + _MOST_GROWTH * self.size if max_bytes is None else max_bytes
+        self._spent = 0
         self._file: Any = file
         self._unread = {member.filename: member for member in _open_zip(file).infolist()}
         file.seek(_NAME_AT)
@@ -114,6 +90,15 @@ class Reader:
         self._check_sizes()
         self._check_index(self._read_json(_INDEX))
         self.description = self._read_json(_VALUE)
+
+    def spend(self, size: int) -> None:
+        """Count memory that a model is about to take."""
+        self._spent += size
+        if self._spent > self._limit:
+            raise BadFileError(
+                f"has models that take at least {self._spent:,} bytes, over the limit of "
+                f"{self._limit:,.0f}; if you trust it, pass a larger max_bytes, such as math.inf"
+            )
 
     def _check_sizes(self) -> None:
         members = self._unread.values()

@@ -5,6 +5,7 @@ is an object with one key, its kind: ``{"dict": {...}}``, ``{"GRU": {its argumen
 """
 
 import inspect
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -49,6 +50,8 @@ _JSON_TYPES = frozenset({str, int, float, bool, type(None)})
 # Deeper than any real value, and well within Python's recursion limit.
 _MOST_LEVELS = 64
 _MOST_AXES = 64  # NumPy refuses more
+_WIDEST_VECTOR = 16  # numbers
+_EMBEDDABLE = recurrent.GRU, recurrent.GRUStack, recurrent.LSTM, recurrent.LSTMStack
 
 
 def describe(value: Any, arrays: list[Array], keys: tuple[str | int, ...]) -> Any:
@@ -154,14 +157,27 @@ def _build(kind: str, arguments: dict[str, Any], reader: Reader) -> Any:
     if kind not in _BUILDERS:
         raise newer(f"it holds a {kind!r}, which this one lacks")
     builder = _BUILDERS[kind]
-    # An empty array takes no room in the file, but a model may allocate for each of its rows.
-    shapes = [each.shape for each in arguments.values() if isinstance(each, np.ndarray)]
-    rows = max((size for shape in shapes for size in shape), default=0)
-    if builder not in _NAMED_TUPLES and rows > reader.size:
-        raise altered(f"its {kind} claims more rows than the file has bytes")
+    if builder not in _NAMED_TUPLES:
+        reader.spend(_bytes_taken(arguments))
     try:
         return builder(**arguments)
     except (IndexError, OverflowError, TypeError, ValueError) as error:
         if unknown := arguments.keys() - inspect.signature(builder).parameters:
             raise newer(f"its {kind} has the option {min(unknown)!r}") from None
         raise altered(f"its {kind} is invalid ({error})") from None
+
+
+def _bytes_taken(arguments: Mapping[str, Any]) -> int:
+    """Estimate the memory of a model that is made of these arguments."""
+    if "table" in arguments and isinstance(model := arguments.get("model"), _EMBEDDABLE):
+        first = getattr(model, "layers", [model])[0]
+        gates = [len(each.weights[0]) for each in (first if isinstance(first, tuple) else [first])]
+        tokens = operator.length_hint(arguments["table"])
+        return int(tokens * sum(map(_padded, gates)) * model.dtype.itemsize)
+    # A model keeps its weights and a padded copy, and allocates for each row of an empty array too.
+    arrays = [each for each in arguments.values() if isinstance(each, np.ndarray) and each.ndim]
+    return sum(2 * 8 * _padded(len(a)) * max(1, math.prod(a.shape[1:])) for a in arrays)
+
+
+def _padded(count: int) -> int:
+    return -(-count // _WIDEST_VECTOR) * _WIDEST_VECTOR

@@ -122,8 +122,8 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         ...     <ir_version: 8, opset_import: ["": 14]>
         ...     g (float[T, B, 1] x) => (float[T, 1, B, 1] y)
         ...     <float[1, 3, 1] w = {1, 2, 3}> { y = GRU <hidden_size = 1> (x, w, w) }'''))
-        >>> session.formats()
-        {'y.weight_ih': {'full': 1.0}, 'y.weight_hh': {'full': 1.0}}
+        >>> session.formats()["y.weight_hh"]
+        {'full': 1.0}
         """
         engines = self._seqkern_prepared.outcome.engines.items()
         counts = (count for name, own in engines for each in own for count in counts_of(name, each))

@@ -146,6 +146,9 @@ def test_from_keras_honours_an_lstms_options(rng, bias, options):
     if "reset_after" in options:
         with pytest.raises(ValueError, match="options for a Keras LSTM: 'reset_after'"):
             sk.convert.from_keras(weights, **options)
+    elif "recurrent_activation" not in options:
+        with pytest.raises(ValueError, match="pass recurrent_activation="):
+            sk.convert.from_keras(weights, **options)
     else:
         lstm = sk.convert.from_keras(weights, input_order=True, **options)
         assert_close(lstm(x, offsets).y, layouts.keras_lstm(x, offsets, *weights, **options))
@@ -157,7 +160,7 @@ def test_from_keras_takes_no_stacked_layers_for_two_directions(rng, blocks, bias
     def convert(*inputs, **options):
         bias = [(2, 3 * H) if blocks == 3 else 4 * H] * biased
         layers = [draw(rng, (size, blocks * H), (H, blocks * H), *bias) for size in inputs]
-        options |= {"reset_after": True} if blocks == 3 else {}
+        options |= {"reset_after": True} if blocks == 3 else {"recurrent_activation": "sigmoid"}
         return sk.convert.from_keras([array for each in layers for array in each], **options)
 
     with pytest.raises(ValueError, match=r"fits both .* merge_mode='concat'"):

@@ -12,6 +12,7 @@ os.environ["KERAS_BACKEND"] = "torch"
 keras = optional("keras")
 layers, from_keras = keras.layers, sk.convert.from_keras
 RESULTS = {"return_sequences": True, "return_state": True}
+SIGMOID = {"recurrent_activation": "sigmoid"}
 # Keras's get_weights() causes this on its PyTorch back end.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
@@ -40,7 +41,7 @@ each_cell = pytest.mark.parametrize(
     [
         (layers.GRU, {"reset_after": False, "recurrent_activation": "sigmoid"}),
         (layers.GRU, {"reset_after": True}),
-        (layers.LSTM, {}),
+        (layers.LSTM, {"recurrent_activation": "sigmoid"}),
     ],
 )
 
@@ -74,7 +75,7 @@ def test_bidirectional(rng, kind, own):
 @pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
 def test_rows_in_another_order_than_keras_need_consent(rng, kind):
     layer = built(kind(7, go_backwards=True, return_sequences=True), rng)
-    for source, options in ((layer, {}), (layer.get_weights(), {"go_backwards": True})):
+    for source, options in ((layer, {}), (layer.get_weights(), {"go_backwards": True} | SIGMOID)):
         with pytest.raises(ValueError, match="input_order=True"):
             from_keras(source, **options)
     last_only, x = built(kind(7, go_backwards=True), rng), rng.standard_normal((2, 3, 5), "f")
@@ -90,7 +91,7 @@ def test_time_major_input(rng):
     assert_close(from_keras(layer)(x).y, expected)
     assert_close(from_keras(layer, batch_first=False)(x.swapaxes(0, 1)).y, expected.swapaxes(0, 1))
     with pytest.raises(ValueError, match="batch_first"):
-        from_keras(layer.get_weights(), time_major=True)(x)
+        from_keras(layer.get_weights(), time_major=True, **SIGMOID)(x)
 
 
 def test_a_backward_layer_keeps_its_own_options(rng):
@@ -104,6 +105,25 @@ def test_cells(rng, kind):
     layer = built(layers.RNN(kind(7, activation="relu"), **RESULTS), rng)
     assert_matches(from_keras(layer), layer, rng)
     assert_matches(from_keras(layer.cell), layer, rng)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_stacked_cells(rng, backwards):
+    x, options = rng.random((2, 4, 5), "f"), {"go_backwards": backwards}
+    alike = built(layers.RNN([layers.LSTMCell(3), layers.LSTMCell(3)], **options), rng)
+    assert_close(from_keras(alike).final_state(x).h[-1], alike(x).detach())
+    mixed = built(layers.RNN([layers.LSTMCell(6), layers.GRUCell(3)], **options), rng)
+    first, second = from_keras(mixed)
+    assert_close(second.final_state(first(x).y), mixed(x).detach())
+
+
+def test_the_advice_for_two_directions_of_stacked_cells(rng):
+    cells = layers.RNN([layers.GRUCell(3), layers.GRUCell(3)], return_sequences=True)
+    layer, x = built(layers.Bidirectional(cells), rng), rng.random((2, 4, 5), "f")
+    with pytest.raises(ValueError, match="forward_layer and backward_layer apart"):
+        from_keras(layer)
+    sides = [from_keras(s, input_order=True) for s in (layer.forward_layer, layer.backward_layer)]
+    assert_close(np.dstack([side(x).y for side in sides]), layer(x).detach())
 
 
 def test_a_stateful_layer_needs_consent(rng):
@@ -213,6 +233,7 @@ def test_refused_weights_and_options(rng):
     for source, options, message in (
         (built(layers.SimpleRNN(3), rng).get_weights(), {}, "plain RNN"),
         (weights[:2], {}, "do not record reset_after"),
+        (built(layers.LSTM(3), rng).get_weights(), {}, "pass recurrent_activation='sigmoid'"),
         (weights, {"reset_after": False}, "weights show reset_after=True"),
         (weights[:2], {"use_bias": True}, "weights show use_bias=False"),
         (weights, {"reverse": True}, "'reverse'"),

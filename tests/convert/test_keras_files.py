@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -128,9 +129,9 @@ def claim_a_vast_array(file, _):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda file, _: file.attrs.__delitem__("model_config"), "weights alone"),
+        (lambda file, _: file.attrs.__delitem__("model_config"), "pass recurrent_activation="),
         (lambda file, _: file.attrs.create("keras_version", "4.0.0"), "Keras 4.0.0"),
-        (lambda file, _: file.__delitem__("model_weights/z_gru"), "'z_gru'.*found 0 arrays"),
+        (lambda file, _: file.__delitem__("model_weights/z_gru"), "'z_gru'.*lacks its weights"),
         (lambda _, layers: layers["z_gru"].update(class_name="SimpleRNN"), "SimpleRNN is not"),
         (lambda _, layers: layers["both"]["config"].pop("layer"), "damaged"),
         (set_option("z_gru", units=5), "weights show units=2"),
@@ -182,6 +183,100 @@ def test_bad_arguments(folder, tmp_path):
         from_keras(path, layers="encoder")
     with pytest.raises(TypeError, match="drop 'activation'"):
         from_keras(path, activation="relu")
+
+
+def repacked(path, tmp_path, method, **members):
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "m.keras", "w", method) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name) + members.get(name.partition(".")[0], b""))
+    return tmp_path / "m.keras"
+
+
+def test_a_file_may_unpack_only_so_far(folder, tmp_path):
+    path = folder / "every_layer.keras"
+    check_every_layer(repacked(path, tmp_path, zipfile.ZIP_DEFLATED), expected_in(folder))
+    with pytest.raises(ValueError, match="unzip it"):
+        from_keras(repacked(path, tmp_path, zipfile.ZIP_BZIP2))
+
+    def compress_zeros(file, _):
+        group = file["model_weights/hard"]
+        del group[key := group.attrs["weight_names"][0]]
+        group.create_dataset(key, data=np.zeros((10**7, 2), "f"), compression="gzip")
+
+    def claim_empty_columns(file, _):
+        group = file["model_weights/bfloat16"]
+        del group[key := group.attrs["weight_names"][0]]
+        group.create_dataset(key, (0, 10**9), "f")
+
+    for make in (
+        lambda: repacked(path, tmp_path, zipfile.ZIP_DEFLATED, config=b" " * 3 * 10**7),
+        lambda: repacked(path, tmp_path, zipfile.ZIP_DEFLATED, model=bytes(3 * 10**7)),
+        lambda: edited(folder / "every_layer.h5", tmp_path, compress_zeros),
+        lambda: edited(folder / "every_layer.h5", tmp_path, claim_empty_columns),
+    ):
+        bomb = make()
+        tracemalloc.start()
+        with pytest.raises(ValueError, match=r"unpacks to more than [\d,]+ bytes"):
+            from_keras(bomb)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+        tracemalloc.stop()
+
+
+def test_a_file_of_weights_alone_by_the_errors_advice(folder, tmp_path):
+    expected, paths = expected_in(folder), [tmp_path / "model.weights.h5", tmp_path / "old.h5"]
+    zipfile.ZipFile(folder / "classifier.keras").extract(paths[0].name, tmp_path)
+    with h5py.File(folder / "classifier.h5") as whole, h5py.File(paths[1], "w") as file:
+        for name, group in whole["model_weights"].items():
+            whole.copy(group, file, name)
+        file.attrs.update(whole["model_weights"].attrs)
+    for path in paths:
+        with pytest.raises(ValueError, match=r"pass activation=\{'(head|dense)': \.\.\.\}") as e:
+            from_keras(path)
+        head = re.search(r"\{'(\w+)'", str(e.value))[1]
+        with pytest.raises(ValueError, match="give it by layer"):
+            from_keras(path, activation=None)
+        with pytest.raises(ValueError, match="names 'typo'"):
+            from_keras(path, activation={"typo": None})
+        with pytest.raises(TypeError, match="'zoneout' is no option"):
+            from_keras(path, zoneout=1)
+        model = from_keras(path, activation={head: None})
+        (encoder,) = model.keys() - {head}
+        (table,) = from_keras(path, layers=["words" if head == "head" else "embedding"]).values()
+        batch = sk.unpad(expected["ids"], mask=expected["ids"] != 0)
+        states = model[encoder].with_embedding(table).final_state(*batch)
+        assert_close(softmax(model[head](np.hstack(states)), axis=1), expected["probabilities"])
+
+
+def test_scopes_that_tensorflow_1_renumbered(folders, tmp_path):
+    def renumber(file, layers):
+        layers["inner"]["config"]["layers"][-1]["config"]["name"] = "frozen_1"
+        group = file["model_weights/inner"]
+        for old, new in ("frozen", "frozen_1"), ("last", "frozen_1_1"), ("gru", "gru_1"):
+            group.move(old, new)
+            names = group.attrs["weight_names"]
+            group.attrs["weight_names"] = [re.sub(f"^{old}/", f"{new}/", each) for each in names]
+
+    models = from_keras(edited(folders / "keras2/every_layer.h5", tmp_path, renumber))
+    expected = expected_in(folders / "keras2")
+    assert_close(models["inner/frozen"](expected["x"]), expected["inner/frozen"])
+    assert_close(models["inner/frozen_1"](expected["x"]), expected["inner/last"])
+
+
+@pytest.mark.parametrize("counts_repeats", [False, True])
+def test_a_shared_layer_in_a_keras_2_archive(tmp_path, counts_repeats):
+    def entry(kind, name, **config):
+        return {"module": "keras.layers", "class_name": kind, "config": {"name": name, **config}}
+
+    shared, own = (entry("Dense", name, activation=None) for name in ("shared", "own"))
+    again = entry("Functional", "b", layers=[shared | {"shared_object_id": 1}, own])
+    model = entry("Functional", "top", layers=[entry("Functional", "a", layers=[shared]), again])
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    (tmp_path / "metadata.json").write_text('{"keras_version": "2.13.0"}')
+    with h5py.File(tmp_path / "model.weights.h5", "w") as file:
+        file["layers/functional/layers/dense/vars/0"] = [[1.0]]
+        file[f"layers/functional_1/layers/dense{'_1' * counts_repeats}/vars/0"] = [[2.0]]
+    found = {name: dense([1]).item() for name, dense in from_keras(tmp_path).items()}
+    assert found == {"a/shared": 1, "b/shared": 1, "b/own": 2}
 
 
 def test_keras_is_not_imported(folders):

@@ -403,6 +403,27 @@ def test_a_quantised_zero_state_needs_no_option(rng):
     assert_matches(from_onnx(model(nodes, stored))["y"], model(nodes, stored), rng)
 
 
+@pytest.mark.parametrize("back", ["p", "same", "other"])
+def test_a_zero_state_that_is_rounded_stays_zero_at_the_same_zero_point(rng, back):
+    points = {"p": np.int8(3), "same": np.int8(3), "other": np.int8(0), "s": np.float32(0.1)}
+    nodes = [
+        node("Shape", "x", ["size"]),
+        node("Slice", ["size", "one", "two"], ["batch"]),
+        node("Concat", ["one", "batch", "one"], ["wide"], axis=0),
+        node("Expand", ["zero", "wide"], "z"),
+        node("QuantizeLinear", "zsp", "q"),
+        node("DequantizeLinear", ["q", "s", back], "S"),
+        gru(["W", "R", "B", "lengths", "S"]),
+    ]
+    sizes = {"one": np.array([1]), "two": np.array([2]), "zero": np.zeros(H, "f")}
+    proto = model(nodes, weights(rng) | points | sizes)
+    if back == "other":
+        with pytest.raises(ValueError, match="initial_h comes from"):
+            from_onnx(proto)
+    else:
+        assert_matches(from_onnx(proto)["y"], proto, rng)
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize("weight_type", ["QInt8", "QUInt8"])
 def test_a_dynamically_quantised_lstm(rng, tmp_path, per_channel, weight_type):

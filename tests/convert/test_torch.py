@@ -216,7 +216,7 @@ def test_arrays_need_no_framework():
     result = run_code("""
         import sys, numpy as np, seqkern as sk
         sk.convert.from_torch({"weight_ih": np.ones((3, 1)), "weight_hh": np.ones((3, 1))})
-        sk.convert.from_keras([np.ones((1, 4))] * 2)
+        sk.convert.from_keras([np.ones((1, 4))] * 2, recurrent_activation="sigmoid")
         sk.convert.from_paddle(np.ones((1, 3)), None, np.ones((1, 3)))
         frameworks = {"torch", "keras", "onnx", "paddle", "gensim", "fasttext", "pyarrow", "h5py"}
         print(frameworks & set(sys.modules))

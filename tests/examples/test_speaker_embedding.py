@@ -107,6 +107,24 @@ def test_one_sound_saved_in_many_ways(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        lambda sound: sound + 0.05,
+        lambda sound: sound * 32768,
+        lambda sound: np.stack([sound, -sound], axis=1),
+        lambda sound: np.stack([0.1 - sound / 2, 0.1 + sound * 1.5], axis=1),
+    ],
+)
+@pytest.mark.parametrize("rate", [16_000, 48_000])
+def test_a_quiet_voice_gives_the_same_frames_however_it_is_held(tmp_path, change, rate):
+    sound = resample_poly(vowel(1), rate, 16_000) / 50
+    for name, samples in ("clean", sound), ("changed", change(sound)):
+        wavfile.write(tmp_path / name, rate, samples.astype("f"))
+    clean, changed = (example.read_clip(tmp_path / name) for name in ("clean", "changed"))
+    assert abs(changed - clean).max() < 1e-4 * clean.max()
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (None, "No such file"),
@@ -114,7 +132,8 @@ def test_one_sound_saved_in_many_ways(tmp_path):
         (b"RIFF\x24\0\0\0WAVEfmt ", "not a whole WAV"),
         (b"ID3 an MP3 file", "not a whole WAV"),
         ((16_000, np.zeros(16_000, "i2")), "silent"),
-        ((44_100, np.zeros((0, 2), "i2")), "shorter than"),
+        ((44_100, np.zeros((0, 2), "i2")), "no samples"),
+        ((16_000, vowel(1) * 2**31), "full scale is 1 or 32768"),
         ((16_000, vowel(0.1)), "shorter than"),
         ((16_000, np.float32([np.nan])), "NaN"),
         ((1, vowel(1)), "1 Hz"),

@@ -117,6 +117,7 @@ def test_one_sound_saved_in_many_ways(tmp_path, monkeypatch):
         "16 bits": (16_000, np.int16(sound * 2**15)),
         "32 bits": (16_000, np.int32(sound * 2**31)),
         "stereo": (44_100, np.stack([high * 1.5, high * 0.5], axis=1)),
+        "opposed": (44_100, np.stack([high, -high], axis=1)),
         "telephone": (8000, resample_poly(sound, 1, 2)),
         "one sample": (48_000, sound[:1]),
     }

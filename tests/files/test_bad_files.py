@@ -166,11 +166,30 @@ def test_impossible_contents_are_refused_in_little_memory(description):
     data = described_as(description, [ramp(3, 2)] * 3)
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match="altered"):
+        with pytest.raises(ValueError, match=r"altered|over the limit"):
             load(data)
         assert tracemalloc.get_traced_memory()[1] < 1 << 23
     finally:
         tracemalloc.stop()
+
+
+def test_a_small_file_may_not_take_vast_memory():
+    layer = sk.LSTM(np.ones((400, 1), "f"), np.ones((400, 100), "f"))
+    embedded = sk.LSTMStack([(layer, layer._changed(reverse=True))]).with_embedding(ramp(30_000, 1))
+    empty = sk.Dense(np.ones((10_000, 0)))
+    for value in embedded, [empty] * 500:
+        sk.save(file := io.BytesIO(), value)
+        tracemalloc.start()
+        with pytest.raises(ValueError, match=r"over the limit of .* pass a larger max_bytes"):
+            sk.load(file, max_bytes=None if value is not embedded else 9e7)
+        assert tracemalloc.get_traced_memory()[1] < (5e6 if value is embedded else 6e7)
+        tracemalloc.stop()
+        assert repr(sk.load(file, max_bytes=np.inf)) == repr(value)
+    sk.save(file := io.BytesIO(), layer.with_embedding(ramp(100_000, 1)))
+    with pytest.raises(ValueError, match="take at least 160,"):
+        sk.load(file)
+    with pytest.raises(ValueError, match="max_bytes must be"):
+        sk.load(file, max_bytes=np.nan)
 
 
 def test_a_table_of_contents_that_claims_gigabytes():

@@ -1,4 +1,5 @@
 import collections
+import gzip
 import io
 import os
 import sys
@@ -13,8 +14,8 @@ from hypothesis.extra import numpy as arrays
 import seqkern as sk
 from files.contents import assert_same, ramp, version_1
 from seqkern._immutable import Immutable
-from seqkern.files import _archive, _values
-from support import TESTS
+from seqkern.files import _archive, _targets, _values
+from support import TESTS, run_code
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
 
@@ -171,6 +172,50 @@ def test_links_permissions_and_pipes_are_kept(tmp_path):
     with pytest.raises(ValueError, match="regular file"):
         sk.save(pipe, 1)
     assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize("mode", ["r+b", "ab", "a+b"])
+@pytest.mark.parametrize("before", [b"", bytes(10**5)], ids=["empty", "longer"])
+def test_a_save_into_an_open_file_loads_whatever_it_held(tmp_path, mode, before):
+    (path := tmp_path / "m.npz").write_bytes(before)
+    with open(path, mode) as file:
+        file.seek(0)
+        sk.save(file, np.ones(1000))
+        with pytest.raises(ValueError, match=r"call seek\(0\) first"):
+            sk.save(file, "refused")
+        assert sk.load(path).sum() == 1000
+        file.seek(0)
+        sk.save(file, "new")
+    assert sk.load(path) == "new"
+
+
+def test_a_save_through_a_compressor(tmp_path):
+    with gzip.open(tmp_path / "m.gz", "wb") as file:
+        sk.save(file, "value")
+    assert sk.load(io.BytesIO(gzip.decompress((tmp_path / "m.gz").read_bytes()))) == "value"
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="it needs root")
+def test_a_file_keeps_its_owner_and_group(tmp_path):
+    sk.save(path := tmp_path / "m.npz", 1)
+    os.chown(path, 1234, 5678)
+    sk.save(path, 2)
+    assert (path.stat().st_uid, path.stat().st_gid, sk.load(path)) == (1234, 5678, 2)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a dead save stays for a minute there")
+def test_killed_saves_are_cleared_and_live_ones_are_not(tmp_path):
+    with _targets.replacing(str(tmp_path / "slow.npz")) as live:
+        for step in range(3):
+            run_code(f"""
+                import os, seqkern as sk
+                os.fsync = lambda _: os._exit(0)
+                sk.save({str(tmp_path / f"{step}.npz")!r}, 1)
+            """)
+            assert len(os.listdir(tmp_path)) == 2
+        run_code(f"import seqkern as sk; sk.save({str(tmp_path / 'last.npz')!r}, 1)")
+        live.write(b"whole")
+    assert sorted(os.listdir(tmp_path)) == ["last.npz", "slow.npz"]
 
 
 def test_an_array_that_another_thread_updates_still_loads(tmp_path):

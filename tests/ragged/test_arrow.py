@@ -49,9 +49,9 @@ def test_views_may_overlap_and_come_in_any_order(rng, kind, count):
 
 
 NUMBERS = [(pa.bool_(), True), (pa.uint64(), 2**64 - 1), (pa.int8(), -3), (pa.float64(), 0.1)]
-NUMBERS += [(pa.float16(), np.float16(0.5)), (pa.null(), None)]
+NUMBERS += [(pa.float16(), np.float16(0.5)), (pa.null(), None), (pa.decimal128(3), 1)]
 OTHERS = [(pa.string(), "1"), (pa.binary(1), b"1"), (pa.date32(), 1), (pa.duration("s"), 1)]
-OTHERS += [(pa.decimal128(3), 1), (pa.struct({"a": pa.int8()}), {"a": 1})]
+OTHERS += [(pa.struct({"a": pa.int8()}), {"a": 1})]
 OTHERS += [(pa.map_(pa.int8(), pa.int8()), [(1, 1)]), (pa.dictionary("int8", "string"), "1")]
 # A number stands for a list of that fixed size.
 list_kinds = st.sampled_from([pa.list_, pa.large_list, pa.list_view, pa.large_list_view, 0, 2])
@@ -114,6 +114,62 @@ def test_one_chunk_is_not_copied(rng, kind, row_shape):
         result = sk.from_arrow(column).values
         assert_same(result, values[1:])
         assert np.shares_memory(result, values)
+
+
+def by_dictionary(array):
+    backwards = pa.array(range(len(array) - 1, -1, -1), pa.int16())
+    return pa.DictionaryArray.from_arrays(backwards, array.take(backwards))
+
+
+def by_runs(array):
+    items = array.to_pylist()
+    ends = [i + 1 for i in range(len(items)) if items[i : i + 1] != items[i + 1 : i + 2]]
+    return pa.RunEndEncodedArray.from_arrays(ends, array.take([end - 1 for end in ends]))
+
+
+class Labelled(pa.ExtensionType):
+    def __arrow_ext_serialize__(self):
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage, _):
+        return cls(storage, "ours")
+
+
+def by_label(array):
+    return Labelled(array.type, "ours").wrap_array(array)
+
+
+ENCODINGS = [lambda array: array, by_dictionary, by_runs, by_label]
+
+
+@pytest.mark.parametrize("outer", ENCODINGS)
+@pytest.mark.parametrize("inner", [*ENCODINGS, lambda array: by_label(by_dictionary(array))])
+@pytest.mark.parametrize(
+    "kind", [pa.int32(), pa.float16(), pa.decimal128(20, 0), pa.decimal256(40, 2)]
+)
+def test_any_encoding_at_any_level(outer, inner, kind):
+    def columns(numbers):
+        values = inner(pa.array(numbers, pa.float32()).cast(kind))
+        lists = pa.ListArray.from_arrays([0, 1, 4, 4, 6], values)
+        if outer is by_runs:
+            whole = pa.RunEndEncodedArray.from_arrays([1, 2, 3, 4], lists)
+        elif outer is by_dictionary:
+            whole = pa.DictionaryArray.from_arrays([0, 1, 2, 3], lists)
+        else:
+            whole = outer(lists)
+        return whole[1:], pa.chunked_array([whole[1:2], whole[2:]])
+
+    if inner is by_runs and outer in (by_runs, by_dictionary):
+        pytest.skip("Arrow cannot expand lists of runs")
+    is_half = kind == pa.float16()
+    for column in columns([9, 1, 1, 3, 3, 4]):
+        batch = sk.from_arrow(column)
+        assert lists_of(batch) == [[1, 1, 3], [], [3, 4]]
+        assert batch.values.dtype.kind == ("f" if is_half or getattr(kind, "scale", 0) else "i")
+    for column in columns([9, 1, 1, 3, 3, None]):
+        with pytest.raises(ValueError, match=r"array\[2\] has a null in row 1"):
+            sk.from_arrow(column)
 
 
 def test_lists_of_one_length_and_lists_without_a_type():

@@ -102,7 +102,10 @@ def converters(rng: Rng, threads: int) -> Draw:
             partial(convert.from_torch, linear),
             partial(torch_layer, torch.nn.Linear, linear),
         ],
-        "from_keras, a list": [partial(convert.from_keras, weights), keras_layer],
+        "from_keras, a list": [
+            partial(convert.from_keras, weights, recurrent_activation="sigmoid"),
+            keras_layer,
+        ],
         "from_keras, a file": [
             partial(f, path) for f in (convert.from_keras, keras.models.load_model)
         ],

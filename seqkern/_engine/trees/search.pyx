@@ -76,9 +76,9 @@ cdef inline Shortlist shortlist_for(
 ) noexcept nogil:
     cdef const int64_t* offsets = s.exclusions.offsets
     if offsets == NULL:
-        return new_shortlist(memory, s.k, NULL, 0)
+        return new_shortlist(memory, s.k, NULL, 0, s.tree.classes)
     return new_shortlist(memory, s.k, s.exclusions.labels + offsets[sample],
-                         offsets[sample + 1] - offsets[sample])
+                         offsets[sample + 1] - offsets[sample], s.tree.classes)
 
 
 cdef void report(

@@ -1,21 +1,25 @@
 # The best k classes seen so far for one sample, without those that it excludes.
 
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 cdef enum:
     # Up to this k, shifting a sorted list beats a heap, whose branches are harder to predict.
     MOST_TO_SHIFT = 128
+    # With no more classes than this for each excluded one, a bit for each takes less room.
+    CLASSES_PER_HASHED = 128
 
 cdef struct Candidate:
     double log_prob
     int64_t vertex
 
 # A hash table with chaining, which takes a label without a branch. Places count from 1; 0 is none.
+# A large share of the classes is a bit for each instead, which stays in the cache.
 cdef struct LabelSet:
     const int64_t* labels
     Py_ssize_t size
+    uint8_t* bits  # or NULL
     int hash_bits
     Py_ssize_t* chain_heads
     Py_ssize_t* chain_links
@@ -42,6 +46,8 @@ cdef inline Py_ssize_t* chain_of(const LabelSet* labels, int64_t label) noexcept
 
 
 cdef inline bint holds(const LabelSet* labels, int64_t label) noexcept nogil:
+    if labels.bits:
+        return labels.bits[label >> 3] >> (label & 7) & 1
     cdef Py_ssize_t place = chain_of(labels, label)[0]
     while place and labels.labels[place - 1] != label:
         place = labels.chain_links[place - 1]
@@ -54,18 +60,23 @@ cdef inline Py_ssize_t shortlist_bytes(Py_ssize_t k, Py_ssize_t most_excluded) n
 
 
 cdef inline Shortlist new_shortlist(
-    char* memory, Py_ssize_t k, const int64_t* excluded, Py_ssize_t count
+    char* memory, Py_ssize_t k, const int64_t* excluded, Py_ssize_t count, Py_ssize_t classes
 ) noexcept nogil:
     cdef Py_ssize_t* links = <Py_ssize_t*>(memory + k * sizeof(Candidate))
     cdef LabelSet labels = LabelSet(labels=excluded, size=count, hash_bits=hash_bits_for(count),
-                                    chain_heads=links + count, chain_links=links)
+                                    bits=NULL, chain_heads=links + count, chain_links=links)
     cdef Py_ssize_t* head
     cdef Py_ssize_t i
-    memset(labels.chain_heads, 0, sizeof(Py_ssize_t) << labels.hash_bits)
-    for i in range(count):
-        head = chain_of(&labels, excluded[i])
-        links[i] = head[0]
-        head[0] = i + 1
+    if classes <= CLASSES_PER_HASHED * count:
+        labels.bits = <uint8_t*>memset(links, 0, classes // 8 + 1)
+        for i in range(count):
+            labels.bits[excluded[i] >> 3] |= 1 << (excluded[i] & 7)
+    else:
+        memset(labels.chain_heads, 0, sizeof(Py_ssize_t) << labels.hash_bits)
+        for i in range(count):
+            head = chain_of(&labels, excluded[i])
+            links[i] = head[0]
+            head[0] = i + 1
     return Shortlist(items=<Candidate*>memory, size=0, k=k, floor=-INFINITY, excluded=labels)
 
 

@@ -1,0 +1,214 @@
+"""Finds each layer's weights in Keras's older format, the .h5 file.
+
+It has a group for each layer of the outer model, which lists all the weights inside that layer. The
+list has frozen weights last, so only their names tell whose they are. A name ends in the weight's
+role, after the layers that were being built when it was made: ``encoder/lstm/lstm_cell/kernel``.
+"""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from seqkern.convert._keras_layers import (
+    CELLS,
+    UNEXPLAINED,
+    SavedLayer,
+    Weights,
+    both_directions,
+    guess_layer,
+    shape_of,
+)
+from seqkern.convert._keras_weights import role_of
+
+Scope = tuple[str, ...]  # the names before a weight's role
+Way = tuple[SavedLayer, ...]  # from the model down to a layer
+
+_AUTOMATIC_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)*")
+_NORMALISING = "gamma", "beta", "moving_mean", "moving_variance"
+_UNPAIRED = (
+    "the names in this file do not show which directions belong together; load the weights into "
+    "their model in Keras, and convert the layer itself"
+)
+_AMBIGUOUS = (
+    "the names in this .h5 file do not show which weights are its own; load the model in Keras, "
+    "and save it as a .keras file, or convert the layer itself"
+)
+
+
+def decoded(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _listed(group: Any, name: str) -> list[str]:
+    """Read a list of names. Keras cuts a long one into numbered attributes."""
+    numbered = itertools.takewhile(group.attrs.__contains__, map(f"{name}{{}}".format, range(9999)))
+    keys = [name] if name in group.attrs else numbered
+    return [decoded(each) for key in keys for each in group.attrs[key]]
+
+
+def _scopes_in(items: Mapping[str, Any], group: str) -> dict[Scope, Weights]:
+    scopes: dict[Scope, Weights] = {}
+    for name in _listed(items[group], "weight_names") if group in items else ():
+        *scope, _ = name.split("/")
+        role, copy = role_of(name)
+        scopes.setdefault((*scope, *copy), {})[role] = items[f"{group}/{name}"]
+    return scopes
+
+
+def give_weights(model: SavedLayer, items: Mapping[str, Any]) -> None:
+    """Fill in a model's weights. `items` are the file's groups and datasets, by path."""
+    for outer in model.parts:
+        scopes = _scopes_in(items, f"model_weights/{outer.name}")
+        ways = list(outer.walk((model,)))
+        leaves = [way for way in ways if way[-1].is_supported]
+        others = {last.name: last for *_, last in ways if not (last.parts or last.is_supported)}
+        if len(scopes) == len(leaves) == 1 and not others:
+            (leaves[0][-1].weights,) = scopes.values()
+            continue
+        alike: dict[Any, tuple[list[Way], dict[Scope, Weights]]] = defaultdict(lambda: ([], {}))
+        for way in leaves:
+            alike[_wanted_shape(way[-1])][0].append(way)
+        for scope, weights in scopes.items():
+            alike[shape_of(weights)][1][scope] = weights
+        for shape, (rivals, candidates) in alike.items():
+            for scope in _share_out(rivals, candidates, others) if shape else ():
+                owner = next((others[name] for name in reversed(scope) if name in others), outer)
+                if shape[0] != "embeddings":
+                    owner.problem = UNEXPLAINED.format(owner.kind)
+
+
+def _wanted_shape(layer: SavedLayer) -> tuple[str, int]:
+    if layer.kind == "Embedding":
+        return "embeddings", layer.config["output_dim"]
+    return "recurrent_kernel" if layer.kind in CELLS else "kernel", layer.config["units"]
+
+
+def _share_out(
+    rivals: list[Way], candidates: dict[Scope, Weights], others: Mapping[str, SavedLayer]
+) -> set[Scope]:
+    """Give layers of one shape their weights, all or none. Returns those that are no layer's."""
+    for renumbered in False, True:
+        if len(candidates) == 1 and len({way[-1].name for way in rivals}) == 1:
+            chosen = list(candidates) * len(rivals)  # of one layer, which may be shared
+        else:
+            chosen = _match_names(rivals, candidates, renumbered)
+        left = candidates.keys() - chosen
+        is_explained = all(others.keys() & {*scope, *_unnumbered(scope)} for scope in left)
+        if len(chosen) == len(rivals) and (is_explained or not rivals):
+            for way, scope in zip(rivals, chosen, strict=True):
+                # A layer of another kind may have the same name, and so its weights the same scope.
+                is_mixed = way[-1].name in others
+                way[-1].weights = _plain(candidates[scope]) if is_mixed else candidates[scope]
+            return left
+    for way in rivals:
+        way[-1].problem = _AMBIGUOUS if candidates else "the file lacks its weights"
+    return set()
+
+
+def _plain(weights: Weights) -> Weights:
+    return {role: each for role, each in weights.items() if role not in _NORMALISING}
+
+
+def _match_names(
+    rivals: list[Way], candidates: Mapping[Scope, Weights], renumbered: bool
+) -> list[Scope]:
+    """Choose for each layer the scope whose end agrees longest with its path. In doubt, none.
+
+    TensorFlow 1 `renumbered` the scopes of a model that a process built for the second time.
+    """
+    by_ending: dict[Scope, set[Scope]] = defaultdict(set)
+    for scope in candidates:
+        names = _unnumbered(scope) if renumbered else scope
+        for spelling in names, _without_cell(names):
+            for length in range(1, len(spelling) + 1):
+                by_ending[spelling[-length:]].add(scope)
+    chosen: list[Scope] = []
+    contested: set[Scope] = set()
+    for way in rivals:
+        endings = [each[i:] for each in _paths_of(way) for i in range(len(each))]
+        found = [ending for ending in endings if ending in by_ending]
+        longest = max(map(len, found), default=0)
+        best = set().union(*(by_ending[ending] for ending in found if len(ending) == longest))
+        if len(best) != 1:
+            return []
+        chosen += best
+        contested |= best if any(len(by_ending[ending]) > 1 for ending in found) else set()
+    users = Counter(chosen)
+    names_by_scope = {(scope, way[-1].name) for scope, way in zip(chosen, rivals, strict=True)}
+    # Layers with the same weights are one shared layer, so they have one name and no other choice.
+    is_sound = len(names_by_scope) == len(users) and all(users[each] == 1 for each in contested)
+    return chosen if is_sound else []
+
+
+def _paths_of(way: Way) -> Iterator[Scope]:
+    """Yield the scopes in which a layer's weights may have been made."""
+    names, prefixed = [way[0].name], [way[0].name]
+    for holder, layer in itertools.pairwise(way):
+        prefix = ""  # Keras 2 renames the two directions, but not in their configs
+        if holder.kind == "Bidirectional":
+            prefix = "forward_" if layer is holder.parts[0] else "backward_"
+        names += layer.name.split("/")
+        prefixed += (prefix + layer.name).split("/")
+    for path in names, prefixed:
+        yield tuple(path)
+        if way[-2].kind in ("TimeDistributed", "RNN"):  # Keras 2 may give what they hold no scope
+            yield tuple(path[:-1])
+
+
+def _without_cell(scope: Scope) -> Scope:
+    return scope[:-1] if len(scope) > 1 and _AUTOMATIC_CELL.fullmatch(scope[-1]) else scope
+
+
+def _unnumbered(scope: Scope) -> Scope:
+    kept = "forward_", "backward_"  # these lie in a scope that is new already
+    return tuple(name if name.startswith(kept) else re.sub(r"_\d+$", "", name) for name in scope)
+
+
+def guess_model(file: Any, items: Mapping[str, Any]) -> SavedLayer:
+    """Describe a file of weights alone, by their names and shapes."""
+    model = SavedLayer("Model", "", is_model=True)
+    for outer in _listed(file, "layer_names"):
+        scopes = _scopes_in(items, outer)
+        found = {
+            scope: layer
+            for scope, weights in scopes.items()
+            if (layer := guess_layer("", _plain(weights))) is not None
+        }
+        # Stacked cells keep their own names, and any other cell goes by its layer's.
+        shortened = Counter(map(_without_cell, found))
+        layers = {
+            _without_cell(scope) if shortened[_without_cell(scope)] == 1 else scope: layer
+            for scope, layer in found.items()
+        }
+        inner = _joined_directions(layers)
+        is_alone = len(inner) == 1 and len(found) == len(scopes)
+        below = [each[each.index(outer) + 1 :] if outer in each[:-1] else each for each in inner]
+        paths = below if len(set(below)) == len(below) else list(inner)
+        for path, layer in zip(paths, inner.values(), strict=True):
+            layer.name = outer if is_alone else "/".join([outer, *path])
+            model.parts.append(layer)
+    return model
+
+
+def _joined_directions(layers: dict[Scope, SavedLayer]) -> dict[Scope, SavedLayer]:
+    """Join each cell in a scope forward_x with that in backward_x, or else the only one beside."""
+    # For each scope, the cells in each scope inside it.
+    below: dict[Scope, dict[str, list[Scope]]] = defaultdict(lambda: defaultdict(list))
+    for scope in (scope for scope, layer in layers.items() if "recurrent_kernel" in layer.weights):
+        for length, name in enumerate(scope):
+            below[scope[:length]][name].append(scope)
+    joined = dict(layers)
+    for holder, cells in below.items():
+        for name in [name for name in cells if name.startswith("forward_") and len(cells) > 1]:
+            twin = name.replace("forward_", "backward_", 1)
+            names = [name, twin] if twin in cells else [name, *cells.keys() - {name}]
+            pair = [scope for each in names for scope in cells[each]]
+            if len(pair) == 2 and joined.keys() >= set(pair):
+                place = holder if len(cells) == 2 and holder not in joined else pair[0]
+                joined[place] = both_directions("", *map(joined.pop, pair))
+            else:
+                for scope in pair:
+                    layers[scope].problem = _UNPAIRED
+    return joined

@@ -1,0 +1,108 @@
+"""The layers of a saved Keras model, as a tree. Each file format then gives them their weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# The kinds of layer that own a cell's weights.
+CELLS = "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "GRUCell", "LSTMCell"
+# A matrix with no bias, whose class the file does not record: a dense layer's, or an embedding's.
+MATRIX = "matrix"
+# The entries of a config that hold a wrapper's layer or cell.
+_WRAPPED = {"TimeDistributed": "layer", "RNN": "cell"}
+
+UNEXPLAINED = "a {} is not supported, though it holds weights like a recurrent or dense layer's"
+
+# One layer's or cell's own HDF5 datasets, by role: kernel, recurrent_kernel, bias or embeddings.
+Weights = dict[str, Any]
+
+
+@dataclass(eq=False)
+class SavedLayer:
+    """A model, layer or cell. `config` lacks the entries that became its `parts`."""
+
+    kind: str
+    name: str
+    config: dict[str, Any] = field(default_factory=dict)
+    parts: list["SavedLayer"] = field(default_factory=list)
+    is_model: bool = False
+    is_shared: bool = False  # Keras marks each use of a layer after its first
+    weights: Weights = field(default_factory=dict)
+    # Why its weights cannot be trusted, or that it has some which no supported layer explains.
+    problem: str = ""
+
+    @property
+    def is_supported(self) -> bool:
+        return self.kind in (*CELLS, "Dense", "Embedding")
+
+    def walk(self, above: tuple["SavedLayer", ...] = ()) -> Iterator[tuple["SavedLayer", ...]]:
+        """Yield the way down to this layer, and to each one inside it."""
+        yield (way := (*above, self))
+        for part in self.parts:
+            yield from part.walk(way)
+
+
+def read_model(entry: Mapping[str, Any]) -> SavedLayer:
+    if isinstance(entry["config"], list):  # a Sequential, in early versions of Keras 2
+        entry = {**entry, "config": {"name": "", "layers": entry["config"]}}
+    kind, config = _kind(entry), dict(entry["config"])
+    layer = SavedLayer(kind, config.get("name", ""), config)
+    layer.is_shared, layer.is_model = "shared_object_id" in entry, _lists_layers(config)
+    if layer.is_model or kind == "StackedRNNCells":
+        layer.parts = list(map(read_model, config.pop("layers" if layer.is_model else "cells")))
+    elif kind in _WRAPPED:
+        layer.parts = [read_model(config.pop(_WRAPPED[kind]))]
+    elif kind == "Bidirectional":
+        forward = config.pop("layer")
+        layer.parts = [read_model(forward), read_model(config.pop("backward_layer", 0) or forward)]
+        layer.parts[1].config["go_backwards"] = not forward["config"].get("go_backwards")
+    return layer
+
+
+def _lists_layers(config: Mapping[str, Any]) -> bool:
+    layers = config.get("layers")
+    return isinstance(layers, list) and all(
+        isinstance(each, dict) and "class_name" in each for each in layers
+    )
+
+
+def _kind(entry: Mapping[str, Any]) -> str:
+    """The class name. A user's class gets its module's too, as it may share one of Keras's."""
+    module = str(entry.get("module", "keras") or "custom")
+    is_keras = module.partition(".")[0] in ("keras", "tf_keras")
+    return str(entry["class_name"]) if is_keras else f"{module}.{entry['class_name']}"
+
+
+def by_name(model: SavedLayer, prefix: str = "") -> Iterator[tuple[str, SavedLayer]]:
+    """Yield a model's layers. A nested model's are "model/layer"; TimeDistributed is left out."""
+    for layer in model.parts:
+        name = prefix + layer.name
+        while layer.kind == "TimeDistributed" and not layer.problem:
+            (layer,) = layer.parts
+        yield name, layer
+        if layer.is_model:
+            yield from by_name(layer, f"{name}/")
+
+
+def shape_of(weights: Weights) -> tuple[str, int] | None:
+    """Say what kind of layer has such weights, if any that converts, and give its units."""
+    for role, axis in ("recurrent_kernel", 0), ("embeddings", 1), ("kernel", 1):
+        if role in weights:
+            return (role, weights[role].shape[axis]) if weights[role].ndim == 2 else None
+    return None
+
+
+def guess_layer(name: str, weights: Weights) -> SavedLayer | None:
+    """Describe a layer by its weights alone, if they are like those of one that converts."""
+    if (shape := shape_of(weights)) is None:
+        return None
+    kind = {"kernel": "Dense", "embeddings": "Embedding"}.get(shape[0])
+    if kind is None:
+        blocks = weights["recurrent_kernel"].shape[1] / max(shape[1], 1)
+        kind = {3.0: "GRU", 4.0: "LSTM"}.get(blocks, "plain or custom RNN")
+    return SavedLayer(kind, name, weights=weights)
+
+
+def both_directions(name: str, forward: SavedLayer, backward: SavedLayer) -> SavedLayer:
+    backward.config["go_backwards"] = True
+    return SavedLayer("Bidirectional", name, parts=[forward, backward])
