@@ -135,24 +135,39 @@ def _decoded(column: Any) -> tuple[Any, Any]:
     if kind.id in _PLAIN_TYPE_IDS:
         return column, kind
     if pa.types.is_decimal(kind):
-        return _decoded(column.cast(pa.float64() if kind.scale > 0 else pa.int64()))
+        return _decoded(_from_decimals(column))
     if isinstance(kind, pa.BaseExtensionType) and not kind.extension_name.startswith(_MEANINGFUL):
         stored = _storage(column)
         return _decoded(stored.cast(pa.bool_()) if kind.extension_name == "arrow.bool8" else stored)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         chunks = [_expanded(chunk) for chunk in getattr(column, "chunks", [column])]
-        return _decoded(
-            chunks[0] if len(chunks) == 1 else pa.chunked_array(chunks, kind.value_type)
-        )
+        if len(chunks) != 1:
+            return _decoded(pa.chunked_array(chunks, None if chunks else kind.value_type))
+        return _decoded(chunks[0])
     return column, kind
+
+
+def _from_decimals(column: Any) -> Any:
+    kind = column.type
+    if kind.scale > 0:
+        return column.cast(pa.float64())
+    try:  # Arrow casts no narrower decimal straight to integers
+        return column.cast(pa.decimal256(kind.precision, kind.scale)).cast(pa.int64())
+    except pa.ArrowInvalid:
+        raise ValueError("array has a whole number beyond int64; cast it to float64") from None
 
 
 def _expanded(array: Any) -> Any:
     """Give each entry its own copy of its value. A cast does that for only some types of value."""
     if isinstance(array, pa.DictionaryArray):
-        return array.dictionary_decode()
-    rows = np.arange(array.offset, array.offset + len(array))
-    return array.values.take(array.run_ends.to_numpy().searchsorted(rows, side="right"))
+        values, positions = array.dictionary, array.indices
+    else:
+        rows = np.arange(array.offset, array.offset + len(array))
+        values, positions = array.values, array.run_ends.to_numpy().searchsorted(rows, "right")
+    # Arrow cannot take from runs.
+    return (_expanded(values) if pa.types.is_run_end_encoded(values.type) else values).take(
+        positions
+    )
 
 
 def _storage(column: Any) -> Any:

@@ -157,6 +157,8 @@ def guess_model(items: Mapping[str, Any]) -> SavedLayer:
 
 def _guess_layer(store: _Store, group: str, name: str, kind: str | None) -> SavedLayer | None:
     """`kind` is the layer's class in snake case, where its group shows that."""
+    if re.fullmatch(r"conv_lstm\d_?d", kind or ""):
+        return SavedLayer("ConvLSTM", name)
     parts: dict[str, SavedLayer] = {}
     for word in store.children[group]:
         members = store.children[f"{group}{word}/"] if word in _LISTS else [word]

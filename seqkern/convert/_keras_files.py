@@ -21,6 +21,8 @@ from seqkern.convert._keras_layers import SavedLayer, read_model
 _MEMBERS = "config.json", "metadata.json", "model.weights.h5"
 # What a file may unpack to. Keras compresses nothing, and trained weights hardly compress at all.
 _FREE_BYTES, _MOST_GROWTH = 4 << 20, 16
+# Parsed JSON is many times its text. This is the most that still lets any uncompressed file pass.
+_JSON_GROWTH = _MOST_GROWTH
 # What h5py, zipfile and json raise for a broken file, and our own walk for a malformed config.
 _READ_ERRORS = (
     *(OSError, RuntimeError, EOFError, zlib.error, zipfile.BadZipFile),
@@ -119,7 +121,8 @@ def _reading() -> Iterator[None]:
 def _unzip(path: Path, allowance: Allowance) -> Iterator[bytes]:
     with zipfile.ZipFile(path) as archive:
         members = list(map(archive.getinfo, _MEMBERS))
-        allowance.spend(sum(member.file_size for member in members))
+        *texts, weights = (member.file_size for member in members)
+        allowance.spend(_JSON_GROWTH * sum(texts) + weights)
         for member in members:
             # zipfile unpacks the other methods whole, whatever size a member claims.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -77,6 +77,11 @@ def give_weights(model: SavedLayer, items: Mapping[str, Any]) -> None:
                 owner = next((others[name] for name in reversed(scope) if name in others), outer)
                 if shape[0] != "embeddings":
                     owner.problem = UNEXPLAINED.format(owner.kind)
+    described = {outer.name for outer in model.parts}
+    for name in _listed(items["model_weights"], "layer_names"):
+        shapes = map(shape_of, _scopes_in(items, f"model_weights/{name}").values())
+        if name not in described and any(shape and shape[0] != "embeddings" for shape in shapes):
+            model.parts.append(SavedLayer("layer", name, problem=UNEXPLAINED.format("its class")))
 
 
 def _wanted_shape(layer: SavedLayer) -> tuple[str, int]:
@@ -94,6 +99,8 @@ def _share_out(
             chosen = list(candidates) * len(rivals)  # of one layer, which may be shared
         else:
             chosen = _match_names(rivals, candidates, renumbered)
+            if _were_renamed(rivals, chosen, list(candidates)):
+                break
         left = candidates.keys() - chosen
         is_explained = all(others.keys() & {*scope, *_unnumbered(scope)} for scope in left)
         if len(chosen) == len(rivals) and (is_explained or not rivals):
@@ -105,6 +112,21 @@ def _share_out(
     for way in rivals:
         way[-1].problem = _AMBIGUOUS if candidates else "the file lacks its weights"
     return set()
+
+
+def _were_renamed(rivals: list[Way], chosen: list[Scope], listed: list[Scope]) -> bool:
+    """Whether layers that are not frozen would get their weights out of the list's order.
+
+    Weights keep the names that their layers had when they were built.
+    """
+    places = {scope: place for place, scope in enumerate(listed)}
+    frozen = {
+        scope
+        for way, scope in zip(rivals, chosen, strict=False)
+        if not all(layer.config.get("trainable", True) for layer in way)
+    }
+    order = [places[scope] for scope in dict.fromkeys(chosen) if scope not in frozen]
+    return order != sorted(order)
 
 
 def _plain(weights: Weights) -> Weights:

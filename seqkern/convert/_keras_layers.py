@@ -11,7 +11,7 @@ MATRIX = "matrix"
 # The entries of a config that hold a wrapper's layer or cell.
 _WRAPPED = {"TimeDistributed": "layer", "RNN": "cell"}
 
-UNEXPLAINED = "a {} is not supported, though it holds weights like a recurrent or dense layer's"
+UNEXPLAINED = "{} is not supported, though it holds weights like a recurrent or dense layer's"
 
 # One layer's or cell's own HDF5 datasets, by role: kernel, recurrent_kernel, bias or embeddings.
 Weights = dict[str, Any]
@@ -46,7 +46,8 @@ def read_model(entry: Mapping[str, Any]) -> SavedLayer:
     if isinstance(entry["config"], list):  # a Sequential, in early versions of Keras 2
         entry = {**entry, "config": {"name": "", "layers": entry["config"]}}
     kind, config = _kind(entry), dict(entry["config"])
-    layer = SavedLayer(kind, config.get("name", ""), config)
+    # A user's get_config may leave the name out.
+    layer = SavedLayer(kind, config.get("name", entry.get("name", entry["class_name"])), config)
     layer.is_shared, layer.is_model = "shared_object_id" in entry, _lists_layers(config)
     if layer.is_model or kind == "StackedRNNCells":
         layer.parts = list(map(read_model, config.pop("layers" if layer.is_model else "cells")))
@@ -54,7 +55,10 @@ def read_model(entry: Mapping[str, Any]) -> SavedLayer:
         layer.parts = [read_model(config.pop(_WRAPPED[kind]))]
     elif kind == "Bidirectional":
         forward = config.pop("layer")
-        layer.parts = [read_model(forward), read_model(config.pop("backward_layer", 0) or forward)]
+        layer.parts = [read_model(forward)]
+        if any(way[-1].kind == kind for way in layer.parts[0].walk()):  # each doubles the tree
+            raise ValueError("it has a Bidirectional inside another, which Keras cannot run")
+        layer.parts.append(read_model(config.pop("backward_layer", 0) or forward))
         layer.parts[1].config["go_backwards"] = not forward["config"].get("go_backwards")
     return layer
 
@@ -95,7 +99,7 @@ def shape_of(weights: Weights) -> tuple[str, int] | None:
 def guess_layer(name: str, weights: Weights) -> SavedLayer | None:
     """Describe a layer by its weights alone, if they are like those of one that converts."""
     if (shape := shape_of(weights)) is None:
-        return None
+        return SavedLayer("ConvLSTM", name) if "recurrent_kernel" in weights else None
     kind = {"kernel": "Dense", "embeddings": "Embedding"}.get(shape[0])
     if kind is None:
         blocks = weights["recurrent_kernel"].shape[1] / max(shape[1], 1)

@@ -10,6 +10,7 @@ from seqkern.convert._keras_layers import CELLS, MATRIX, SavedLayer, by_name
 from seqkern.convert._keras_weights import in_order, takes_option
 from seqkern.convert._keras_wrappers import (
     ACTIVATION_OPTIONS,
+    STACKED_BOTH_WAYS,
     Choices,
     Parts,
     both_ways,
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 # Those that cannot be converted are here too, so that none is left out of a file unremarked.
 _RECURRENT_OR_DENSE = {
     *(*CELLS, "RNN", "Bidirectional", "Dense", MATRIX, "plain or custom RNN"),
-    *("SimpleRNN", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "EinsumDense"),
+    *("SimpleRNN", "ConvLSTM", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "EinsumDense"),
 }
 
 
@@ -136,6 +137,8 @@ def _convert(
         return dense_layer(_parts(saved, layer, [], choices), name, choices)
     if layer.kind != "Bidirectional":
         return one_way(_cells_of(saved, layer, choices), choices)
+    if any(side.is_model for side in layer.parts):  # as stacked cells are, in weights alone
+        raise ValueError(STACKED_BOTH_WAYS)
     sides = [list(map(choices.cell, _cells_of(saved, side, choices))) for side in layer.parts]
     return both_ways(sides, layer.config.get("merge_mode", "concat"), choices)
 
@@ -144,7 +147,7 @@ def _cells_of(saved: "SavedModel", layer: SavedLayer, choices: Choices) -> list[
     inner = layer.parts[0] if layer.kind == "RNN" else layer
     cells = inner.parts if inner.kind == "StackedRNNCells" and inner.parts else [inner]
     if others := [cell.kind for cell in cells if cell.kind not in CELLS]:
-        raise ValueError(f"a {others[0]} is not supported")
+        raise ValueError(f"{others[0]} is not supported")
     return [_parts(saved, cell, [layer], choices) for cell in cells]
 
 

@@ -10,6 +10,10 @@ from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
 
 ACTIVATION_OPTIONS = "activation", "recurrent_activation"
+STACKED_BOTH_WAYS = (
+    "a Bidirectional of stacked cells is not supported; in Keras, convert its "
+    "forward_layer and backward_layer apart, with input_order=True"
+)
 
 
 class Parts(NamedTuple):
@@ -78,10 +82,7 @@ def both_ways(
 ) -> GRUStack | LSTMStack:
     """Join a Bidirectional layer's directions, each given as its cells."""
     if any(len(side) != 1 for side in sides):
-        raise ValueError(
-            "a Bidirectional of stacked cells is not supported; in Keras, convert its "
-            "forward_layer and backward_layer apart, with input_order=True"
-        )
+        raise ValueError(STACKED_BOTH_WAYS)
     (forward,), (backward,) = sides
     if str(merge_mode := choices.options.get("merge_mode", merge_mode)) != "concat":
         raise ValueError(

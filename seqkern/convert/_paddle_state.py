@@ -31,6 +31,8 @@ _NAMES = "StructuredToParameterName@@"  # an entry that paddle.save adds
 
 def is_paddle_state(state: Mapping[Any, Any]) -> bool:
     """Whether a mapping has something that only Paddle writes."""
+    if isinstance(state, dict) and any(is_instance(v, "torch", "Tensor") for v in state.values()):
+        return False
     keys = set(map(str, state))
     cells = (re.fullmatch(r"(.*)0\.cell(_fw)?\.weight_hh", key) for key in keys)
     return (

@@ -2,6 +2,7 @@
 
 import errno
 import glob
+import io
 import os
 import shutil
 import sys
@@ -102,5 +103,23 @@ def emptied(file: IO[bytes]) -> Any:
     if size:
         file.seek(0)
         file.truncate()
+    elif _appends_to_something(file):
+        raise ValueError("the file appends to what it holds, which load would read; use mode 'wb'")
+
+    def write(data: bytes) -> int:
+        done = file.write(data)
+        while isinstance(file, io.RawIOBase) and done != len(data):  # it may take only a part
+            done += file.write(data[done:])
+        return len(data)
+
     # zipfile would go back to fill in sizes, which a file that is open for appending cannot.
-    return SimpleNamespace(write=file.write, flush=file.flush)
+    return SimpleNamespace(write=write, flush=file.flush)
+
+
+def _appends_to_something(file: IO[bytes]) -> bool:
+    """Ask the system, since a compressor reports position 0 whatever its file holds."""
+    if sys.platform != "win32":
+        with suppress(AttributeError, OSError, ValueError):
+            appends = fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & os.O_APPEND
+            return bool(appends and os.fstat(file.fileno()).st_size)
+    return False

@@ -108,7 +108,7 @@ def _magnified_input(node: ir.Node, values: Values) -> ir.Value | None:
 def _is_wide_norm(node: ir.Node, values: Values) -> bool:
     if node.op_type not in _NORMS | _SUMS or (x := input_of(node, 0)) is None:
         return False
-    if node.op_type in _SUMS and not _gives_sizes(x.producer()):
+    if node.op_type in _SUMS and not _gives_sizes(x.producer(), values):
         return False
     terms, results = values.shape_of(x), values.shape_of(node.outputs[0])
     if terms is None or results is None:
@@ -116,10 +116,14 @@ def _is_wide_norm(node: ir.Node, values: Values) -> bool:
     return math.prod(terms) >= _MANY_TERMS * math.prod(results)
 
 
-def _gives_sizes(node: ir.Node | None) -> bool:
-    return node is not None and (
-        node.op_type in ("Abs", "Pow") or (node.op_type == "Mul" and len(set(node.inputs)) == 1)
-    )
+def _gives_sizes(node: ir.Node | None, values: Values) -> bool:
+    """Whether its results are never negative, so that their sum cannot cancel."""
+    if node is None:
+        return False
+    if node.op_type == "Pow":
+        exponent = values.array_of(input_of(node, 1))
+        return exponent is not None and not (exponent % 2).any()
+    return node.op_type == "Abs" or (node.op_type == "Mul" and len(set(node.inputs)) == 1)
 
 
 def _feeders_of_inputs(

@@ -113,7 +113,8 @@ def test_an_early_keras_2_file(folders, tmp_path):
         names = file["model_weights/old_gru"].attrs
         names["weight_names"] = np.array(list(names["weight_names"]), "S")
     expected = expected_in(folders / "keras2")
-    assert_close(from_keras(path)["old_gru"](expected["x"]).y, expected["old_gru"])
+    (model,) = from_keras(path, layers=["old_gru"]).values()
+    assert_close(model(expected["x"]).y, expected["old_gru"])
 
 
 def set_option(name, **options):
@@ -124,6 +125,11 @@ def claim_a_vast_array(file, _):
     group = file["model_weights/hard"]
     del group[key := group.attrs["weight_names"][0]]
     group.create_dataset(key, (2**20, 2**20), "f4", chunks=(64, 64))
+
+
+def nest_directions(_, layers):
+    for _ in range(40):
+        layers["both"]["config"] = {"name": "both", "layer": dict(layers["both"])}
 
 
 @pytest.mark.parametrize(
@@ -138,6 +144,7 @@ def claim_a_vast_array(file, _):
         (set_option("z_gru", zoneout=0.1), "'zoneout'"),
         (set_option("z_gru", activation={"class_name": "function", "config": "tanh"}), "function"),
         (set_option("hard", dtype="int8_from_float32"), "quantised"),
+        (nest_directions, "inside another"),
         (claim_a_vast_array, "does not hold"),
     ],
 )
@@ -209,7 +216,7 @@ def test_a_file_may_unpack_only_so_far(folder, tmp_path):
         group.create_dataset(key, (0, 10**9), "f")
 
     for make in (
-        lambda: repacked(path, tmp_path, zipfile.ZIP_DEFLATED, config=b" " * 3 * 10**7),
+        lambda: repacked(path, tmp_path, zipfile.ZIP_DEFLATED, config=b" " * 10**6),
         lambda: repacked(path, tmp_path, zipfile.ZIP_DEFLATED, model=bytes(3 * 10**7)),
         lambda: edited(folder / "every_layer.h5", tmp_path, compress_zeros),
         lambda: edited(folder / "every_layer.h5", tmp_path, claim_empty_columns),

@@ -191,11 +191,52 @@ def test_a_users_layer_is_refused_by_name(tmp_path, make, suffix, nested):
     parts = [make(), plain := layers.GRU(4, name="gru", **ROWS)]
     model = chain([chain(parts, "sequential")] if nested else parts, "top")
     path = saved(model, tmp_path / f"m.{suffix}")
-    with pytest.raises(ValueError, match=r"(mine|timed|rnn)': a .* is not supported") as caught:
+    with pytest.raises(ValueError, match=r"(mine|timed|rnn)': .* is not supported") as caught:
         from_keras(path)
     others = ast.literal_eval(str(caught.value).partition("layers=")[2])
     (layer,) = from_keras(path, layers=others).values()
     assert_close(rows_of(layer), rows_of(plain))
+
+
+class Nameless(Block):
+    def get_config(self):
+        return {}
+
+
+@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize("suffix", ["h5", "keras"])
+def test_a_layer_whose_config_has_no_name_is_refused_too(tmp_path, suffix, functional):
+    model = chain([Nameless(name="mine"), layers.Dense(4)], "top", functional)
+    with pytest.raises(ValueError, match=r"layer '(mine|Nameless)': .* is not supported"):
+        from_keras(saved(model, tmp_path / f"m.{suffix}"))
+
+
+def test_layers_that_swapped_names_after_they_were_built(tmp_path):
+    first, second = layers.Dense(4, name="a"), layers.Dense(4, name="b")
+    model = chain([chain([first, second], "inner")], "top")
+    for layer, name in (first, "b"), (second, "a"):
+        setattr(layer, "name" if keras.__name__ == "keras" else "_name", name)
+    with pytest.raises(ValueError, match="do not show which weights are its own"):
+        from_keras(saved(model, tmp_path / "m.h5"))
+    assert_close(from_keras(saved(model, tmp_path / "m.keras"))["inner/b"](X), rows_of(first))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: layers.ConvLSTM1D(2, 1), "ConvLSTM is not supported"),
+        (
+            lambda: layers.TimeDistributed(layers.Bidirectional(LEAVES[4]("rnn", True))),
+            "stacked cells|which directions",
+        ),
+    ],
+)
+def test_weights_alone_leave_no_recurrent_layer_out(tmp_path, make, message):
+    path = saved(
+        chain([make(), layers.Flatten()], "top", shape=(2, 3, 4)), tmp_path / "m.weights.h5"
+    )
+    with pytest.raises(ValueError, match=message):
+        from_keras(path, **GATES)
 
 
 @pytest.mark.skipif(keras.__name__ != "keras", reason="Keras 2 stores them under other names")

@@ -76,4 +76,6 @@ def test_each_framework_is_sent_to_its_own_converter():
         with pytest.raises(ValueError, match="use from_paddle_state"):
             sk.convert.from_torch(state, prefix)
     with pytest.raises(ValueError, match="use from_torch"):
-        convert(optional("torch").nn.Linear(2, 2).state_dict())
+        convert(state := optional("torch").nn.Linear(2, 2).state_dict())
+    state = {f"fc.{key}": value for key, value in state.items()} | {"n._variance": state["bias"]}
+    assert isinstance(sk.convert.from_torch(state, "fc"), sk.Dense)

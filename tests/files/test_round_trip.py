@@ -193,6 +193,19 @@ def test_a_save_through_a_compressor(tmp_path):
     with gzip.open(tmp_path / "m.gz", "wb") as file:
         sk.save(file, "value")
     assert sk.load(io.BytesIO(gzip.decompress((tmp_path / "m.gz").read_bytes()))) == "value"
+    if os.name == "posix":
+        with gzip.open(tmp_path / "m.gz", "ab") as file, pytest.raises(ValueError, match="'wb'"):
+            sk.save(file, "behind the first")
+
+
+def test_a_save_into_a_file_that_takes_a_little_at_a_time(tmp_path):
+    class Slow(io.FileIO):
+        def write(self, data):
+            return super().write(data[:100])
+
+    with Slow(tmp_path / "m.npz", "w") as file:
+        sk.save(file, np.ones(1000))
+    assert sk.load(tmp_path / "m.npz").sum() == 1000
 
 
 @pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="it needs root")

@@ -28,6 +28,7 @@ MAGNIFIED = {
     "pairs made unit": "r = Reshape (p, pairs)  y = LpNormalization (r)",
     "a band's energy": "s = Mul (p, p)  t = ReduceSum (s, last)  y = Log (t)",
     "signed sum": "t = ReduceSum (p, last)  y = Div (one, t)",
+    "sum of cubes": "e = Add (one, two)  c = Pow (p, e)  t = ReduceSum (c, last)  y = Div (one, t)",
     "into a scan": f"""a = Abs (p)  y = Scan (a) <num_scan_inputs = 1,
         body = b (float[{N}] r) => (float[{N}] u) {{ u = Log (r) }}>""",
     "into a loop's next turn": f"""e, y = Loop (twice, , x, x) <body = b (

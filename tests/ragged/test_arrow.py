@@ -146,7 +146,9 @@ ENCODINGS = [lambda array: array, by_dictionary, by_runs, by_label]
 @pytest.mark.parametrize("outer", ENCODINGS)
 @pytest.mark.parametrize("inner", [*ENCODINGS, lambda array: by_label(by_dictionary(array))])
 @pytest.mark.parametrize(
-    "kind", [pa.int32(), pa.float16(), pa.decimal128(20, 0), pa.decimal256(40, 2)]
+    "kind",
+    [pa.int32(), pa.float16(), pa.decimal128(20, 0), pa.decimal256(40, 2)]
+    + ([pa.decimal32(5, 0)] if hasattr(pa, "decimal32") else []),
 )
 def test_any_encoding_at_any_level(outer, inner, kind):
     def columns(numbers):
@@ -170,6 +172,13 @@ def test_any_encoding_at_any_level(outer, inner, kind):
     for column in columns([9, 1, 1, 3, 3, None]):
         with pytest.raises(ValueError, match=r"array\[2\] has a null in row 1"):
             sk.from_arrow(column)
+
+
+def test_a_dictionary_of_runs_and_a_vast_decimal():
+    values = pa.DictionaryArray.from_arrays([2, 0], by_runs(pa.array([4, 4, 7])))
+    assert lists_of(sk.from_arrow(pa.ListArray.from_arrays([0, 2], values))) == [[7, 4]]
+    with pytest.raises(ValueError, match="cast it to float64"):
+        sk.from_arrow(pa.array([[10**20]], pa.list_(pa.decimal128(38))))
 
 
 def test_lists_of_one_length_and_lists_without_a_type():
