@@ -2,11 +2,19 @@
 
 import operator
 import os
+import re
+import warnings
 from typing import Any
 
 from seqkern import _core, _fork, _host
-from seqkern._base import parallel, signals
+from seqkern._base import parallel, signals, thread_pool
 from seqkern._engine.linear import matrix
+
+NO_VECTORS = (
+    "this seqkern was built by MSVC, which has no vector types: it is several times slower, and "
+    "its ONNX session replaces nothing. Install a wheel, or add Visual Studio's 'C++ Clang "
+    "Compiler for Windows' and install seqkern again"
+)
 
 
 def set_num_threads(n: int | None) -> None:
@@ -16,7 +24,7 @@ def set_num_threads(n: int | None) -> None:
     ----------
     n : int or None
         From 1 to 1024. None restores the default, which honours ``OMP_NUM_THREADS``,
-        threadpoolctl, CPU affinity and container quotas.
+        CPU affinity, container quotas and, with OpenMP, threadpoolctl.
 
     Examples
     --------
@@ -51,10 +59,10 @@ def info() -> dict[str, Any]:
     -------
     dict
         ``target`` is the instruction set in use, out of the ``targets`` that this CPU can run.
-        ``threads`` is `get_num_threads`, and ``openmp`` is False in a serial build. ``blas`` names
-        SciPy's BLAS. ``matmul`` is "tile" if seqkern's own register tile multiplies prepared
-        weights, or "blas" if that does. ``vnni`` says whether the integer precisions use VNNI,
-        or on Arm the dot product instruction.
+        ``threads`` is `get_num_threads`, and ``openmp`` is False if they are seqkern's own.
+        ``blas`` names SciPy's BLAS. ``matmul`` is "tile" if seqkern's own register tile
+        multiplies prepared weights, or "blas" if that does. ``vnni`` says whether the integer
+        precisions use VNNI, or on Arm the dot product instruction.
 
     Examples
     --------
@@ -89,6 +97,7 @@ def _before_fork() -> None:
 
 def _in_forked_child() -> None:
     signals.adopt_main_thread()
+    thread_pool.forget_workers()
     if not _pool_released:
         parallel.forbid_teams()
 
@@ -99,7 +108,12 @@ _matmul = _choose_matmul()
 _pool_released = False
 if _matmul == "blas":
     matrix.use_only_blas()
-if not os.environ.get("OMP_NUM_THREADS"):
+# As OpenMP reads it: a list is for nested regions, and anything else is ignored.
+if _asked := re.match(r"\s*([1-9][0-9]*)\s*(,|$)", os.environ.get("OMP_NUM_THREADS", "")):
+    parallel.set_pool_default(min(int(_asked[1]), parallel.MOST_THREADS))
+else:
     parallel.cap_default(_host.cpu_quota() or parallel.MOST_THREADS)
+if not _core.HAS_VECTORS:
+    warnings.warn(NO_VECTORS, RuntimeWarning, stacklevel=1)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)

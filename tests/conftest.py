@@ -6,12 +6,12 @@ from hypothesis import HealthCheck, settings
 
 import seqkern as sk
 
-# SEQKERN_TEST_EXAMPLES=5000 turns the property tests into a long campaign with fresh seeds.
-campaign = int(os.environ.get("SEQKERN_TEST_EXAMPLES", 0))
+# For a long campaign, set SEQKERN_TEST_EXAMPLES=5000 and SEQKERN_TEST_SEED=fresh.
+examples = int(os.environ.get("SEQKERN_TEST_EXAMPLES", 0))
 settings.register_profile(
     "seqkern",
-    max_examples=campaign or (40 if os.environ.get("SEQKERN_CHECKED") == "1" else 100),
-    derandomize=not campaign,
+    max_examples=examples or (40 if os.environ.get("SEQKERN_CHECKED") == "1" else 100),
+    derandomize=os.environ.get("SEQKERN_TEST_SEED") != "fresh",
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

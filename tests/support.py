@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import platform
 import subprocess
 import sys
 import textwrap
@@ -44,6 +45,21 @@ numpy_keeps_the_gil = pytest.mark.skipif(
 )
 same_bits = pytest.mark.skipif(
     sk.info()["matmul"] == "blas", reason="BLAS may round a row by its neighbours"
+)
+
+
+def served(precision):
+    """The format that a large product takes here, when that precision is asked for."""
+    if sk.info()["target"] != "baseline":
+        return precision
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return precision.replace("int8", "int16")
+    return "int8" if precision == "int8" and sk.info()["vnni"] else "full"
+
+
+needs_int8 = pytest.mark.skipif(served("int8") != "int8", reason="this target has no int8")
+needs_integers = pytest.mark.skipif(
+    (served("int16"), served("int8")) != ("int16", "int8"), reason="this target lacks a format"
 )
 
 
@@ -150,9 +166,8 @@ def team_of(threads, split_products=None):
     parallel.take_counts()
     yield
     counts = parallel.take_counts()
-    if sk.info()["openmp"]:
-        assert counts["teams"] > 0
-        assert split_products is None or (counts["lockstep"] > 0) == split_products
+    assert counts["teams"] > 0
+    assert split_products is None or (counts["lockstep"] > 0) == split_products
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import runpy
 import shutil
 import sys
 import sysconfig
+from unittest import mock
 
 import pytest
 
@@ -50,8 +51,8 @@ X86, ARM = {"avx2", "avx2_vnni", "avx512", "avx512_vnni"}, {"baseline_vnni"}
     [
         ("linux-x86_64", "", X86),
         ("linux-aarch64", "", ARM),
-        ("win-amd64", "", set()),
-        ("win-arm64", "", set()),
+        ("win-amd64", "", X86),
+        ("win-arm64", "", ARM),
         ("macosx-11.0-universal2", "", X86 | ARM),
         ("macosx-11.0-universal2", "-arch arm64", ARM),
         ("macosx-11.0-universal2", "-arch x86_64", X86),
@@ -63,10 +64,39 @@ def test_each_platform_gets_its_targets(configure, monkeypatch, platform, archfl
     monkeypatch.setenv("ARCHFLAGS", archflags)
     flags = kernel_flags(configure()["ext_modules"])
     assert flags.keys() == targets | {"baseline"}
-    for name in targets:
-        prefix = "-Xarch_x86_64" if name in X86 else "-Xarch_arm64"
-        universal = targets == X86 | ARM
-        assert flags[name].count(f"{prefix} -m") == universal * flags[name].count(" -m")
+    for own in flags.values():
+        assert own.count("-Xarch_x86_64 -m") == (targets == X86 | ARM) * own.count(" -m")
+
+
+def built_by_visual_studio(configure, monkeypatch, tmp_path):
+    """Run build_ext with a stand-in for MSVC, for which every probe compiles."""
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: "win-amd64")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(setuptools.command.build_ext.build_ext, "build_extension", lambda *_: None)
+    command = setuptools.Distribution(configure()).get_command_obj("build_ext")
+    command.ensure_finalized()
+    cl = tmp_path / "VC/Tools/MSVC/14.44/bin/Hostx64/x64/cl.exe"
+    command.compiler = mock.Mock(compiler_type="msvc", cc=str(cl))
+    command.warn = mock.Mock()
+    command.build_extensions()
+    return command
+
+
+def test_visual_studios_clang_builds_every_target(configure, monkeypatch, tmp_path):
+    (clang := tmp_path / "VC/Tools/Llvm/x64/bin/clang-cl").parent.mkdir(parents=True)
+    clang.touch(0o755)
+    command = built_by_visual_studio(configure, monkeypatch, tmp_path)
+    assert command.compiler.cc == str(clang) and not command.warn.called
+    flags = kernel_flags(command.extensions)
+    assert flags.keys() == X86 | {"baseline"} and "/clang:-mavx512f" in flags["avx512"]
+    every_flag = {flag for module in command.extensions for flag in module.extra_compile_args}
+    assert all(flag.startswith("/clang:") and "openmp" not in flag for flag in every_flag)
+
+
+def test_msvc_alone_says_what_is_lost(configure, monkeypatch, tmp_path):
+    command = built_by_visual_studio(configure, monkeypatch, tmp_path)
+    assert kernel_flags(command.extensions) == {"baseline": ""}
+    assert "C++ Clang Compiler for Windows" in command.warn.call_args.args[0]
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs GCC, which calls an assembler")

@@ -132,7 +132,7 @@ def test_resuming_from_a_file_gives_the_same_bits_at_any_thread_count(kind, tmp_
     sk.set_num_threads(3)
     take_counts()
     train(first, range(2))
-    assert take_counts()["teams"] or not sk.info()["openmp"]
+    assert take_counts()["teams"]
     state, twin = first.state, copy.deepcopy(first)
     sk.save(tmp_path / "run.npz", {"params": list(first.params), "optimizer": state})
     saved = sk.load(tmp_path / "run.npz")

@@ -7,8 +7,6 @@ from threadpoolctl import threadpool_limits
 import seqkern as sk
 from support import assert_same, random_batch, random_gru, run_code
 
-needs_openmp = pytest.mark.skipif(not sk.info()["openmp"], reason="a serial build")
-
 
 def test_info():
     info = sk.info()
@@ -22,8 +20,8 @@ def test_an_unknown_target_is_refused():
     assert "ImportError: SEQKERN_TARGET is 'sparc'" in result.stderr
 
 
-@needs_openmp
-def test_thread_count():
+@pytest.mark.skipif(not sk.info()["openmp"], reason="threadpoolctl knows only OpenMP")
+def test_threadpoolctl_limits_the_default():
     default = sk.get_num_threads()
     with threadpool_limits(1, user_api="openmp"):
         assert sk.get_num_threads() == 1
@@ -31,8 +29,12 @@ def test_thread_count():
         assert sk.get_num_threads() == 5
     sk.set_num_threads(None)
     assert sk.get_num_threads() == default
+
+
+@pytest.mark.parametrize("setting", ["7", " 7 ", "7,2"])
+def test_the_default_follows_the_environment(setting):
     report = "import seqkern; print(seqkern.get_num_threads())"
-    assert run_code(report, OMP_NUM_THREADS="7").stdout == "7\n"
+    assert run_code(report, OMP_NUM_THREADS=setting).stdout == "7\n"
 
 
 @pytest.mark.parametrize(

@@ -3,25 +3,9 @@
 import pytest
 
 import seqkern as sk
-from support import run_python
+from support import TESTS, run_python
 
-ARITHMETIC = [
-    "linear/test_dense.py",
-    "recurrent/test_activations.py",
-    "recurrent/test_forward.py",
-    "recurrent/test_paddle_ops.py",
-    "recurrent/test_gradients.py",
-    "recurrent/test_precision.py",
-    "plans/test_functions.py",
-    "plans/test_random_graphs.py",
-    "plans/test_streaming.py",
-    "ragged/test_indexing.py",
-    "sequences/test_crf.py",
-    "sequences/test_pooling.py",
-    "test_optim.py",
-    "trees/test_bitcode.py",
-    "trees/test_hsoftmax.py",
-]
+ARITHMETIC = (TESTS / "arithmetic.txt").read_text("utf-8").split()
 
 info = sk.info()
 SETTINGS = [{"SEQKERN_TARGET": name} for name in info["targets"] if name != info["target"]]

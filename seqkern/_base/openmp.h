@@ -1,4 +1,4 @@
-/* OpenMP, or what a serial build does in its place. */
+/* OpenMP, or names that let a build without it compile. */
 #pragma once
 
 #ifdef _WIN32 /* Its thread times move in steps of 16 ms, so count all time as work. */

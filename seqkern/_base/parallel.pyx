@@ -1,4 +1,4 @@
-"""The only user of OpenMP: team sizes and parallel regions.
+"""Team sizes and parallel regions, on OpenMP or else on seqkern's own pool.
 
 Every thread works under the caller's floating-point mode. A long job leaves its region ten times a
 second, so that signal handlers can run, and then resumes. Where a host pool is in use, that
@@ -20,6 +20,7 @@ from seqkern._base.platform cimport (
 )
 from seqkern._base.signals cimport POLL_SECONDS, handles_signals, run_handlers
 from seqkern._base.status cimport DONE, RAISED
+from seqkern._base.thread_pool cimport LARGEST_TEAM, run_on_pool, usable_cores
 
 
 cdef extern from "seqkern/_base/openmp.h" nogil:
@@ -38,8 +39,6 @@ cdef double NANOSECONDS_PER_THREAD = 25e3
 cdef double NANOSECONDS_PER_HOST_THREAD = 4e3
 # Tens of microseconds. A thread later than that has probably lost its core.
 cdef int SPINS_BEFORE_YIELD = 2000
-# OpenMP aborts the process if it cannot start a thread, so absurd counts are never asked for.
-cdef int LARGEST_TEAM = 1024
 MOST_THREADS = LARGEST_TEAM
 # OpenMP's threads spin for each other, so a team that shares its cores, say with NumPy's idle BLAS
 # threads, loses a time slice or two in every region. Once teams have lost this much against serial
@@ -60,7 +59,8 @@ cdef int64_t teams = 0, lockstep_teams = 0, disbanded_teams = 0
 
 cdef int chosen_threads = 0
 cdef int default_cap = 0
-cdef bint teams_work = HAS_OPENMP
+cdef int pool_default = LARGEST_TEAM  # in place of OpenMP's setting
+cdef bint teams_work = True
 
 
 def has_openmp() -> bool:
@@ -72,7 +72,7 @@ def get_threads() -> int:
 
 
 def set_threads(int count) -> None:
-    """Fix the most threads a call may use; 0 follows OpenMP's setting."""
+    """Fix the most threads a call may use; 0 restores the default."""
     global alone_until, chosen_threads, no_lockstep_until, recent_loss
     chosen_threads = count
     alone_until = no_lockstep_until = recent_loss = 0
@@ -84,6 +84,11 @@ def cap_default(int count) -> None:
     default_cap = count
 
 
+def set_pool_default(int count) -> None:
+    global pool_default
+    pool_default = count
+
+
 def release_pool() -> bool:
     """End this thread's idle OpenMP workers. False if the runtime cannot."""
     # Ending a pool that a fork has emptied would wait for ever.
@@ -92,7 +97,7 @@ def release_pool() -> bool:
 
 def forbid_teams() -> None:
     global teams_work
-    teams_work = False
+    teams_work = not HAS_OPENMP  # seqkern's own pool starts afresh
 
 
 def take_counts() -> dict:
@@ -110,9 +115,10 @@ cdef int thread_limit() noexcept nogil:
         return 1
     if chosen_threads:
         return chosen_threads
+    cdef int asked = omp_get_max_threads() if HAS_OPENMP else pool_default
     if default_cap:
-        return min(omp_get_max_threads(), omp_get_num_procs(), default_cap)
-    return min(omp_get_max_threads(), LARGEST_TEAM)
+        return min(asked, omp_get_num_procs() if HAS_OPENMP else usable_cores(), default_cap)
+    return min(asked, <int>LARGEST_TEAM)
 
 
 cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
@@ -144,13 +150,13 @@ cdef inline Region open_region(uint64_t float_flags) noexcept nogil:
                   work_nanoseconds=0, size=1)
 
 
-cdef inline uint64_t enter(Region* region) noexcept nogil:
+cdef inline uint64_t enter(Region* region, int index, int count) noexcept nogil:
     """Returns this thread's own mode, which other users of the OpenMP pool expect to find."""
     cdef uint64_t mode = get_float_mode()
     set_float_mode(region.float_mode)
     shared_add(&region.work_nanoseconds, -cpu_nanoseconds())
-    if omp_get_thread_num() == 0:
-        region.size = omp_get_num_threads()
+    if index == 0:
+        region.size = count
     return mode
 
 
@@ -222,36 +228,40 @@ cdef inline void run_thread(
     task(job, &thread)
 
 
-cdef void join_team(TeamTask task, void* job, Team* team, Region* region) noexcept nogil:
-    cdef uint64_t mode = enter(region)
-    run_thread(task, job, team, omp_get_thread_num(), omp_get_num_threads())
-    leave(region, mode)
-
-
-cdef struct HostedTeam:
+cdef struct Joining:
     TeamTask task
     void* job
     Team* team
+    Region* region
 
 
 cdef void join_hosted_team(void* argument, int index, int count) noexcept nogil:
-    cdef const HostedTeam* hosted = <const HostedTeam*>argument
-    run_thread(hosted.task, hosted.job, hosted.team, index, count)
+    cdef const Joining* joining = <const Joining*>argument
+    run_thread(joining.task, joining.job, joining.team, index, count)
+
+
+cdef void join_team(void* argument, int index, int count) noexcept nogil:
+    cdef Region* region = (<Joining*>argument).region
+    cdef uint64_t mode = enter(region, index, count)
+    join_hosted_team(argument, index, count)
+    leave(region, mode)
 
 
 cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nogil:
     """Returns how many threads were still at work in the end."""
     global disbanded_teams, lockstep_teams, no_lockstep_until
     cdef Region region = open_region(0)
-    cdef HostedTeam hosted = HostedTeam(task=task, job=job, team=team)
+    cdef Joining joining = Joining(task=task, job=job, team=team, region=&region)
     team.start = region.start
     if team.pause_time != INFINITY:
         team.pause_time = region.start + POLL_SECONDS
     if host_pool():
-        region.size = run_on_host(join_hosted_team, &hosted, size, team.lockstep)
-    else:
+        region.size = run_on_host(join_hosted_team, &joining, size, team.lockstep)
+    elif HAS_OPENMP:
         with parallel(num_threads=size):
-            join_team(task, job, team, &region)
+            join_team(&joining, omp_get_thread_num(), omp_get_num_threads())
+    else:
+        run_on_pool(join_team, &joining, size)
     close_region(&region)
     lockstep_teams += team.lockstep and region.size > 1
     if not team.disband_barrier:
@@ -303,6 +313,7 @@ cdef struct Chunks:
     void* job
     Py_ssize_t size
     double pause_time
+    Region* region
     int portion_count
     Portion portions[MOST_PORTIONS]
 
@@ -342,10 +353,11 @@ cdef bint any_left(const Chunks* chunks) noexcept nogil:
     return False
 
 
-cdef void join_chunks(Chunks* chunks, int thread, Region* region) noexcept nogil:
-    cdef uint64_t mode = enter(region)
-    take_chunks(chunks, thread)
-    leave(region, mode)
+cdef void join_chunks(void* argument, int index, int count) noexcept nogil:
+    cdef Chunks* chunks = <Chunks*>argument
+    cdef uint64_t mode = enter(chunks.region, index, count)
+    take_chunks(chunks, index)
+    leave(chunks.region, mode)
 
 
 cdef void join_hosted_chunks(void* chunks, int index, int _count) noexcept nogil:
@@ -356,13 +368,16 @@ cdef void share_chunks(Chunks* chunks, int size, uint64_t float_flags) noexcept 
     cdef Region region = open_region(float_flags)
     cdef uint64_t mode = get_float_mode()
     cdef int thread
+    chunks.region = &region
     if host_pool():
         set_float_mode(region.float_mode)
         region.size = run_on_host(join_hosted_chunks, chunks, size, False)
         set_float_mode(mode)
-    else:
+    elif HAS_OPENMP:
         for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
-            join_chunks(chunks, thread, &region)
+            join_chunks(chunks, thread, omp_get_num_threads())
+    else:
+        run_on_pool(join_chunks, chunks, size)
     close_region(&region)
 
 

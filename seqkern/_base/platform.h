@@ -2,12 +2,22 @@
 #pragma once
 #include <stdint.h>
 
+/* GCC or Clang. clang-cl has their extensions too, though it does not define __GNUC__. */
+#if defined(__GNUC__) || defined(__clang__)
+#define GNU_EXTENSIONS
+#endif
+
 #ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 #define yield_cpu() SwitchToThread()
 #define sleep_briefly() Sleep(1)
-#define seconds_now() (GetTickCount64() * 1e-3)
 #define process_id() GetCurrentProcessId()
+static inline double seconds_now(void) {
+    LARGE_INTEGER ticks, per_second;
+    QueryPerformanceCounter(&ticks), QueryPerformanceFrequency(&per_second);
+    return (double)ticks.QuadPart / per_second.QuadPart;
+}
 #else
 #include <sched.h>
 #include <time.h>
@@ -22,7 +32,7 @@ static inline double seconds_now(void) {
 }
 #endif
 
-#ifdef __GNUC__
+#ifdef GNU_EXTENSIONS
 #define prefetch(p) __builtin_prefetch(p, 0, 3)
 #define prefetch_far(p) __builtin_prefetch(p, 0, 2)
 #define shared_add(p, n) __atomic_fetch_add(p, n, __ATOMIC_ACQ_REL)
@@ -45,16 +55,29 @@ static inline double seconds_now(void) {
 #define prefer_huge_pages(p, size) ((void)0)
 #endif
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#define cpu_has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-#define cpu_has_avx512() \
-    (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-#define cpu_has_avx512_vnni() __builtin_cpu_supports("avx512vnni")
-#include <cpuid.h>
-static inline int cpu_has_avx_vnni(void) { /* older compilers have no name for it */
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+/* Not __builtin_cpu_supports, which needs a runtime library that some tool chains lack or fake. */
+#if defined(__x86_64__) && defined(GNU_EXTENSIONS)
+enum { IN_EAX, IN_EBX, IN_ECX, IN_EDX };
+static inline uint32_t cpuid_word(uint32_t leaf, uint32_t part, int place) {
+    uint32_t r[4];
+    __asm__("cpuid" : "=a"(r[0]), "=b"(r[1]), "=c"(r[2]), "=d"(r[3]) : "a"(leaf), "c"(part));
+    return r[place];
 }
+#define CPU_BIT(leaf, part, place, bit) \
+    (cpuid_word(0, 0, IN_EAX) >= (leaf) && cpuid_word(leaf, part, place) >> (bit) & 1)
+
+/* Whether the operating system keeps all these registers when it switches threads. */
+static inline int system_saves(uint32_t registers) {
+    uint32_t low = 0, high;
+    if (CPU_BIT(1, 0, IN_ECX, 27)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (low & registers) == registers;
+}
+#define cpu_has_avx2() (system_saves(0x06) && CPU_BIT(7, 0, IN_EBX, 5) && CPU_BIT(1, 0, IN_ECX, 12))
+#define cpu_has_avx512() /* F, BW and VL */ \
+    (system_saves(0xe6) && CPU_BIT(7, 0, IN_EBX, 16) && CPU_BIT(7, 0, IN_EBX, 30) && \
+     CPU_BIT(7, 0, IN_EBX, 31))
+#define cpu_has_avx512_vnni() CPU_BIT(7, 0, IN_ECX, 11)
+#define cpu_has_avx_vnni() CPU_BIT(7, 1, IN_EAX, 4)
 #else
 #define cpu_has_avx512_vnni() 0
 #define cpu_has_avx_vnni() 0
@@ -67,6 +90,8 @@ static inline int cpu_has_avx_vnni(void) { /* older compilers have no name for i
 #define cpu_has_arm_dot() (getauxval(AT_HWCAP) >> 20 & 1) /* HWCAP_ASIMDDP, new to some C libraries */
 #elif defined(__aarch64__) && defined(__APPLE__)
 #define cpu_has_arm_dot() 1
+#elif defined(__aarch64__) && defined(_WIN32)
+#define cpu_has_arm_dot() IsProcessorFeaturePresent(43) /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE */
 #else
 #define cpu_has_arm_dot() 0
 #endif

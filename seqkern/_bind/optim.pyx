@@ -4,7 +4,7 @@ import numpy as np
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport INFINITY, isnan, sqrt
+from libc.math cimport INFINITY, isnan, pow, sqrt
 from libc.stdint cimport int64_t
 from libc.stdlib cimport qsort
 from numpy cimport PyArray_BYTES, ndarray
@@ -209,8 +209,8 @@ cdef class Stepper:
         update.count = gradient.rows.shape[0] if update.rows else cnp.PyArray_SIZE(param)
         update.width = row_width(param) if update.rows else 1
         if self.rule == ADAM:
-            correction = sqrt(1 - update.beta2 ** step)
-            update.lr *= correction / (1 - update.beta1 ** step)
+            correction = sqrt(1 - pow(update.beta2, step))
+            update.lr *= correction / (1 - pow(update.beta1, step))
             # Adam adds eps after correcting the bias, and SparseAdam before.
             update.eps *= 1 if update.rows else correction
         return Part(kernels=kernels_for(cnp.PyArray_TYPE(param)), update=update, first_block=0)

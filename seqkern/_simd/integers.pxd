@@ -6,13 +6,14 @@ cdef extern from "seqkern/_simd/integers.h" nogil:
     ctypedef int ints
 
     enum:
+        HAS_INT16
+        HAS_INT8
         INTEGER_TILE_ROWS
         ZERO_POINT
 
     ints load_ints(const void* source)
     void store_ints(void* target, ints v)
-    ints splat_word(const void* word)
     ints low_field(vec v, int shift, int bits)
-    ints dot_pairs(ints total, ints x, ints w)
-    ints dot_quads(ints total, ints x, ints w)
+    ints dot_pairs(ints total, const void* x, ints w)
+    ints dot_quads(ints total, const void* x, ints w)
     vec to_real(ints total)

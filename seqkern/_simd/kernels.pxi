@@ -18,7 +18,7 @@ from seqkern._simd cimport (
     tree_kernels,
 )
 from seqkern._simd.cells cimport gru, lstm
-from seqkern._simd.integers cimport ZERO_POINT
+from seqkern._simd.integers cimport HAS_INT8, HAS_INT16, ZERO_POINT
 from seqkern._simd.table cimport FULL, INT8, INT16, Kernels
 from seqkern._simd.vector cimport TILE_ROWS, VLEN, real
 
@@ -28,6 +28,9 @@ kernels.vlen = VLEN
 kernels.tile_rows = TILE_ROWS
 kernels.panel_columns = tile.PANEL_COLUMNS
 kernels.zero_point = ZERO_POINT
+kernels.served[<int>FULL] = FULL
+kernels.served[<int>INT16] = INT16 if HAS_INT16 else FULL
+kernels.served[<int>INT8] = INT8 if HAS_INT8 else kernels.served[<int>INT16]
 kernels.pack = packing.pack
 kernels.rows_to_columns = transposing.rows_to_columns
 kernels.columns_to_rows = transposing.columns_to_rows

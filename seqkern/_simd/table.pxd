@@ -114,6 +114,7 @@ cdef struct Kernels:
     Py_ssize_t tile_rows
     Py_ssize_t panel_columns
     int zero_point  # what an int8 product wants added to its left side
+    Precision served[3]  # for each precision, itself or the finer one that is faster on this target
     bint (*pack)(const Panels*, Py_ssize_t, Py_ssize_t, const Strided*) noexcept nogil
     void (*rows_to_columns)(const Transposing*) noexcept nogil
     void (*columns_to_rows)(const Transposing*) noexcept nogil

@@ -6,12 +6,13 @@
 from seqkern._base.platform cimport prefetch, prefetch_far
 from seqkern._base.prefetch cimport prefetch_row
 from seqkern._simd.integers cimport (
+    HAS_INT8,
+    HAS_INT16,
     INTEGER_TILE_ROWS,
     dot_pairs,
     dot_quads,
     ints,
     load_ints,
-    splat_word,
     to_real,
 )
 from seqkern._simd.table cimport FULL, INT8, INT16, Panels, Precision, Product, words_for
@@ -21,6 +22,7 @@ from seqkern._simd.vector cimport (
     TILE_ROWS,
     VLEN,
     fma,
+    fma_number,
     load,
     real,
     splat,
@@ -58,7 +60,7 @@ cdef inline int tallest(Precision precision) noexcept nogil:
     return <int>TILE_ROWS if precision == FULL else <int>INTEGER_TILE_ROWS
 
 
-cdef inline ints add_dot(Precision precision, ints total, ints x, ints weight) noexcept nogil:
+cdef inline ints add_dot(Precision precision, ints total, const real* x, ints weight) noexcept nogil:
     return dot_quads(total, x, weight) if precision == INT8 else dot_pairs(total, x, weight)
 
 
@@ -97,9 +99,9 @@ cdef inline void tile(
             for j in range(width):
                 weight, n = weights + j // vectors * panel_size + j % vectors * VLEN, i * width + j
                 if precision == FULL:
-                    sums[n] = fma(splat(left[0]), load(weight), sums[n])
+                    sums[n] = fma_number(left[0], load(weight), sums[n])
                 else:
-                    counts[n] = add_dot(precision, counts[n], splat_word(left), load_ints(weight))
+                    counts[n] = add_dot(precision, counts[n], left, load_ints(weight))
         if rows == 1 and panels == 1 and at.is_streamed:
             for j in range(width):
                 prefetch(<const char*>(weights + j * VLEN) + <int>BYTES_AHEAD)
@@ -247,10 +249,10 @@ cdef inline void multiply(const Panels* matrix, const Product* product) noexcept
 
 
 cdef inline void multiply_int16(const Panels* matrix, const Product* product) noexcept nogil:
-    if REAL_BITS == 32:
+    if REAL_BITS == 32 and HAS_INT16:
         multiply_band(INT16, matrix, product[0], 0, words_for(INT16, matrix.depth))
 
 
 cdef inline void multiply_int8(const Panels* matrix, const Product* product) noexcept nogil:
-    if REAL_BITS == 32:
+    if REAL_BITS == 32 and HAS_INT8:
         multiply_band(INT8, matrix, product[0], 0, words_for(INT8, matrix.depth))

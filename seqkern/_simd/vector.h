@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "seqkern/_base/platform.h"
+
 #if REAL_BITS == 32
 typedef float real;
 typedef uint32_t real_bits;
@@ -16,7 +18,7 @@ typedef uint64_t real_bits;
 #define BY_TYPE(single, double_) double_
 #endif
 
-#ifdef __GNUC__
+#ifdef GNU_EXTENSIONS
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real))));
 typedef real_bits vec_bits __attribute__((vector_size(VECTOR_BYTES)));
@@ -32,7 +34,7 @@ typedef real_bits vec_bits;
 #define X86(op) BY_TYPE(_mm512_##op##_ps, _mm512_##op##_pd)
 #elif VECTOR_BYTES == 32 && defined(__AVX2__)
 #define X86(op) BY_TYPE(_mm256_##op##_ps, _mm256_##op##_pd)
-#elif VECTOR_BYTES == 16 && defined(__SSE2__) && defined(__GNUC__)
+#elif VECTOR_BYTES == 16 && defined(__SSE2__) && defined(GNU_EXTENSIONS)
 #define X86(op) BY_TYPE(_mm_##op##_ps, _mm_##op##_pd)
 #elif VECTOR_BYTES == 16 && defined(__aarch64__)
 #define NEON(op) BY_TYPE(v##op##q_f32, v##op##q_f64)
@@ -42,7 +44,7 @@ typedef real_bits vec_bits;
 #define COMPARE(a, b, how) BY_TYPE(_mm512_cmp_ps_mask, _mm512_cmp_pd_mask)(a, b, how)
 #define if_less(a, b, yes, no) X86(mask_blend)(COMPARE(a, b, _CMP_LT_OQ), no, yes)
 #define if_equal(a, b, yes, no) X86(mask_blend)(COMPARE(a, b, _CMP_EQ_OQ), no, yes)
-#elif defined(__GNUC__)
+#elif defined(GNU_EXTENSIONS)
 #define if_less(a, b, yes, no) \
     ((vec)(((vec_bits)((a) < (b)) & (vec_bits)(yes)) | (~(vec_bits)((a) < (b)) & (vec_bits)(no))))
 #define if_equal(a, b, yes, no) \
@@ -72,6 +74,17 @@ typedef real_bits vec_bits;
 #define vec_fma(a, b, c) NEON(fma)(c, a, b)
 #else
 #define vec_fma(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* sum + x * w, for a number x. NEON takes it from a lane, which compilers seldom find alone. */
+#if defined(NEON)
+static CYTHON_INLINE vec fma_number(real x, vec w, vec sum) {
+    __asm__(BY_TYPE("fmla %0.4s, %1.4s, %2.s[0]", "fmla %0.2d, %1.2d, %2.d[0]")
+            : "+w"(sum) : "w"(w), "w"(x));
+    return sum;
+}
+#else
+#define fma_number(x, w, sum) vec_fma(splat(x), w, sum)
 #endif
 
 /* The register tile. Its sums, one row of weights and one input must fit the register file. */
@@ -168,7 +181,7 @@ static CYTHON_INLINE vec square_root(vec v) {
 #if defined(__clang__)
 #define SHUFFLE(result, a, b, from) \
     for (int i = 0; i < VLEN; i++) result[i] = ((from) < VLEN ? a : b)[(from) % VLEN]
-#elif defined(__GNUC__)
+#elif defined(GNU_EXTENSIONS)
 #define SHUFFLE(result, a, b, from) \
     vec_bits order = {0}; \
     _Pragma("GCC unroll 16") for (int i = 0; i < VLEN; i++) order[i] = (from); \
@@ -199,7 +212,10 @@ static CYTHON_INLINE vec pick(vec a, vec b, const void *pattern) {
     return X86(permutex2var)(a, (__m512i)order, b);
 #elif defined(X86) && VECTOR_BYTES == 32 && REAL_BITS == 32 /* where `a` stays in its place */
     return _mm256_blendv_ps(a, _mm256_permutevar8x32_ps(b, (__m256i)order), (vec)(order << 28));
-#elif defined(__GNUC__) && !defined(__clang__)
+#elif defined(NEON) && REAL_BITS == 32 /* by bytes, four for each number */
+    uint8x16x2_t both = {{(uint8x16_t)a, (uint8x16_t)b}};
+    return (vec)vqtbl2q_u8(both, (uint8x16_t)((order & 7) * 0x04040404 + 0x03020100));
+#elif defined(GNU_EXTENSIONS) && !defined(__clang__)
     return __builtin_shuffle(a, b, order);
 #else
     real both[2 * VLEN];

@@ -20,6 +20,7 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     vec load_first(const real* source, int count)
     void store_first(real* target, vec v, int count)
     vec fma "vec_fma"(vec a, vec b, vec c)
+    vec fma_number(real x, vec w, vec total)
     vec at_least(vec x, vec low)
     vec at_most(vec x, vec high)
     vec if_less(vec a, vec b, vec yes, vec no)

@@ -68,8 +68,8 @@ class Model(Immutable):
 
         Examples
         --------
-        >>> sk.GRU(np.ones((192, 8)), np.ones((192, 64)), precision="int16").formats()
-        {'weight_ih': {'full': 1.0}, 'weight_hh': {'int16': 1.0}}
+        >>> sk.GRU(np.ones((192, 8)), np.ones((192, 64)), precision="int8").formats()
+        {'weight_ih': {'full': 1.0}, 'weight_hh': {'int8': 1.0}}
         """
         return shares_of(counts_of("", self._network))
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 import seqkern as sk
 from support import assert_close, assert_same, optional, random_stack, run_code, same_bits
 
-needs_openmp = pytest.mark.skipif(not sk.info()["openmp"], reason="a serial build")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, or glibc's fenv_t")
 
 PRELUDE = """
@@ -83,7 +82,6 @@ def test_children_work_after_pytorch_started_threads(first):
 
 
 @needs_linux
-@needs_openmp
 def test_children_keep_their_threads_where_that_is_safe():
     run("""
         import threading
@@ -102,7 +100,6 @@ def test_children_keep_their_threads_where_that_is_safe():
     """)
 
 
-@needs_openmp
 @pytest.mark.parametrize(
     ("environment", "threads"),
     [
@@ -117,7 +114,6 @@ def test_far_more_threads_than_cores_or_than_openmp_grants(environment, threads)
     assert int(result.stdout) == threads
 
 
-@needs_openmp
 @given(
     st.integers(-2, 1026) | st.sampled_from([1, 1024, 1025, 2**32 + 1]),
     st.sampled_from([int, np.int64, np.array, float, bool, str, np.atleast_1d]),
@@ -160,7 +156,6 @@ def test_64_python_threads_share_every_kind_of_object(rng):
 
 
 @needs_linux
-@needs_openmp
 @pytest.mark.parametrize("quota", [1, 2, 500, None])
 def test_the_default_follows_the_quota(quota):
     code = f"""
@@ -225,7 +220,6 @@ def test_openmp_workers_keep_subnormals_for_their_other_users():
 
 
 @needs_linux
-@needs_openmp
 def test_workers_take_the_callers_rounding_mode():
     run("""
         import ctypes, platform, seqkern as sk
@@ -243,7 +237,6 @@ def test_workers_take_the_callers_rounding_mode():
 
 
 @needs_linux
-@needs_openmp
 def test_a_signal_handler_may_fork_during_a_threaded_call():
     run("""
         import seqkern as sk
@@ -266,7 +259,6 @@ def test_a_signal_handler_may_fork_during_a_threaded_call():
 
 
 @needs_linux
-@needs_openmp
 def test_a_team_that_shares_one_core_disbands_and_then_rests():
     run("""
         import seqkern as sk

@@ -17,6 +17,7 @@ from support import (
     optional,
     same_bits,
     seeds,
+    served,
     team_of,
     widths,
 )
@@ -159,3 +160,10 @@ def test_bad_arguments(rng):
         with pytest.raises(error, match=message):
             call()
     assert not block.any()
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_a_target_without_a_formats_instructions_takes_the_finer_one(rng, precision):
+    dense = sk.Dense(rng.normal(size=(100, 100)) / 10, precision=precision)
+    dense(rng.normal(size=100))
+    assert dense.formats() == {"weight": {served(precision): 1}}

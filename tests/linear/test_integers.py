@@ -12,11 +12,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqkern as sk
-from support import assert_same, random_layer, run_code, seeds, team_of
+from support import (
+    assert_same,
+    needs_int8,
+    needs_integers,
+    random_layer,
+    run_code,
+    seeds,
+    served,
+    team_of,
+)
 
 # docs/numerics.md states these.
 BOUNDS = {"int16": 2e-3, "int8": 0.1}
-each_precision = pytest.mark.parametrize("precision", BOUNDS)
+each_precision = pytest.mark.parametrize("precision", [p for p in BOUNDS if served(p) == p])
 
 
 def errors(x, weight, precision):
@@ -103,6 +112,7 @@ def test_an_input_that_persists_meets_errors_that_cancel(rng, precision, signs):
     assert np.sqrt(np.mean(error.mean(0) ** 2)) < 0.35 * np.sqrt(np.mean(error**2))
 
 
+@needs_integers
 def test_a_row_that_would_mostly_round_to_zero_keeps_its_small_results(rng):
     filters = np.kron(np.eye(64), np.ones(4)) / 4  # bands of a spectrum
     power = rng.uniform(0.5, 1, (10, 256)) * np.where(np.arange(256) < 8, 1, 1e-4)
@@ -112,6 +122,7 @@ def test_a_row_that_would_mostly_round_to_zero_keeps_its_small_results(rng):
     assert dense.formats() == {"weight": {"int8": 0.5, "int16": 0.5}}
 
 
+@needs_integers
 def test_a_stacks_minor_product_is_not_worth_int8(rng):
     layers = [random_layer(rng, "lstm", inputs, 200, precision="int8") for inputs in (32, 200)]
     stack = sk.LSTMStack(layers)
@@ -121,6 +132,7 @@ def test_a_stacks_minor_product_is_not_worth_int8(rng):
     assert first == dict.fromkeys(["weight_hh_l0", "weight_ih_l1", "weight_hh_l1"], "int8")
 
 
+@needs_int8
 def test_threads_that_split_a_product_count_its_rows_once(rng):
     lstm, x = random_layer(rng, "lstm", 64, 512, precision="int8"), rng.normal(size=(400, 64))
     x[::4] *= 1e6
@@ -149,22 +161,27 @@ def test_integers_are_really_used(rng, precision):
     assert 0.5 < np.sqrt(np.mean(error**2)) / {"int16": 1e-4, "int8": 1e-2}[precision] < 2
 
 
+@needs_integers
 def test_every_target_finds_the_same_sums(rng, tmp_path):
     cases = [
         (sk.Dense(rng.normal(size=(200, n)) / n, precision=name), rng.normal(size=(9, n)))
         for n in (32, 48, 101, 256, 1000)
         for name in BOUNDS
     ]
-    (tmp_path / "cases").write_bytes(pickle.dumps([(dense, x, dense(x)) for dense, x in cases]))
+    results = [(dense, x, dense(x), dense.formats()) for dense, x in cases]
+    (tmp_path / "cases").write_bytes(pickle.dumps(results))
     code = f"""
         import pickle
-        for dense, x, expected in pickle.load(open({str(tmp_path / "cases")!r}, "rb")):
-            assert (dense(x) == expected).all()
+        for dense, x, expected, formats in pickle.load(open({str(tmp_path / "cases")!r}, "rb")):
+            if dense.formats() == formats != {{"weight": {{"full": 1}}}}:
+                assert (dense(x) == expected).all()
+                print("compared")
     """
     for target in sk.info()["targets"]:
-        run_code(code, SEQKERN_TARGET=target, SEQKERN_VNNI="0")
+        assert "compared" in run_code(code, SEQKERN_TARGET=target, SEQKERN_VNNI="0").stdout
 
 
+@needs_integers
 def test_a_finer_format_is_made_when_a_row_first_needs_it(rng):
     weight, x = rng.normal(size=(512, 512)).astype("f") / 23, rng.normal(size=(4, 512)).astype("f")
     tracemalloc.start()

@@ -5,6 +5,7 @@ import pytest
 
 from onnx_session.sessions import InferenceSession, fixed_noise, options
 from plans.planning import StreamingModel, parsed
+from support import needs_int8, served
 
 N = 160
 STORED = {"w": fixed_noise(N, N), "v": abs(fixed_noise(N, N)), "one": np.float32(1), "last": [-1]}
@@ -57,12 +58,15 @@ def test_a_product_whose_small_results_matter_stays_in_float32(after, precision)
 
 @pytest.mark.parametrize("after", BOUNDED.values(), ids=BOUNDED)
 def test_any_other_takes_integers(after):
-    assert first_formats(f"p = MatMul (x, w)  {after}") == {"p": "int8"}
+    assert first_formats(f"p = MatMul (x, w)  {after}") == {"p": served("int8")}
 
 
 def test_a_minor_product_is_not_worth_int8():
     body = "p = MatMul (x, w)  q = MatMul (p, wide)  y = Relu (q)"
-    assert first_formats(body, wide=fixed_noise(N, 20 * N)) == {"p": "int16", "q": "int8"}
+    assert first_formats(body, wide=fixed_noise(N, 20 * N)) == {
+        "p": served("int16"),
+        "q": served("int8"),
+    }
 
 
 def test_a_state_is_followed_into_the_next_frame():
@@ -74,6 +78,7 @@ def test_a_state_is_followed_into_the_next_frame():
     assert streaming.formats() == {"p": {"full": 1}}
 
 
+@needs_int8
 def test_rows_count_whether_a_plan_or_the_nodes_ran_them():
     model = parsed(f"g (float[T, {N}] x) => (float[T, {N}] y) {{ y = MatMul (x, w) }}", **STORED)
     session = InferenceSession(model, options(log_severity_level=3), precision="int8")

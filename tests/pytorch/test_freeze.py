@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support import optional
+from support import optional, served
 
 from .test_drop_in import FORMS, SLOW, assert_same, first_state, flat, padded, parts
 from .uses import USES, Subject
@@ -228,5 +228,5 @@ def test_formats_names_each_weight_as_pytorch_does():
         frozen["head"](torch.ones(4, 128) * torch.tensor([[1], [1], [1], [1e9]]))
     formats = sktorch.formats(frozen)
     assert list(formats) == [name for name, _ in model.named_parameters() if "weight" in name]
-    assert formats["head.weight"] == {"int8": 0.75, "full": 0.25}
+    assert formats["head.weight"] == {served("int8"): 0.75, "full": 0.25}
     assert formats["rnn.weight_ih_l0_reverse"] == {"full": 1} and sktorch.formats(model) == {}

@@ -212,7 +212,7 @@ def test_either_import_order_is_quiet_and_shares_threads(order):
         seqkern.torch.GRU(64, 128)(torch.ones(30, 40, 64))[0].sum().backward()
         torch.set_num_threads(1)
         pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "openmp"]
-        assert len(pools) > 1 or seqkern.get_num_threads() == 1
+        assert len(pools) > 1 or not seqkern.info()["openmp"] or seqkern.get_num_threads() == 1
     """)
     assert result.stderr == ""
 

@@ -82,7 +82,6 @@ def test_pauses_do_not_change_the_bits(rng, prepare, form, hidden, sequences, st
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")
-@pytest.mark.skipif(not sk.info()["openmp"], reason="no OpenMP")
 def test_gradients_keep_their_bits_when_a_team_disbands():
     run_code("""
         import os

@@ -165,7 +165,7 @@ def test_bits_depend_on_neither_the_threads_nor_the_batch(rng, count, dtype):
     sk.set_num_threads(3)
     take_counts()
     np.testing.assert_equal(results(*case), expected)
-    assert take_counts()["teams"] or not sk.info()["openmp"]
+    assert take_counts()["teams"]
     for i in (2, 3, len(offsets) - 2):
         rows = slice(*offsets[i : i + 2])
         alone = results(emissions[rows], [0, rows.stop - rows.start], tags[rows], *model)

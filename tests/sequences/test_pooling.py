@@ -162,7 +162,7 @@ def test_bits_depend_on_neither_the_threads_nor_the_batch(rng, width):
     take_counts()
     for got, expected in zip(results(values, offsets), (pooled, rows), strict=True):
         assert_same(got, expected)
-    assert take_counts()["teams"] or not sk.info()["openmp"]
+    assert take_counts()["teams"]
     for i in (0, 1, 7, len(pooled) - 2, len(pooled) - 1):
         part = slice(*offsets[i : i + 2])
         alone = results(values[part], [0, part.stop - part.start])

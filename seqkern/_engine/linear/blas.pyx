@@ -6,6 +6,7 @@ the calling thread, because its own threads would fight ours.
 
 import ctypes
 import os
+from pathlib import Path
 
 from cpython.pycapsule cimport PyCapsule_New
 from scipy.linalg.cython_blas cimport dgemm, dgemv, sgemm, sgemv
@@ -35,8 +36,10 @@ def openblas_core():
     """The kernels that SciPy's OpenBLAS chose, or None if it uses another BLAS."""
     from scipy.linalg import cython_blas
 
-    # NumPy loads a second OpenBLAS, so ask through SciPy's own module.
-    library = ctypes.CDLL(cython_blas.__file__)
+    # NumPy loads a second OpenBLAS, so ask through SciPy's own module. Windows does not look in a
+    # module's dependencies, so there ask the library that SciPy's wheel brings.
+    module = Path(cython_blas.__file__)
+    library = ctypes.CDLL(str(next(module.parents[2].glob("scipy.libs/*openblas*.dll"), module)))
     for name in ("scipy_openblas_get_corename", "openblas_get_corename"):
         if function := getattr(library, name, None):
             function.restype = ctypes.c_char_p

@@ -355,8 +355,9 @@ cdef void multiply_unpacked(const Formats* formats, const Product* p) noexcept n
             (<float*>(p.out + row * p.out_stride))[column] = <float>total
 
 
-cdef void multiply_in(Formats* formats, Precision precision, Product p) noexcept nogil:
+cdef void multiply_in(Formats* formats, Precision asked, Product p) noexcept nogil:
     cdef const Kernels* kernels = formats.kernels
+    cdef Precision precision = kernels.served[<int>asked]
     cdef const Format* own = &formats.formats[<int>precision]
     if not has_format(formats, precision):
         count_rows(formats, FULL, &p, p.rows)

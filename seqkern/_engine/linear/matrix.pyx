@@ -77,8 +77,7 @@ cdef void lay_out_matrix(
     """
     matrix.kernels, matrix.depth, matrix.width, matrix.count = kernels, depth, width, count
     matrix.columns = count * round_up(width, kernels.vlen)
-    if not integers.repay(depth, count * width):
-        precision = FULL
+    precision = kernels.served[<int>precision] if integers.repay(depth, count * width) else FULL
     matrix.precision, matrix.backend, matrix.formats = precision, TILE, NULL
     if precision != FULL:
         matrix.formats = integers.reserve_formats(arena, depth)
