@@ -26,6 +26,9 @@ SUBJECTS = {
     "PyTorch": "torch",
     "ONNX Runtime": "onnx",
     "Paddle operators": "search_grnn gru_unit dynamic_gru bitcode",
+    "Result types": "Ragged TimeMajor GRUOutput GRUWeights GRUGradients StackGradients LSTMOutput "
+    "LSTMState LSTMWeights LSTMGradients LSTMStackGradients DenseWeights DenseGradients "
+    "PoolGradients GRUUnitOutput ResultAndBackward LossAndBackward",
     "Threads": "set_num_threads get_num_threads info",
 }
 PAGE = Path(__file__).with_name("reference.md")

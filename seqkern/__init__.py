@@ -16,19 +16,23 @@ except ModuleNotFoundError as error:
     raise
 
 from seqkern import bitcode, crf, hsoftmax, optim
+from seqkern._results import LossAndBackward, ResultAndBackward
 from seqkern.arrow import from_arrow
 from seqkern.code_tree import CodeTree, Paths
-from seqkern.dense import Dense
+from seqkern.dense import Dense, DenseGradients, DenseWeights
 from seqkern.files import load, save
 from seqkern.indexing import SparseRows, gather, gather_grad, gather_nd, gather_nd_grad, scatter_add
-from seqkern.paddle_ops import dynamic_gru, gru_unit, search_grnn
+from seqkern.paddle_ops import GRUUnitOutput, dynamic_gru, gru_unit, search_grnn
 from seqkern.pooling import (
+    PoolGradients,
     sequence_pool,
     sequence_pool_grad,
     sequence_softmax,
     sequence_softmax_grad,
 )
 from seqkern.ragged import (
+    Ragged,
+    TimeMajor,
     concat,
     from_time_major,
     offsets_from_lengths,
@@ -38,7 +42,23 @@ from seqkern.ragged import (
     to_time_major,
     unpad,
 )
-from seqkern.recurrent import GRU, LSTM, EmbeddedGRU, EmbeddedLSTM, GRUStack, LSTMStack
+from seqkern.recurrent import (
+    GRU,
+    LSTM,
+    EmbeddedGRU,
+    EmbeddedLSTM,
+    GRUGradients,
+    GRUOutput,
+    GRUStack,
+    GRUWeights,
+    LSTMGradients,
+    LSTMOutput,
+    LSTMStack,
+    LSTMStackGradients,
+    LSTMState,
+    LSTMWeights,
+    StackGradients,
+)
 from seqkern.runtime import get_num_threads, info, set_num_threads
 
 if TYPE_CHECKING:
@@ -59,12 +79,29 @@ __all__ = [
     "LSTM",
     "CodeTree",
     "Dense",
+    "DenseGradients",
+    "DenseWeights",
     "EmbeddedGRU",
     "EmbeddedLSTM",
+    "GRUGradients",
+    "GRUOutput",
     "GRUStack",
+    "GRUUnitOutput",
+    "GRUWeights",
+    "LSTMGradients",
+    "LSTMOutput",
     "LSTMStack",
+    "LSTMStackGradients",
+    "LSTMState",
+    "LSTMWeights",
+    "LossAndBackward",
     "Paths",
+    "PoolGradients",
+    "Ragged",
+    "ResultAndBackward",
     "SparseRows",
+    "StackGradients",
+    "TimeMajor",
     "bitcode",
     "concat",
     "convert",

@@ -7,18 +7,24 @@ import os
 from cpython.pycapsule cimport PyCapsule_GetPointer
 
 from seqkern._bind.arguments import *  # no-cython-lint
+from seqkern._bind.bitcode import *  # no-cython-lint
+from seqkern._bind.borrowed import *  # no-cython-lint
 from seqkern._bind.cells import *  # no-cython-lint
+from seqkern._bind.concat import *  # no-cython-lint
 from seqkern._bind.crf import *  # no-cython-lint
 from seqkern._bind.dense import *  # no-cython-lint
 from seqkern._bind.frames import *  # no-cython-lint
 from seqkern._bind.indexing import *  # no-cython-lint
+from seqkern._bind.layout import *  # no-cython-lint
+from seqkern._bind.offsets import *  # no-cython-lint
 from seqkern._bind.optim import *  # no-cython-lint
 from seqkern._bind.paddle import *  # no-cython-lint
+from seqkern._bind.paths import *  # no-cython-lint
 from seqkern._bind.plans import *  # no-cython-lint
 from seqkern._bind.pooling import *  # no-cython-lint
-from seqkern._bind.ragged import *  # no-cython-lint
 from seqkern._bind.recurrent import *  # no-cython-lint
 from seqkern._bind.softmax import *  # no-cython-lint
+from seqkern._bind.tape import *  # no-cython-lint
 from seqkern._bind.trees import *  # no-cython-lint
 
 from seqkern._base.platform cimport (

@@ -15,6 +15,7 @@ from typing import NamedTuple, Protocol
 from numpy.typing import ArrayLike
 
 from seqkern import _core
+from seqkern._results import LossAndBackward
 from seqkern._types import Array, Int64Array
 
 
@@ -38,13 +39,6 @@ class Backward(Protocol):
     """The second result of `vjp`."""
 
     def __call__(self, grad: ArrayLike | None = None) -> Gradients: ...
-
-
-class LossAndBackward(NamedTuple):
-    """The results of `vjp`."""
-
-    loss: Array
-    backward: Backward
 
 
 def decode(
@@ -148,7 +142,7 @@ def vjp(
     transitions: ArrayLike,
     start: ArrayLike | None = None,
     end: ArrayLike | None = None,
-) -> LossAndBackward:
+) -> LossAndBackward[Backward]:
     """Compute `loss`, and a function for its gradients.
 
     Parameters

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from seqkern import _core
 from seqkern._formats import Formats, counts_of, shares_of
 from seqkern._immutable import Immutable, Replacement, option, views
+from seqkern._results import ResultAndBackward
 from seqkern._types import Activation, Array, Precision
 
 
@@ -25,13 +26,6 @@ class DenseGradients(NamedTuple):
     x: Array
     weight: Array
     bias: Array | None
-
-
-class DenseAndBackward(NamedTuple):
-    """The results of `Dense.vjp`."""
-
-    result: Array
-    backward: Callable[[ArrayLike], DenseGradients]
 
 
 class Dense(Immutable):
@@ -89,7 +83,7 @@ class Dense(Immutable):
         """
         return self._bound.run(x, out)
 
-    def vjp(self, x: ArrayLike) -> DenseAndBackward:
+    def vjp(self, x: ArrayLike) -> ResultAndBackward[Array, Callable[[ArrayLike], DenseGradients]]:
         """Apply the layer, and return a function for the gradients.
 
         Returns
@@ -106,7 +100,7 @@ class Dense(Immutable):
         array([[30., 40.]])
         """
         y, tape = self._bound.record(x)
-        return DenseAndBackward(y, lambda grad: DenseGradients(*tape.backward(grad)))
+        return ResultAndBackward(y, lambda grad: DenseGradients(*tape.backward(grad)))
 
     activation: Activation = option("activation")
     precision: Precision = option("precision")

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqkern import _core
+from seqkern._results import LossAndBackward
 from seqkern._types import Array, Int64Array
 from seqkern.code_tree import CodeTree, Paths, _lists_of, _tables_of
 from seqkern.indexing import SparseRows, scatter_add
@@ -29,13 +30,6 @@ class Backward(Protocol):
     """The second result of `vjp`."""
 
     def __call__(self, grad: ArrayLike | None = None, *, sparse: bool = False) -> Gradients: ...
-
-
-class LossAndBackward(NamedTuple):
-    """The results of `vjp`."""
-
-    loss: Array
-    backward: Backward
 
 
 class TopK(NamedTuple):
@@ -78,7 +72,7 @@ def loss(x: ArrayLike, paths: Paths, weight: ArrayLike, bias: ArrayLike | None =
 
 def vjp(
     x: ArrayLike, paths: Paths, weight: ArrayLike, bias: ArrayLike | None = None
-) -> LossAndBackward:
+) -> LossAndBackward[Backward]:
     """Compute `loss`, and a function for its gradients.
 
     Parameters

@@ -1,5 +1,6 @@
 """Imports go down only, and the recurrent drivers know no cell."""
 
+import graphlib
 import re
 from pathlib import Path
 
@@ -17,7 +18,8 @@ LAYERS = [
     r"_engine|_types",
     r"_bind",
     r"_core",
-    r"(?!convert|torch|onnx)\w*",
+    r"(?!convert|torch|onnx|_adapter_api)\w*",
+    r"_adapter_api",
     r"convert",
     r"torch|onnx",
 ]
@@ -30,24 +32,51 @@ def layer_of(module):
 def imported_by(path):
     pattern = r"^\s*(?:from seqkern\.?([\w.]*) c?import \(?([\w, ]*)|c?import seqkern\.([\w.]+))"
     for package, names, module in re.findall(pattern, path.read_text("utf-8"), re.MULTILINE):
-        yield from [package or module] if package or module else re.findall(r"\w+", names)
+        if module or (package and not (PACKAGE / package.replace(".", "/")).is_dir()):
+            yield package or module
+        else:  # of a package, the names may be modules
+            yield from (f"{package}.{name}".lstrip(".") for name in re.findall(r"\w+", names))
 
 
-def test_imports_go_down():
+def imports():
     sources = [p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".pyx", ".pxd", ".pxi")]
-    edges = {
+    return {
         (".".join(path.relative_to(PACKAGE).with_suffix("").parts), target)
         for path in sources
         for target in imported_by(path)
     }
+
+
+def test_imports_go_down():
+    edges = imports()
     assert ("_simd.tile", "_base.platform") in edges
     # The package's own __init__ gathers every public name.
     upward = [(a, b) for a, b in edges if layer_of(a) < layer_of(b) and a != "__init__"]
     assert upward == []
 
 
+def test_no_engine_modules_import_each_other():
+    needs = {}
+    for module, target in imports():
+        if module.startswith("_engine") and target != module:
+            needs.setdefault(module, set()).add(target)
+    assert "_engine.rnn.transposed" in needs["_engine.rnn.forward"]
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_the_adapters_import_one_private_module():
+    adapters = "convert", "torch", "onnx"
+    used = {b for a, b in imports() if a.startswith(adapters) and not b.startswith(adapters)}
+    assert {each for each in used if re.search(r"(^|\.)_", each)} == {"_adapter_api"}
+    private = r"\._(levels|network|bound|options|tables|lists|members)\b"
+    sources = [p for name in adapters for p in (PACKAGE / name).rglob("*.py")]
+    code = {p.name: re.sub(r"(self|seqkern\.\w+)\.", "", p.read_text("utf-8")) for p in sources}
+    assert [name for name, text in code.items() if re.search(private, text)] == []
+
+
 def test_the_drivers_name_no_cell_or_gate():
-    words = r"\b(gru|lstm|reset|update|forget|candidate|peephole)"
+    words = r"(?<![a-z])(gru|lstm|reset|update|forget|candidate|peephole|(in|out)put[_ ]gate)"
+    assert all(re.search(words, each, re.I) for each in ("describe_lstm", "OUTPUT_GATE"))
     drivers = [p for p in (PACKAGE / "_engine/rnn").glob("*.p*") if p.stem not in ("gru", "lstm")]
     assert len(drivers) > 10
     assert [p.name for p in drivers if re.search(words, p.read_text("utf-8"), re.IGNORECASE)] == []

@@ -71,7 +71,9 @@ def test_old_pickles_open(name):
 
 def test_every_public_class_has_a_fixture():
     classes = {value for name in sk.__all__ if isinstance(value := getattr(sk, name), type)}
-    assert classes == set(map(type, examples().values()))
+    # Results are named tuples, which pickle as they are. SparseRows is one that users keep.
+    results = {each for each in classes if issubclass(each, tuple)} - {sk.SparseRows}
+    assert classes - results == set(map(type, examples().values()))
 
 
 @pytest.mark.parametrize("name", ["gru", "stack", "embedded", "lstm", "dense"])

@@ -44,6 +44,7 @@ cdef bint look_at_clock(Thread* thread) noexcept nogil
 cdef void run_chunks(
     ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
 ) noexcept nogil
+cdef Py_ssize_t chunk_size(double nanoseconds_each) noexcept nogil
 cdef Status run_interruptible_chunks(
     ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size,
     uint64_t float_flags,

@@ -145,8 +145,8 @@ cdef struct Region:
     int size
 
 
-cdef inline Region open_region(uint64_t float_flags) noexcept nogil:
-    return Region(float_mode=get_float_mode() | float_flags, start=seconds_now(),
+cdef inline Region open_region() noexcept nogil:
+    return Region(float_mode=get_float_mode(), start=seconds_now(),
                   work_nanoseconds=0, size=1)
 
 
@@ -250,7 +250,7 @@ cdef void join_team(void* argument, int index, int count) noexcept nogil:
 cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nogil:
     """Returns how many threads were still at work in the end."""
     global disbanded_teams, lockstep_teams, no_lockstep_until
-    cdef Region region = open_region(0)
+    cdef Region region = open_region()
     cdef Joining joining = Joining(task=task, job=job, team=team, region=&region)
     team.start = region.start
     if team.pause_time != INFINITY:
@@ -312,7 +312,7 @@ cdef struct Chunks:
     ChunkTask task
     void* job
     Py_ssize_t size
-    double pause_time
+    uint64_t float_flags
     Region* region
     int portion_count
     Portion portions[MOST_PORTIONS]
@@ -324,55 +324,46 @@ cdef void divide(
     cdef Py_ssize_t total = (count + size - 1) // size
     cdef int parts = min(threads, MOST_PORTIONS), i
     chunks.task, chunks.job, chunks.size, chunks.portion_count = task, job, size, parts
-    chunks.pause_time = INFINITY
     for i in range(parts):
         chunks.portions[i].next = total * i // parts * size
         chunks.portions[i].stop = min(count, total * (i + 1) // parts * size)
 
 
-cdef void take_chunks(Chunks* chunks, int thread) noexcept nogil:
-    """Each thread begins on its own portion, where an earlier pass left lines in its cache."""
+cdef void take_chunks(Chunks* chunks, int index, Thread* pausable) noexcept nogil:
+    """Take chunks until none is left, or until a `pausable` thread has to return.
+
+    Each thread begins on its own portion, where an earlier pass left lines in its cache.
+    """
     cdef int64_t first
     cdef Portion* portion
     cdef int i
     for i in range(chunks.portion_count):
-        portion = &chunks.portions[(thread + i) % chunks.portion_count]
+        portion = &chunks.portions[(index + i) % chunks.portion_count]
         while shared_read(&portion.next) < portion.stop:
             first = shared_add(&portion.next, chunks.size)
             if first < portion.stop:
-                chunks.task(chunks.job, first, min(portion.stop, first + chunks.size), thread)
-            if chunks.pause_time != INFINITY and seconds_now() > chunks.pause_time:
+                chunks.task(chunks.job, first, min(portion.stop, first + chunks.size), index)
+            if pausable and look_at_clock(pausable):
                 return
-
-
-cdef bint any_left(const Chunks* chunks) noexcept nogil:
-    cdef int i
-    for i in range(chunks.portion_count):
-        if chunks.portions[i].next < chunks.portions[i].stop:
-            return True
-    return False
 
 
 cdef void join_chunks(void* argument, int index, int count) noexcept nogil:
     cdef Chunks* chunks = <Chunks*>argument
     cdef uint64_t mode = enter(chunks.region, index, count)
-    take_chunks(chunks, index)
+    take_chunks(chunks, index, NULL)
     leave(chunks.region, mode)
 
 
 cdef void join_hosted_chunks(void* chunks, int index, int _count) noexcept nogil:
-    take_chunks(<Chunks*>chunks, index)
+    take_chunks(<Chunks*>chunks, index, NULL)
 
 
-cdef void share_chunks(Chunks* chunks, int size, uint64_t float_flags) noexcept nogil:
-    cdef Region region = open_region(float_flags)
-    cdef uint64_t mode = get_float_mode()
+cdef void share_chunks(Chunks* chunks, int size) noexcept nogil:
+    cdef Region region = open_region()
     cdef int thread
     chunks.region = &region
     if host_pool():
-        set_float_mode(region.float_mode)
         region.size = run_on_host(join_hosted_chunks, chunks, size, False)
-        set_float_mode(mode)
     elif HAS_OPENMP:
         for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
             join_chunks(chunks, thread, omp_get_num_threads())
@@ -389,36 +380,32 @@ cdef void run_chunks(
     size = threads_now(size)
     if size > 1:
         divide(&chunks, task, job, count, chunk, size)
-        share_chunks(&chunks, size, 0)
+        share_chunks(&chunks, size)
     elif count > 0:
         task(job, 0, count, 0)
+
+
+cdef Py_ssize_t chunk_size(double nanoseconds_each) noexcept nogil:
+    """Give the number of items that a thread should take at a time."""
+    return 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
+
+
+cdef void take_chunks_in_team(void* argument, Thread* thread) noexcept nogil:
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | (<Chunks*>argument).float_flags)
+    take_chunks(<Chunks*>argument, thread.index, thread)
+    set_float_mode(mode)
 
 
 cdef Status run_interruptible_chunks(
     ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size,
     uint64_t float_flags,
 ) noexcept nogil:
-    """As run_chunks, but Ctrl-C stops it, and the chunks are the same at any team size.
+    """As run_chunks, but as a team that pauses for Ctrl-C, with the same chunks at any size.
 
     `float_flags` are added to the floating-point mode. One item must take well under half a second.
     """
-    cdef Py_ssize_t chunk = 1 + <Py_ssize_t>(NANOSECONDS_PER_THREAD / nanoseconds_each)
     cdef Chunks chunks
-    cdef uint64_t mode
-    cdef int threads
-    divide(&chunks, task, job, count, chunk, size)
-    while True:
-        if count > chunk and handles_signals():
-            chunks.pause_time = seconds_now() + POLL_SECONDS
-        threads = threads_now(size)
-        if threads > 1:
-            share_chunks(&chunks, threads, float_flags)
-        else:
-            mode = get_float_mode()
-            set_float_mode(mode | float_flags)
-            take_chunks(&chunks, 0)
-            set_float_mode(mode)
-        if not any_left(&chunks):
-            return DONE
-        if run_handlers() != DONE:
-            return RAISED
+    divide(&chunks, task, job, count, chunk_size(nanoseconds_each), size)
+    chunks.float_flags = float_flags
+    return run_team(take_chunks_in_team, &chunks, size, False, count > chunks.size)

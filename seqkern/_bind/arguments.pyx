@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import operator
+import re
 import sys
 
 import numpy as np
@@ -274,7 +275,10 @@ cdef double read_clip(value) except -1:
 
 cdef int read_precision(value) except -1:
     if not isinstance(value, str) or value not in PRECISIONS:
-        raise ValueError(f"precision must be one of {PRECISIONS}, not {value!r}")
+        hint = ""
+        if re.search("float|fp|half|single|double", str(value).lower()):
+            hint = "; write precision='full', which computes in the weights' float32 or float64"
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {value!r}{hint}")
     return PRECISIONS.index(value)
 
 

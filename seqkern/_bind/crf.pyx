@@ -1,14 +1,15 @@
-"""A linear-chain CRF's calls, which hand what a quick method lost to a more careful one."""
+"""A linear-chain CRF's calls: decoding, marginals, the loss and its gradients."""
 
 import numpy as np
 
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
-from numpy cimport NPY_FLOAT32, NPY_FLOAT64, PyArray_BYTES, ndarray
+from numpy cimport PyArray_BYTES, ndarray
 
 from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
+    KERNELS64,
     arithmetic_type,
     as_array,
     as_column,
@@ -24,10 +25,11 @@ from seqkern._bind.arguments cimport (
     shape_of,
     take_gil,
 )
-from seqkern._bind.ragged cimport Offsets, read_offsets
+from seqkern._bind.offsets cimport Offsets, read_offsets
 from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector, raise_for
 from seqkern._engine.crf cimport chains
-from seqkern._engine.crf.chains cimport BEST_PATH, LOG_SUMS, SCALED_SUMS, Method, Problem
+from seqkern._engine.crf.chains cimport BEST_PATH, SCALED_SUMS, Method, Problem
+from seqkern._engine.crf.retry cimport solve_with_retries
 from seqkern._simd.crf_table cimport Model
 
 cnp.import_array()
@@ -41,10 +43,6 @@ cdef class Results:
     """The arrays of a Problem that a call wants, and the weights that it gives."""
 
     cdef ndarray weights, path, totals, marginals, moves
-
-
-cdef ndarray widened(ndarray array, chosen=Ellipsis):
-    return None if array is None else as_type(array[chosen], NPY_FLOAT64)
 
 
 cdef ndarray read_scores(ndarray given, str name, int kind, bint keep):
@@ -113,41 +111,9 @@ cdef class TagScores:
         cdef Problem problem = self.problem(method, results)
         problem.lost = <uint8_t*>PyArray_BYTES(lost)
         cdef void* python = release_gil_for(chains.estimate_nanoseconds(&problem))
-        cdef Status status = chains.solve(&problem)
+        cdef Status status = solve_with_retries(&problem, KERNELS64)
         take_gil(python)
-        raise_for(status)
-        if problem.lost_count == 0:
-            return 0
-        if cnp.PyArray_TYPE(self.transitions) == NPY_FLOAT32:
-            return self.solve_again(method, results, lost)
-        if method == SCALED_SUMS:
-            return self.solve_again(LOG_SUMS, results, lost)
-        if results.moves is not None:
-            results.moves.fill(np.nan)
-        return 0
-
-    cdef int solve_again(self, Method method, Results results, ndarray lost) except -1:
-        """Redo some sequences in float64."""
-        lengths = np.diff(self.offsets.array)
-        rows = np.repeat(lost, lengths)
-        cdef TagScores rest = TagScores(
-            self.emissions[rows], np.append(0, lengths[lost].cumsum()), widened(self.transitions),
-            self.start, self.end,
-        )
-        rest.labels = None if self.labels is None else self.labels[rows]
-        cdef Results again = Results.__new__(Results)
-        again.weights, again.moves = widened(results.weights, lost), results.moves
-        again.path = None if results.path is None else results.path[rows]
-        again.totals = widened(results.totals, lost)
-        again.marginals = None if results.marginals is None else rest.new_rows()
-        rest.solve(method, again)
-        with np.errstate(over="ignore", under="ignore"):
-            for target, where, found in ((results.path, rows, again.path),
-                                         (results.totals, lost, again.totals),
-                                         (results.marginals, rows, again.marginals)):
-                if target is not None:
-                    target[where] = found
-        return 0
+        return raise_for(status)
 
     cdef ndarray new_totals(self):
         return new_vector(self.offsets.batch.sequences, self.emissions.descr)

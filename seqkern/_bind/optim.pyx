@@ -28,7 +28,7 @@ from seqkern._bind.arguments cimport (
     take_gil,
 )
 from seqkern._bind.indexing cimport plain_scatter, scatter_into_zeros, select_rows, unique_rows
-from seqkern._bind.ragged cimport shape_with_rows
+from seqkern._bind.offsets cimport shape_with_rows
 from seqkern._bind.results cimport (
     FLOAT64,
     INT64,

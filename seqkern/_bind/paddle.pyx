@@ -19,13 +19,14 @@ from seqkern._bind.arguments cimport (
     take_gil,
 )
 from seqkern._bind.cells cimport BoundLayer, as_states, new_layer
-from seqkern._bind.ragged cimport Offsets, read_offsets
+from seqkern._bind.offsets cimport Offsets, read_offsets
 from seqkern._bind.results cimport bytes_from, dtype_for, new_matrix, raise_for
 from seqkern._engine.linear.matrix cimport blas_beats_packing
 from seqkern._engine.ragged.batch cimport Batch, uniform_batch
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.cell cimport PARAMETERS, WEIGHT_HH, WEIGHT_IH, Cell
-from seqkern._engine.rnn.forward cimport Forward, run_forward
+from seqkern._engine.rnn.forward cimport run_forward
+from seqkern._engine.rnn.forward_pass cimport Forward
 from seqkern._engine.rnn.gru cimport describe_gru
 from seqkern._engine.rnn.layer cimport INPUT_ROWS, Weights, largest_matrix, point_at_arrays
 from seqkern._simd.cell_table cimport CellLayout

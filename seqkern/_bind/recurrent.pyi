@@ -4,14 +4,8 @@ from typing import Any, final
 from numpy.typing import ArrayLike
 
 from seqkern._bind.cells import BoundLayer
-from seqkern._bind.ragged import Offsets
+from seqkern._bind.offsets import Offsets
 from seqkern._types import Array, Precision
-
-@final
-class Tape:
-    def backward(
-        self, grad_y: ArrayLike | None, grad_state: object
-    ) -> tuple[Array, Any, list[list[Any]]]: ...
 
 @final
 class Network:
@@ -29,32 +23,5 @@ class Network:
     def final_state(self, x: ArrayLike, offsets: ArrayLike | None, state: object) -> Any: ...
     def step(self, x: ArrayLike, state: object, out: object) -> Any: ...
     def step_streams(self, x: ArrayLike, states: object, streams: ArrayLike) -> Array: ...
-    def record(
-        self, x: ArrayLike, offsets: ArrayLike | Offsets | None, state: object
-    ) -> tuple[Array, Any, Tape]: ...
-
-def prepare_borrowed(
-    cell: str, directions: int, weights: Sequence[Array | None], precision: str
-) -> Network: ...
-def run_borrowed(
-    cell: str,
-    directions: int,
-    weights: Sequence[Array | None],
-    x: ArrayLike,
-    offsets: ArrayLike | Offsets | None,
-    states: Sequence[ArrayLike | None],
-    out: Sequence[Array],
-    save: bool,
-) -> Array | None: ...
-def backward_borrowed(
-    cell: str,
-    directions: int,
-    weights: Sequence[Array | None],
-    x: ArrayLike,
-    offsets: ArrayLike | Offsets | None,
-    states: Sequence[ArrayLike | None],
-    saved: ArrayLike,
-    grad_y: ArrayLike | None,
-    grad_states: Sequence[ArrayLike | None],
-    for_x: bool,
-) -> tuple[Array | None, tuple[Array | None, ...], list[Array | None]]: ...
+    @property
+    def output_size(self) -> int: ...

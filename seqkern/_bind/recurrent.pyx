@@ -1,17 +1,15 @@
-"""Runs layers, alone or stacked, on the caller's arrays, and keeps a pass for its gradients.
+"""Runs layers, alone or stacked, on the caller's arrays.
 
 A model's state is one array, or a pair if its cell has two. The shapes of the caller's arrays are
 read once, right after their conversion, since other code may change them at any time.
 """
-
-import numpy as np
 
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t
 from libc.string cimport memset
-from numpy cimport PyArray_BYTES, ndarray, npy_intp
+from numpy cimport PyArray_BYTES, ndarray
 
 from seqkern._bind.dense import minor_products
 
@@ -25,44 +23,34 @@ from seqkern._bind.arguments cimport (
     data_of,
     int64_data,
     is_blank,
-    own_copy,
     read_integers,
-    read_precision,
     refuse_results,
     release_gil_for,
     shape_of,
     take_gil,
 )
-from seqkern._bind.cells cimport BoundLayer, as_states, borrowed_layer
+from seqkern._bind.cells cimport BoundLayer, as_states
 from seqkern._bind.dense cimport count_rows
-from seqkern._bind.ragged cimport Offsets, read_offsets
+from seqkern._bind.offsets cimport Offsets, read_offsets
 from seqkern._bind.results cimport (
-    FLOAT64,
-    INT64,
     Shape,
     append,
     as_real_target,
-    as_tuple,
     check_apart,
     dtype_for,
     extend,
-    new_array,
     new_matrix,
-    new_vector,
     output,
     raise_for,
-    read_gradient,
 )
-from seqkern._engine.linear.matrix cimport blas_beats_packing
 from seqkern._engine.ragged.batch cimport Batch, uniform_batch
-from seqkern._engine.rnn.backward cimport Backward
-from seqkern._engine.rnn.cell cimport PARAMETERS, WEIGHT_HH, Cell, state_width
-from seqkern._engine.rnn.forward cimport Forward
-from seqkern._engine.rnn.layer cimport TOKENS, Layer, largest_matrix
-from seqkern._engine.rnn.stack cimport Stack, run_stack, run_stack_backward, saved_numbers
+from seqkern._engine.rnn.cell cimport WEIGHT_HH, Cell, state_width
+from seqkern._engine.rnn.forward_pass cimport Forward
+from seqkern._engine.rnn.layer cimport TOKENS, Layer
+from seqkern._engine.rnn.stack cimport Stack, run_stack, saved_numbers
 from seqkern._engine.rnn.streams cimport run_streams
 from seqkern._engine.rnn.walk cimport States
-from seqkern._simd.table cimport FULL, INT8, INT16, Precision
+from seqkern._simd.table cimport INT16, INT8
 
 cnp.import_array()
 
@@ -97,11 +85,6 @@ cdef bint is_same_view(ndarray target, ndarray source) noexcept:
 cdef class State:
     """One checked state array of every layer and sequence."""
 
-    cdef str name
-    cdef ndarray given, array
-    cdef States states
-    cdef bint shared  # one state serves all sequences
-
 
 @cython.final
 @cython.freelist(4)
@@ -109,28 +92,10 @@ cdef class State:
 cdef class Call:
     """The checked arguments of one call."""
 
-    cdef ndarray given_x, x
-    cdef Offsets offsets
-    cdef Batch batch
-    cdef int row_axes  # how many of x's axes count rows
-    cdef npy_intp row_dims[2]
-    cdef bint batched  # whether the states have an axis of sequences
-    cdef tuple initial  # a State or None for each of the cell's
-
 
 @cython.final
 cdef class Network:
     """Levels of one layer or two side by side, each level feeding the next."""
-
-    cdef tuple bound
-    cdef Stack stack
-    cdef const Cell* cell
-    cdef Py_ssize_t state_layers, inputs, outputs, vocabulary
-    cdef double row_nanoseconds
-    cdef bint tokens, reversed
-    cdef int kind
-    cdef cnp.dtype dtype
-    cdef object batch_first, pair_type
 
     def __cinit__(self, levels, bint stacked, batch_first=True, pair_type=tuple):
         levels = [tuple(level) for level in levels]
@@ -162,6 +127,10 @@ cdef class Network:
     def __dealloc__(self):
         PyMem_Free(<void*>self.stack.layers)
         PyMem_Free(<void*>self.stack.level_widths)
+
+    @property
+    def output_size(self):
+        return self.outputs
 
     def count_rows(self):
         """List each matrix under PyTorch's name for it, with what a dense layer's call gives."""
@@ -247,21 +216,44 @@ cdef class Network:
             return (first,)
         return first, self.read_state(parts[1], name, 1, sequences)
 
+    cdef Call read_ragged(self, x, offsets):
+        cdef Call call = self.read_x(x, (("rows",),), " when offsets are given")
+        if type(offsets) is Offsets:
+            call.offsets = offsets
+            if call.offsets.batch.rows != call.row_dims[0]:
+                raise ValueError(f"x has {call.row_dims[0]} rows, "
+                                 f"but its steps have {call.offsets.batch.rows}")
+        else:
+            call.offsets = read_offsets(offsets, call.row_dims[0], "x")
+        call.batch, call.batched = call.offsets.batch, True
+        return call
+
+    cdef bint looks_like_state(self, value) except -1:
+        if self.cell.state_count == 2:
+            if not isinstance(value, (tuple, list)) or len(value) != 2:
+                return False
+            value = value[0]
+        try:
+            array = as_array(value, "h0")
+        except (TypeError, ValueError):
+            return False
+        last_axis = shape_of(array)[array.ndim - 1:]
+        return array.dtype.kind == "f" and last_axis == (state_width(self.cell, 0),)
+
     cdef Call read_sequences(self, x, offsets, tuple states):
         cdef Call call
         cdef tuple axes = ("steps", "sequences") if self.batch_first is False else (
             "sequences", "steps"
         )
         if offsets is not None:
-            call = self.read_x(x, (("rows",),), " when offsets are given")
-            if type(offsets) is Offsets:
-                call.offsets = offsets
-                if call.offsets.batch.rows != call.row_dims[0]:
-                    raise ValueError(f"x has {call.row_dims[0]} rows, "
-                                     f"but its steps have {call.offsets.batch.rows}")
-            else:
-                call.offsets = read_offsets(offsets, call.row_dims[0], "x")
-            call.batch, call.batched = call.offsets.batch, True
+            try:
+                call = self.read_ragged(x, offsets)
+            except (TypeError, ValueError) as error:
+                if not self.looks_like_state(offsets):  # which is where PyTorch takes one
+                    raise
+                keyword = "h0=h0" if self.cell.state_count == 1 else "state=(h, c)"
+                raise type(error)(f"the second argument is offsets, but this looks like a state; "
+                                  f"write model(x, {keyword}). Otherwise: {error}") from None
         else:
             call = self.read_x(x, (("steps",), axes))
             call.batched = call.row_axes == 2
@@ -451,34 +443,6 @@ cdef class Network:
             total += saved_numbers(&self.stack.layers[i].cell, call.batch.rows)
         return total
 
-    def record(self, x, offsets, state):
-        """Run on features. Returns y, the final state and the tape."""
-        for bound in self.bound:
-            if (<BoundLayer>bound).layer.precision != FULL:
-                raise ValueError(
-                    f"vjp needs precision 'full', not {bound.options()['precision']!r}; "
-                    "train with_precision('full')"
-                )
-        cdef Tape tape = Tape.__new__(Tape)
-        cdef Call call = self.read_sequences(x, offsets, self.parts_of(state, "state"))
-        cdef State initial
-        cdef ndarray y = self.new_y(call, None)  # first: it refuses rows whose sizes would overflow
-        cdef Py_ssize_t saved_size = self.saved_size(call)
-        # The caller may refill its arrays before the backward pass, so they are copied. x goes
-        # behind the saved rows: glibc returns freed memory to the system, to be faulted in again
-        # at the next step, once it is twice the largest block.
-        tape.saved = new_vector(saved_size + call.batch.rows * self.inputs, self.dtype)
-        tape.saved[saved_size:] = call.x.ravel()
-        call.x, call.given_x = tape.saved[saved_size:], None
-        for initial in call.initial:
-            if initial is not None and initial.states.data:
-                initial.array, initial.given = own_copy(initial.array, initial.given), None
-                initial.states.data = PyArray_BYTES(initial.array)
-        cdef tuple final = self.new_states(call)
-        tape.network, tape.call = self, call
-        self.execute(call, y, final, tape.saved)
-        return y, self.as_state(final), tape
-
 
 cdef int check_fit(
     Py_ssize_t level, BoundLayer bound, BoundLayer first, Py_ssize_t inputs
@@ -510,159 +474,3 @@ cdef int check_apart_from_inputs(ndarray target, str name, Call call, State allo
     if call.offsets is not None:
         check_apart(target, name, call.offsets.given, "offsets")
     return 0
-
-
-@cython.final
-cdef class Tape:
-    """What a backward pass needs: the call, and the saved rows."""
-
-    cdef Network network
-    cdef Call call
-    cdef ndarray saved
-
-    cdef object shaped_like_initial(self, ndarray gradient, int index):
-        cdef State initial = self.call.initial[index]
-        cdef Network network = self.network
-        cdef Shape shape
-        if initial is None:
-            return None
-        if initial.states.data == NULL:
-            return new_vector(0, network.dtype)
-        network.shape_state(&shape, index, not initial.shared, self.call.batch.sequences)
-        if initial.shared:
-            with np.errstate(all="ignore"):
-                gradient = gradient.sum(1, FLOAT64).astype(network.dtype)
-        return gradient.reshape(as_tuple(&shape))
-
-    cdef tuple gradients(self, grad_y, tuple grad_final, bint for_x):
-        """Those of x and of each state array, and a list of each layer's by Parameter."""
-        cdef Network network = self.network
-        cdef Call call = self.call
-        cdef Py_ssize_t sequences = call.batch.sequences, layers = network.stack.layer_count, i
-        cdef str name = "grad_h" if len(grad_final) == 1 else "grad_state"
-        cdef bint any_initial = call.initial.count(None) < len(call.initial)
-        cdef Forward forward = network.forward_over(call, None)
-        cdef Backward run
-        cdef Shape shape
-        memset(&run, 0, sizeof(run))
-        run.batch, run.saved = call.batch, PyArray_BYTES(self.saved)
-        run.x, run.x_stride, run.initial = forward.x, forward.x_stride, forward.initial
-        network.shape_rows(&shape, call, network.outputs)
-        cdef ndarray above = read_gradient(grad_y, "grad_y", &shape, network.kind)
-        network.shape_rows(&shape, call, network.inputs)
-        cdef ndarray grad_x = new_array(&shape, network.dtype) if for_x else None
-        run.grad_y, run.grad_x = data_of(above), data_of(grad_x)
-        cdef list last = [], first = []
-        for i in range(len(grad_final)):
-            network.shape_state(&shape, i, call.batched, sequences)
-            last.append(
-                read_gradient(grad_final[i], network.name_of(name, i), &shape, network.kind)
-            )
-            shape.ndim, shape.dims[0], shape.dims[1] = 3, layers, sequences
-            shape.dims[2] = state_width(network.cell, i)
-            first.append(new_array(&shape, network.dtype) if any_initial else None)
-            run.grad_final[i] = network.whole_states(last[i], i, sequences)
-            run.grad_initial[i] = network.whole_states(first[i], i, sequences)
-        cdef list weights = [
-            None if weight is None else np.empty_like(weight)
-            for bound in network.bound for weight in (<BoundLayer>bound).weights
-        ]
-        cdef ndarray pointers = new_vector(len(weights), INT64)
-        run.gradients = <char**>PyArray_BYTES(pointers)
-        for i in range(len(weights)):
-            run.gradients[i] = data_of(weights[i])
-        run.in_place = blas_suits(network.bound, &call.batch)
-        cdef void* python = network.release_gil(3 * call.batch.rows)
-        cdef Status status = run_stack_backward(&network.stack, &run)
-        take_gil(python)
-        raise_for(status)
-        return (grad_x, tuple([self.shaped_like_initial(first[i], i) for i in range(len(first))]),
-                [weights[i * PARAMETERS:(i + 1) * PARAMETERS] for i in range(layers)])
-
-    def backward(self, grad_y, grad_state):
-        cdef tuple given = self.network.parts_of(grad_state, "grad_state")
-        grad_x, initial, weights = self.gradients(grad_y, given, True)
-        if all([each is None for each in initial]):
-            return grad_x, None, weights
-        return grad_x, self.network.as_state(initial), weights
-
-
-cdef bint blas_suits(layers, const Batch* batch) except -1:
-    """For weights that serve only this batch."""
-    cdef Py_ssize_t largest = 0
-    for bound in layers:
-        largest = max(largest, largest_matrix(&(<BoundLayer>bound).layer))
-    return blas_beats_packing(largest, batch.rows, batch.longest)
-
-
-cdef Network borrowed_network(str cell, int directions, list weights, precision=None):
-    """PyTorch's layers, from five arrays each, unprepared. Without a precision, for one pass."""
-    if directions not in (1, 2) or not weights or len(weights) % (5 * directions):
-        raise ValueError(f"{len(weights)} weights do not make layers of {directions} directions")
-    cdef Precision chosen = FULL if precision is None else <Precision>read_precision(precision)
-    cdef list layers = [
-        borrowed_layer(cell, weights[i:i + 5], chosen) for i in range(0, len(weights), 5)
-    ]
-    cdef BoundLayer bound
-    for i, bound in enumerate(layers):
-        bound.layer.reverse, bound.layer.serves_one_pass = i % directions, precision is None
-    levels = [layers[i:i + directions] for i in range(0, len(layers), directions)]
-    return Network(levels, stacked=True, batch_first=False)
-
-
-cdef int prepare_network(Network network, bint in_place) except -1:
-    cdef BoundLayer bound
-    network.row_nanoseconds = 0
-    for i, bound in enumerate(network.bound):
-        bound.prepare(in_place)
-        (<Layer*>network.stack.layers)[i] = bound.layer
-        network.row_nanoseconds += bound.layer.row_nanoseconds
-    return 0
-
-
-def prepare_borrowed(str cell, int directions, weights, precision):
-    """Prepare PyTorch's layers with no copy of their weights, which later calls may read."""
-    cdef Network network = borrowed_network(cell, directions, list(weights), precision)
-    prepare_network(network, False)
-    return network
-
-
-cdef tuple one_for_each_state(Network network, states, str name):
-    if len(states) != network.cell.state_count:
-        raise ValueError(f"{name} must have {network.cell.state_count} entries, not {len(states)}")
-    return tuple(states)
-
-
-def run_borrowed(str cell, int directions, weights, x, offsets, states, out, bint save):
-    """Run PyTorch's layers on weights that may change after the call. Returns the saved rows.
-
-    `out` has new arrays for y and each final state.
-    """
-    cdef Network network = borrowed_network(cell, directions, list(weights))
-    cdef Call call = network.read_sequences(
-        x, offsets, one_for_each_state(network, states, "states")
-    )
-    prepare_network(network, blas_suits(network.bound, &call.batch))
-    cdef ndarray y = network.new_y(call, out[0])
-    cdef ndarray saved = new_vector(network.saved_size(call), network.dtype) if save else None
-    final = [network.new_state(call, i, out[1 + i]) for i in range(network.cell.state_count)]
-    network.execute(call, y, tuple(final), saved)
-    return saved
-
-
-def backward_borrowed(
-    str cell, int directions, weights, x, offsets, states, saved, grad_y, grad_states, bint for_x
-):
-    """The gradients of x, the states and the weights, for the arguments of a run_borrowed()."""
-    cdef Tape tape = Tape.__new__(Tape)
-    cdef Network network = borrowed_network(cell, directions, list(weights))
-    tape.network = network
-    tape.call = network.read_sequences(x, offsets, one_for_each_state(network, states, "states"))
-    tape.saved = as_real(as_array(saved, "saved"), "saved", network.kind)
-    if shape_of(tape.saved) != (network.saved_size(tape.call),):
-        raise ValueError(f"saved must have shape ({network.saved_size(tape.call)},), "
-                         f"not {shape_of(tape.saved)}")
-    grad_x, grad_initial, by_layer = tape.gradients(
-        grad_y, one_for_each_state(network, grad_states, "grad_states"), for_x
-    )
-    return grad_x, grad_initial, [gradient for layer in by_layer for gradient in layer[:5]]

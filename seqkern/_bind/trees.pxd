@@ -1,23 +1,8 @@
 cimport cython
 from numpy cimport ndarray
 
-from seqkern._engine.trees.tree cimport Paths, Tree
+from seqkern._engine.trees.tree cimport Tree
 from seqkern._simd.tree_table cimport Plan
-
-
-@cython.final
-cdef class PathLists:
-    cdef Paths paths
-    cdef ndarray offsets, nodes  # what `paths` points into; each has more after its own numbers
-    cdef Py_ssize_t entries
-    cdef Py_ssize_t least_rows  # that a weight needs
-    cdef bint from_tree
-    cdef readonly Py_ssize_t width
-
-    cdef ndarray bits(self)
-    cdef tuple unique_nodes(self)
-    cdef tuple compacted(self)
-    cdef int check_rows(self, Py_ssize_t rows, str name) except -1
 
 
 @cython.final

@@ -1,15 +1,12 @@
-"""Code trees, and the paths of a batch through them."""
+"""Code trees: their tables, and the checks of each builder's arguments."""
 
 import numpy as np
 
 cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY
-from libc.stdint cimport INT32_MAX, INT64_MIN, int64_t, uint8_t, uint32_t
-from libc.string cimport memset
+from libc.stdint cimport INT32_MAX, int64_t, uint32_t, uint8_t
 from numpy cimport NPY_FLOAT64, NPY_INT64, PyArray_BYTES
-
-from seqkern._bind.ragged import concat
 
 from seqkern._base.status cimport Status
 from seqkern._bind.arguments cimport (
@@ -33,13 +30,18 @@ from seqkern._bind.arguments cimport (
     shape_of,
     take_gil,
 )
-from seqkern._bind.indexing cimport select_rows, unique_rows
+from seqkern._bind.paths cimport PathLists, new_paths, read_class_paths
 from seqkern._bind.results cimport FLOAT64, INT64, new_matrix, new_vector, raise_for
-from seqkern._engine.ragged.batch cimport Batch, first_row, ragged_batch, uniform_batch
-from seqkern._engine.ragged.indices cimport Selection
 from seqkern._engine.trees.cluster cimport Clustering, cluster_classes
+from seqkern._engine.trees.linking cimport (
+    find_empty_path,
+    find_missing_link,
+    link_paths,
+    mark_linked,
+    pack_sort_keys,
+    share_an_end,
+)
 from seqkern._engine.trees.tree cimport (
-    NODES_AHEAD,
     Hop,
     build_huffman,
     child_of,
@@ -56,124 +58,11 @@ cnp.import_array()
 
 # The heap positions of the balanced tree, up to twice this, must fit 64 bits.
 MOST_CLASSES = 2 ** 62
-# In a table of links under construction.
-cdef int64_t UNSET = INT64_MIN
 # Huffman's rule hangs the classes of count zero in one chain, so each adds a level to the tree.
 cdef Py_ssize_t MOST_ZERO_COUNTS = 64
 # Clustering adds this share of the mean count to every class, which bounds the depth of the rarest.
 cdef double LEAST_MASS = 1 / 16.0
 cdef cnp.dtype UINT8 = np.dtype(np.uint8)
-
-
-@cython.final
-cdef class PathLists:
-    """Every sample's nodes and bits, end to end. Nothing outside can write to them."""
-
-    def __len__(self):
-        return self.paths.samples
-
-    cdef ndarray bits(self):
-        return self.nodes[self.entries + NODES_AHEAD:].view(UINT8)[:self.entries]
-
-    def flat(self):
-        """Copies of the nodes and the bits."""
-        return self.nodes[:self.entries].copy(), self.bits().astype(INT64)
-
-    def lengths(self):
-        return np.diff(self.offsets[:self.paths.samples + 1])
-
-    cdef tuple unique_nodes(self):
-        """The touched nodes, and each entry's place among them."""
-        cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
-        return unique_rows(&selection)
-
-    def touched(self):
-        return self.unique_nodes()[0]
-
-    cdef tuple compacted(self):
-        """The touched nodes, and these paths with each node's place among them."""
-        cdef PathLists result = new_paths(self.offsets, self.paths.samples, self.width)
-        rows, result.nodes[:self.entries] = self.unique_nodes()
-        result.bits()[:] = self.bits()
-        return rows, result
-
-    cdef int check_rows(self, Py_ssize_t rows, str name) except -1:
-        if rows >= self.least_rows:
-            return 0
-        if self.from_tree:
-            raise ValueError(f"{name} has {rows} rows, but the tree has {self.least_rows} nodes")
-        place = find_outside(self.nodes[:self.entries], 0, rows)
-        sample = np.searchsorted(self.offsets[:self.paths.samples], place, side="right") - 1
-        raise IndexError(f"path_table[{sample}, {place - self.offsets[sample]}] = "
-                         f"{self.nodes[place]} is out of range for the {rows} rows of {name}")
-
-
-cdef PathLists new_paths(ndarray offsets, Py_ssize_t samples, Py_ssize_t width):
-    """The bits follow the nodes in one array, since allocating is most of a small call."""
-    cdef PathLists result = PathLists.__new__(PathLists)
-    cdef Py_ssize_t entries = int64_data(offsets)[samples]
-    result.offsets, result.width, result.entries = offsets, width, entries
-    result.nodes = new_vector(entries + NODES_AHEAD + (entries + 7) // 8, INT64)
-    cdef int64_t* nodes = int64_data(result.nodes)
-    memset(nodes + entries, 0, NODES_AHEAD * sizeof(int64_t))
-    result.paths = Paths(samples=samples, offsets=int64_data(offsets), nodes=nodes,
-                         bits=<const uint8_t*>(nodes + entries + NODES_AHEAD))
-    return result
-
-
-cdef PathLists read_paths(ndarray table, ndarray code, Batch rows, bint only_bits):
-    """Each row up to its first negative node. With `only_bits`, the code must be 0 or 1 there."""
-    cdef ndarray given = as_type(table, NPY_INT64), given_code = as_type(code, NPY_INT64)
-    cdef const int64_t* node_data = int64_data(given)
-    cdef const int64_t* code_data = int64_data(given_code)
-    cdef ndarray offsets = new_vector(rows.sequences + 1, INT64)
-    cdef int64_t* at = int64_data(offsets)
-    cdef Py_ssize_t sample, first, stop, step
-    cdef int64_t node, bit, largest = -1
-    at[0] = 0
-    for sample in range(rows.sequences):
-        first = step = first_row(&rows, sample)
-        stop = first_row(&rows, sample + 1)
-        while step < stop and node_data[step] >= 0:
-            step += 1
-        at[sample + 1] = at[sample] + step - first
-    cdef PathLists result = new_paths(offsets, rows.sequences, rows.longest)
-    cdef int64_t* nodes = int64_data(result.nodes)
-    cdef uint8_t* bits = <uint8_t*>result.paths.bits
-    for sample in range(rows.sequences):
-        first = first_row(&rows, sample) - at[sample]
-        for step in range(at[sample], at[sample + 1]):
-            nodes[step], bit = node_data[first + step], code_data[first + step]
-            node, bits[step] = nodes[step], bit != 0
-            if not 0 <= node < <int64_t>1 << 62:  # negative only if another thread has written it
-                raise IndexError(f"the node {node} on path {sample} is out of range")
-            if only_bits and bit != bits[step]:
-                raise ValueError(f"bits must be 0 or 1, but class {sample} has {bit}")
-            largest = max(largest, node)
-    result.least_rows = largest + 1
-    return result
-
-
-cdef ndarray as_bits(ndarray code, str name):
-    if cnp.PyArray_ISBOOL(code) or cnp.PyArray_ISINTEGER(code):
-        return code
-    return as_integers(code, name, ValueError)
-
-
-cdef PathLists read_path_tables(nodes, str nodes_name, bits, str bits_name, bint only_bits):
-    cdef ndarray table = read_integers(nodes, nodes_name, IndexError)
-    cdef ndarray code = as_array(bits, bits_name)
-    if is_blank(table) and is_blank(code):
-        table = code = table.reshape(0, 0)
-    if table.ndim != 2 or shape_of(code) != shape_of(table):
-        raise ValueError(f"{nodes_name} and {bits_name} must have one shape (N, width), "
-                         f"not {shape_of(table)} and {shape_of(code)}")
-    cdef Batch rows = uniform_batch(table.shape[0], table.shape[1])
-    return read_paths(table, as_bits(code, bits_name), rows, only_bits)
-
-
-def custom_paths(path_table, path_code):
-    return read_path_tables(path_table, "path_table", path_code, "path_code", False)
 
 
 @cython.final
@@ -299,15 +188,14 @@ def tree_from_links(links):
     if place >= 0:
         raise IndexError(f"{entry(table, 'links', place)} is out of range: the nodes are 0 to "
                          f"{classes - 2}, and the classes ~0 to ~{classes - 1}")
-    cdef const int64_t* vertices = int64_data(table)
-    cdef bytearray linked = bytearray(2 * classes - 1)
-    for place in range(2 * classes - 2):
-        if linked[classes + vertices[place]]:
-            vertex = vertices[place]
-            name = f"node {vertex}" if vertex >= 0 else f"class {~vertex}"
-            times = np.count_nonzero(table == vertex)
-            raise ValueError(f"links form no tree: {name} is linked {times} times")
-        linked[classes + vertices[place]] = True
+    cdef bytearray linked = bytearray(2 * classes - 1)  # by classes + vertex
+    cdef uint8_t* marks = linked
+    place = mark_linked(int64_data(table), 2 * classes - 2, -classes, marks + classes)
+    if place >= 0:
+        vertex = table.flat[place]
+        name = f"node {vertex}" if vertex >= 0 else f"class {~vertex}"
+        times = np.count_nonzero(table == vertex)
+        raise ValueError(f"links form no tree: {name} is linked {times} times")
     root = linked.index(False) - classes
     if root < 0 and classes > 1:
         raise ValueError(f"links form no tree: nothing links to class {~root}")
@@ -348,24 +236,13 @@ def huffman_tree(counts, bint any_zeros=False):
 
 
 cdef ndarray descending_order(ndarray counts):
-    """Equal counts keep their order."""
-    cdef const double* data = <const double*>PyArray_BYTES(counts)
-    cdef Py_ssize_t classes = counts.shape[0], i
-    cdef ndarray order = new_vector(classes, INT64)
-    cdef int64_t* keys = int64_data(order)
-    cdef int64_t place = 1 << len(counts).bit_length()
-    cdef bint packed = True
-    # NumPy sorts plain integers several times faster than it finds a stable order. So whole counts
-    # are packed with their labels: minus the count in the high bits, and the label in the low.
-    for i in range(classes):
-        packed = packed and data[i] * place < 2.0 ** 62 and data[i] == <int64_t>data[i]
-        keys[i] = i - <int64_t>data[i] * place if packed else 0
-    if not packed:
+    """Give the labels by falling count. NumPy sorts packed keys far faster than it sorts stably."""
+    cdef ndarray keys = new_vector(len(counts), INT64)
+    cdef int64_t unit = 1 << len(counts).bit_length()
+    if not pack_sort_keys(<double*>PyArray_BYTES(counts), len(counts), unit, int64_data(keys)):
         return as_type(np.argsort(-counts, kind="stable"), NPY_INT64)
-    order.sort()
-    for i in range(classes):
-        keys[i] &= place - 1
-    return order
+    keys.sort()
+    return np.bitwise_and(keys, unit - 1, keys)
 
 
 cdef ndarray read_vectors(vectors):
@@ -411,73 +288,28 @@ def clustered_tree(vectors, counts):
     return linked_tree(children, 0)
 
 
-cdef PathLists read_class_paths(nodes, bits):
-    if not (isinstance(nodes, (list, tuple)) and isinstance(bits, (list, tuple))):
-        return read_path_tables(nodes, "nodes", bits, "bits", True)
-    flat_nodes, offsets = concat(nodes, "nodes")
-    flat_bits, bit_offsets = concat(bits, "bits")
-    if not np.array_equal(offsets, bit_offsets) or flat_nodes.ndim + flat_bits.ndim != 2:
-        raise ValueError("nodes and bits must have the same length for every class")
-    cdef Batch rows = ragged_batch(int64_data(offsets), len(offsets) - 1, 0)
-    return read_paths(as_integers(flat_nodes, "nodes", IndexError), as_bits(flat_bits, "bits"),
-                      rows, True)
-
-
-cdef bint begins_at_root(Paths paths) except -1:
-    """Or else every path ends there."""
-    cdef const int64_t* at = paths.offsets
-    cdef bint same_first = True, same_last = True
-    cdef Py_ssize_t label
-    for label in range(paths.samples):
-        if at[label] == at[label + 1]:
-            raise ValueError(f"class {label} has an empty path, but is not the only class")
-        same_first &= paths.nodes[at[label]] == paths.nodes[0]
-        same_last &= paths.nodes[at[label + 1] - 1] == paths.nodes[at[1] - 1]
-    if not (same_first or same_last):
-        raise ValueError("the paths share no root: they must all begin, or all end, at one node")
-    return same_first
-
-
-cdef ndarray link_paths(Paths paths, bint root_first, Py_ssize_t nodes):
-    """The vertex at each 2 * node + bit."""
-    cdef ndarray children = new_vector(2 * nodes, INT64)
+cdef ndarray links_of(PathLists given, bint root_first, int64_t root):
+    """Give the links of the one full tree that has these paths, or say why there is none."""
+    cdef ndarray children = new_vector(2 * given.least_rows, INT64)
     cdef int64_t* links = int64_data(children)
-    cdef Py_ssize_t label, step, place
-    cdef int64_t below
-    children.fill(UNSET)
-    for label in range(paths.samples):
-        below = ~label
-        for step in range(paths.offsets[label], paths.offsets[label + 1]):
-            place = step
-            if root_first:
-                place = paths.offsets[label + 1] - 1 - (step - paths.offsets[label])
-            if links[2 * paths.nodes[place] + paths.bits[place]] not in (UNSET, below):
-                raise ValueError(
-                    f"the paths form no tree: bit {paths.bits[place]} of node {paths.nodes[place]} "
-                    f"leads to one vertex for class {label} and to another elsewhere"
-                )
-            links[2 * paths.nodes[place] + paths.bits[place]] = below
-            below = paths.nodes[place]
-    return children
-
-
-cdef int check_full_tree(ndarray children, int64_t root) except -1:
-    """Numbers that no path uses are passed over."""
-    cdef const int64_t* links = int64_data(children)
-    cdef bytearray reached = bytearray(children.shape[0] // 2)
-    cdef Py_ssize_t place
-    for place in range(children.shape[0]):
-        if links[place] == UNSET and links[place ^ 1] != UNSET:
-            raise ValueError(
-                f"the tree is not full: no path takes bit {place & 1} of node {place >> 1}"
-            )
+    cdef Py_ssize_t place = link_paths(&given.paths, root_first, links, len(children))
+    if place >= 0:
+        label = np.searchsorted(given.offsets[:given.paths.samples], place, side="right") - 1
+        raise ValueError(
+            f"the paths form no tree: bit {given.paths.bits[place]} of node {given.nodes[place]} "
+            f"leads to one vertex for class {label} and to another elsewhere"
+        )
+    place = find_missing_link(links, len(children))
+    if place >= 0:
+        raise ValueError(
+            f"the tree is not full: no path takes bit {place & 1} of node {place >> 1}"
+        )
+    cdef bytearray reached = bytearray(given.least_rows)
     reached[root] = True
-    for place in range(children.shape[0]):
-        if links[place] >= 0:
-            if reached[links[place]]:
-                raise ValueError(f"the paths form no tree: node {links[place]} is reached twice")
-            reached[links[place]] = True
-    return 0
+    place = mark_linked(links, len(children), 0, reached)
+    if place >= 0:
+        raise ValueError(f"the paths form no tree: node {links[place]} is reached twice")
+    return children
 
 
 def tree_from_paths(nodes, bits):
@@ -487,11 +319,14 @@ def tree_from_paths(nodes, bits):
         raise ValueError("nodes has no paths; a tree needs at least one class")
     if classes == 1 and given.entries == 0:
         return balanced_tree(1)
-    cdef bint root_first = begins_at_root(given.paths)
+    if (label := find_empty_path(&given.paths)) >= 0:
+        raise ValueError(f"class {label} has an empty path, but is not the only class")
+    cdef bint root_first = share_an_end(&given.paths, False)
+    if not (root_first or share_an_end(&given.paths, True)):
+        raise ValueError("the paths share no root: they must all begin, or all end, at one node")
     cdef int64_t root = given.paths.nodes[0 if root_first else given.entries - 1]
     if given.least_rows <= given.entries:  # a huge number must not ask for a huge table
-        children = link_paths(given.paths, root_first, given.least_rows)
-        check_full_tree(children, root)
+        children = links_of(given, root_first, root)
         if given.least_rows == classes - 1:
             return linked_tree(children, root)
     raise IndexError(

@@ -63,9 +63,9 @@ cdef struct Quantizing:
     char* is_within  # out, per row, unless they are weights: whether it may stay in this format
 
 # Work for a product to do between its tiles, while any is left.
-cdef struct Fetching:
+cdef struct Prefetch:
     Py_ssize_t left
-    void (*fetch_some)(Fetching* fetching) noexcept nogil
+    void (*prefetch_some)(Prefetch* prefetch) noexcept nogil
 
 # out = start + left @ panels, in columns [first, stop). `first` begins a panel.
 cdef struct Product:
@@ -84,7 +84,7 @@ cdef struct Product:
     bint add_to_out  # add the finished sums to `out`; `start` must then be zeros
     char* workspace  # for integer panels
     const float* left_scales  # likewise; `left` is then packed words
-    Fetching* fetching  # or NULL
+    Prefetch* prefetch  # or NULL
 
 # target = activation(source), which may be the same rows.
 cdef struct Activating:

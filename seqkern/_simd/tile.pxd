@@ -60,7 +60,9 @@ cdef inline int tallest(Precision precision) noexcept nogil:
     return <int>TILE_ROWS if precision == FULL else <int>INTEGER_TILE_ROWS
 
 
-cdef inline ints add_dot(Precision precision, ints total, const real* x, ints weight) noexcept nogil:
+cdef inline ints add_dot(
+    Precision precision, ints total, const real* x, ints weight
+) noexcept nogil:
     return dot_quads(total, x, weight) if precision == INT8 else dot_pairs(total, x, weight)
 
 
@@ -136,8 +138,8 @@ cdef inline void tiles(
 ) noexcept nogil:
     if rows <= tallest(precision) and vectors <= PANEL_VECTORS:
         for _ in range(count):
-            if p.fetching and p.fetching.left:
-                p.fetching.fetch_some(p.fetching)
+            if p.prefetch and p.prefetch.left:
+                p.prefetch.prefetch_some(p.prefetch)
             tile(precision, p, at, rows, 1, vectors)
 
 

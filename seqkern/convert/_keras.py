@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from seqkern._core import read_flag
+from seqkern._adapter_api import read_flag
 from seqkern.convert._keras_saved import from_file
 from seqkern.convert._keras_weights import in_order, make_dense, role_of
 from seqkern.convert._keras_wrappers import (

@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert import _keras_archive, _keras_hdf5
 from seqkern.convert._keras_hdf5 import decoded
 from seqkern.convert._keras_layers import SavedLayer, read_model

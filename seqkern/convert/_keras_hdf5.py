@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from seqkern.convert._keras_layers import (
-    CELLS,
+    CELL_KINDS,
     UNEXPLAINED,
     SavedLayer,
     Weights,
@@ -87,7 +87,7 @@ def give_weights(model: SavedLayer, items: Mapping[str, Any]) -> None:
 def _wanted_shape(layer: SavedLayer) -> tuple[str, int]:
     if layer.kind == "Embedding":
         return "embeddings", layer.config["output_dim"]
-    return "recurrent_kernel" if layer.kind in CELLS else "kernel", layer.config["units"]
+    return "recurrent_kernel" if layer.kind in CELL_KINDS else "kernel", layer.config["units"]
 
 
 def _share_out(

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from seqkern._adapter_api import CELLS
+
 # The kinds of layer that own a cell's weights.
-CELLS = "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "GRUCell", "LSTMCell"
+CELL_KINDS = "GRU", "LSTM", "CuDNNGRU", "CuDNNLSTM", "GRUCell", "LSTMCell"
 # A matrix with no bias, whose class the file does not record: a dense layer's, or an embedding's.
 MATRIX = "matrix"
 # The entries of a config that hold a wrapper's layer or cell.
@@ -33,7 +35,7 @@ class SavedLayer:
 
     @property
     def is_supported(self) -> bool:
-        return self.kind in (*CELLS, "Dense", "Embedding")
+        return self.kind in (*CELL_KINDS, "Dense", "Embedding")
 
     def walk(self, above: tuple["SavedLayer", ...] = ()) -> Iterator[tuple["SavedLayer", ...]]:
         """Yield the way down to this layer, and to each one inside it."""
@@ -103,7 +105,9 @@ def guess_layer(name: str, weights: Weights) -> SavedLayer | None:
     kind = {"kernel": "Dense", "embeddings": "Embedding"}.get(shape[0])
     if kind is None:
         blocks = weights["recurrent_kernel"].shape[1] / max(shape[1], 1)
-        kind = {3.0: "GRU", 4.0: "LSTM"}.get(blocks, "plain or custom RNN")
+        kind = next(
+            (k for k, cell in CELLS.items() if cell.blocks == blocks), "plain or custom RNN"
+        )
     return SavedLayer(kind, name, weights=weights)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from seqkern.convert._keras_layers import CELLS, MATRIX, SavedLayer, by_name
+from seqkern.convert._keras_layers import CELL_KINDS, MATRIX, SavedLayer, by_name
 from seqkern.convert._keras_weights import in_order, takes_option
 from seqkern.convert._keras_wrappers import (
     ACTIVATION_OPTIONS,
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # Those that cannot be converted are here too, so that none is left out of a file unremarked.
 _RECURRENT_OR_DENSE = {
-    *(*CELLS, "RNN", "Bidirectional", "Dense", MATRIX, "plain or custom RNN"),
+    *(*CELL_KINDS, "RNN", "Bidirectional", "Dense", MATRIX, "plain or custom RNN"),
     *("SimpleRNN", "ConvLSTM", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "EinsumDense"),
 }
 
@@ -146,7 +146,7 @@ def _convert(
 def _cells_of(saved: "SavedModel", layer: SavedLayer, choices: Choices) -> list[Parts]:
     inner = layer.parts[0] if layer.kind == "RNN" else layer
     cells = inner.parts if inner.kind == "StackedRNNCells" and inner.parts else [inner]
-    if others := [cell.kind for cell in cells if cell.kind not in CELLS]:
+    if others := [cell.kind for cell in cells if cell.kind not in CELL_KINDS]:
         raise ValueError(f"{others[0]} is not supported")
     return [_parts(saved, cell, [layer], choices) for cell in cells]
 

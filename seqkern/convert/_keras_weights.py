@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from seqkern._core import read_flag
-from seqkern._types import Activation, Array
+from seqkern._adapter_api import CELLS, Activation, Array, read_flag
 from seqkern.convert._shared import (
-    BLOCKS,
     check_shape,
     identify_cell,
     listing,
@@ -116,7 +114,7 @@ def make_cell(
             f"stateful=True is not supported, since a seqkern {cell} keeps no state; "
             "convert with stateful=False, and pass each call's last state to the next"
         )
-    blocks, columns = BLOCKS[cell], BLOCKS[cell] * hidden
+    blocks, columns = CELLS[cell].blocks, CELLS[cell].blocks * hidden
     check_shape(kernel, "kernel", "E", columns)
     if is_cudnn := bias and bias[0].shape == (2 * columns,):
         # A CuDNNGRU or CuDNNLSTM: each block's memory holds an (H, E) or (H, H) matrix.

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from seqkern._core import read_flag
+from seqkern._adapter_api import read_flag
 from seqkern.convert._keras_weights import is_supported, make_cell, make_dense
 from seqkern.convert._shared import listing, make_stack
 from seqkern.dense import Dense

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seqkern._core import read_flag
+from seqkern._adapter_api import read_flag
 from seqkern.convert._shared import errors_in, listing
 from seqkern.recurrent import GRUStack, LSTMStack
 

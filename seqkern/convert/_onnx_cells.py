@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._core import read_flag
-from seqkern._types import Activation, Array, Precision
+from seqkern._adapter_api import Activation, Array, Precision, read_flag
 from seqkern.convert._onnx_constants import Constants
 from seqkern.convert._onnx_graph import attributes_of, input_of, operator_of
 from seqkern.convert._onnx_states import nonzero_origin
 from seqkern.convert._shared import (
-    BLOCKS,
     check_shape,
     identify_cell,
     listing,
@@ -83,7 +81,7 @@ def convert_node(
     direction = attributes.get("direction", "forward")
     if direction not in _REVERSED:
         raise ValueError(f"direction must be one of {listing(_REVERSED)}, not {direction!r}")
-    count, blocks = len(_REVERSED[direction]), BLOCKS[cell]
+    count, blocks = len(_REVERSED[direction]), len(_OPERATORS[cell].block_order)
     activations = _activations(attributes, operator.default_activations, count)
     time_major = not read_flag(attributes.get("layout", 0), "layout")
 

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert._onnx_graph import MOST_COMPUTED_NUMBERS, input_of, operator_of, subgraphs_of
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial")

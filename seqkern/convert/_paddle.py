@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from seqkern._core import ACTIVATIONS, read_activation, read_flag
-from seqkern._types import Activation, Array
+from seqkern._adapter_api import ACTIVATIONS, Activation, Array, read_activation, read_flag
 from seqkern.convert._shared import check_shape, errors_in, identify_cell, reset_first, to_array
 from seqkern.recurrent import GRU
 

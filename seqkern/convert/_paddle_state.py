@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert._shared import (
     errors_in,
-    identify_cell,
     is_instance,
     listing,
     make_stack,
     read_batch_first,
     to_array,
+    torch_layout_layer,
 )
 from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM
@@ -136,9 +136,7 @@ def _cell(weights: dict[str, Any], reverse: bool, batch_first: bool | None) -> G
         raise ValueError(f"a cell lacks its {min(missing)}")
     if "weight_ho" in weights:
         weights["weight_hr"] = weights.pop("weight_ho").T
-    elif identify_cell(weights["weight_hh"], "weight_hh", gate_axis=0)[0] == "GRU":
-        return GRU(**weights, reverse=reverse, batch_first=batch_first)
-    return LSTM(**weights, reverse=reverse, batch_first=batch_first)
+    return torch_layout_layer(weights, "weight_hh", reverse=reverse, batch_first=batch_first)
 
 
 def _refuse_others(names: set[str], start: str) -> None:

@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqkern._core import read_flag, refuse_masked
-from seqkern._types import Array
+from seqkern._adapter_api import CELLS, Array, read_flag, refuse_masked
 from seqkern.code_tree import CodeTree
 from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
 
 # Enough names to recognise a model by, and few enough to read.
 _MOST_LISTED = 12
-# A cell's matrices have a block for each gate, and one for the candidate.
-BLOCKS = {"GRU": 3, "LSTM": 4}
-_CELL_NAMES: dict[float, str] = {1: "a plain RNN", 3: "a GRU", 4: "an LSTM"}
+_CELL_NAMES: dict[float, str] = {1: "a plain RNN"} | {c.blocks: c.phrase for c in CELLS.values()}
 
 
 class TreeModel(NamedTuple):
@@ -65,7 +62,8 @@ def read_batch_first(given: object, source_is_time_major: bool) -> bool | None:
 def make_stack(levels: Sequence[Sequence[GRU | LSTM]]) -> GRUStack | LSTMStack:
     """Each level holds one direction or both."""
     layers: list[Any] = [level[0] if len(level) == 1 else tuple(level) for level in levels]
-    return GRUStack(layers) if isinstance(levels[0][0], GRU) else LSTMStack(layers)
+    stack: GRUStack | LSTMStack = CELLS[type(levels[0][0]).__name__].stack(layers)
+    return stack
 
 
 def check_shape(array: Array, name: str, *shape: int | str) -> None:
@@ -79,20 +77,28 @@ def check_shape(array: Array, name: str, *shape: int | str) -> None:
 
 
 def identify_cell(
-    recurrent: Array, name: str, gate_axis: int, cells: Sequence[str] = tuple(BLOCKS)
+    recurrent: Array, name: str, gate_axis: int, cells: Sequence[str] = tuple(CELLS)
 ) -> tuple[str, int]:
     """Which of `cells` has this recurrent matrix, and its H."""
     found = ""
     if recurrent.ndim == 2 and (hidden := recurrent.shape[1 - gate_axis]):
         blocks = recurrent.shape[gate_axis] / hidden
         for cell in cells:
-            if BLOCKS[cell] == blocks:
+            if CELLS[cell].blocks == blocks:
                 return cell, hidden
         if blocks in _CELL_NAMES:
             found = f", as in {_CELL_NAMES[blocks]}"
     pattern = "(H, {}H) for {}" if gate_axis else "({}H, H) for {}"
-    wanted = " or ".join(pattern.format(BLOCKS[c], _CELL_NAMES[BLOCKS[c]]) for c in cells)
+    wanted = " or ".join(pattern.format(CELLS[c].blocks, CELLS[c].phrase) for c in cells)
     raise ValueError(f"{name} has shape {recurrent.shape}{found}; it must be {wanted}")
+
+
+def torch_layout_layer(weights: dict[str, Any], name: str, **options: Any) -> GRU | LSTM:
+    """Make the layer that has these weights, by PyTorch's names. `name` is that of weight_hh."""
+    # A projection makes weight_hh (4H, P), and only LSTMs have one.
+    cell = "LSTM" if "weight_hr" in weights else identify_cell(weights["weight_hh"], name, 0)[0]
+    layer: GRU | LSTM = CELLS[cell].layer(**weights, **options)
+    return layer
 
 
 def listing(names: Iterable[object]) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 from seqkern.convert._paddle_state import is_paddle_state
 from seqkern.convert._shared import (
     errors_in,
-    identify_cell,
     is_instance,
     listing,
     make_stack,
     read_batch_first,
     to_array,
+    torch_layout_layer,
 )
 from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM
@@ -81,13 +81,9 @@ def from_torch(source: Any, prefix: str = "", *, batch_first: bool | None = None
     def convert(suffix: str) -> GRU | LSTM:
         keys = {kind: prefix + kind + suffix for kind in kinds}
         weights: dict[str, Any] = {k: to_array(parameters[key], key) for k, key in keys.items()}
-        # A projection makes weight_hh (4H, P), and only LSTMs have one.
-        is_lstm = "weight_hr" in weights or (
-            identify_cell(weights["weight_hh"], keys["weight_hh"], gate_axis=0)[0] == "LSTM"
-        )
-        cell = LSTM if is_lstm else GRU
+        options = {"reverse": "_reverse" in suffix, "batch_first": batch_first}
         with errors_in(f"{prefix}*{suffix}"):
-            return cell(**weights, reverse="_reverse" in suffix, batch_first=batch_first)
+            return torch_layout_layer(weights, keys["weight_hh"], **options)
 
     return make_stack([list(map(convert, level)) for level in levels])
 

@@ -19,25 +19,20 @@ from seqkern.dense import Dense, DenseWeights
 from seqkern.files._archive import BadFileError, Reader, altered, newer
 from seqkern.indexing import SparseRows
 from seqkern.ragged import Ragged, TimeMajor
+from seqkern.recurrent._models import CELLS
 
 # Stored by class name, with their constructors' arguments. A file can name nothing else.
 _MODELS: tuple[type, ...] = (
     Dense,
-    recurrent.GRU,
-    recurrent.GRUStack,
-    recurrent.EmbeddedGRU,
-    recurrent.LSTM,
-    recurrent.LSTMStack,
-    recurrent.EmbeddedLSTM,
+    *(kind for cell in CELLS.values() for kind in (cell.layer, cell.stack, cell.embedded)),
 )
 _NAMED_TUPLES: tuple[type, ...] = (
     DenseWeights,
     Ragged,
     SparseRows,
     TimeMajor,
-    recurrent.GRUWeights,
-    recurrent.LSTMWeights,
     recurrent.LSTMState,
+    *(cell.weights for cell in CELLS.values()),
 )
 _BUILDERS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in _MODELS + _NAMED_TUPLES},

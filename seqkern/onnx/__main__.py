@@ -14,7 +14,7 @@ from typing import Any, get_args
 import numpy as np
 import onnxruntime
 
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Precision
 from seqkern.onnx import InferenceSession
 from seqkern.onnx._inputs import inputs_cast_to_integers, made_up_inputs, stored_inputs
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from seqkern import _core
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Precision, minor_products
 from seqkern.convert._onnx_graph import attributes_of, input_of, subgraphs_of
 
 # Each with the position of the input whose small numbers it magnifies.
@@ -56,7 +55,7 @@ def coarsest_formats(
     for nodes in _ways_through(model, work):
         in_int8 = [node for node in nodes if formats[node] == "int8"]
         others = sum(times[node] for node in nodes if formats[node] != "int8")
-        for index in _core.minor_products([times[node] for node in in_int8], others):
+        for index in minor_products([times[node] for node in in_int8], others):
             formats[in_int8[index]] = "int16"
     return formats
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from seqkern._types import Activation, Array, Precision
+from seqkern._adapter_api import Activation, Array, Precision
 from seqkern.recurrent import GRU, LSTM
 
 # Exporters store 1/6 in float32, so a coefficient this near to another is the same.

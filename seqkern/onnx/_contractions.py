@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert._onnx_constants import Constants
 from seqkern.convert._onnx_graph import attributes_of, input_of
 from seqkern.onnx._editing import rank_of, size_of

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert._shared import listing
 from seqkern.onnx._options import element_type
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from types import MappingProxyType
 from typing import Any
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision
 from seqkern.onnx._session import InferenceSession, PlainSession, check_precision, load_rewritten
 
 _NO_PLANS: Any = MappingProxyType({})

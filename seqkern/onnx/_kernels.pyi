@@ -3,7 +3,7 @@ from typing import final
 
 from typing_extensions import disjoint_base
 
-from seqkern._core import BoundDense, BoundLayer
+from seqkern._adapter_api import BoundDense, BoundLayer
 
 GAPS: tuple[str, ...]
 

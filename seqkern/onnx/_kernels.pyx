@@ -12,13 +12,21 @@ from libc.stdint cimport int32_t, int64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, memset
 
-from seqkern._bind.cells cimport BoundLayer
-from seqkern._bind.dense cimport BoundDense
-from seqkern._engine.linear.dense cimport DenseLayer, run_groups
-from seqkern._engine.linear.windows cimport Convolution, Windows, run_convolution, window_count
-from seqkern._engine.rnn.layer cimport Layer
-from seqkern._engine.rnn.padded cimport Gap, Padded, run_padded
-from seqkern._engine.rnn.walk cimport States
+from seqkern._adapter_api cimport (
+    BoundDense,
+    BoundLayer,
+    Convolution,
+    DenseLayer,
+    Gap,
+    Layer,
+    Padded,
+    States,
+    Windows,
+    run_convolution,
+    run_groups,
+    run_padded,
+    window_count,
+)
 from seqkern.onnx._tensors cimport (
     MOST_AXES,
     MOST_INPUTS,

@@ -13,8 +13,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from seqkern._base.arena cimport release
-from seqkern._base.host_pool cimport HostPool, IndexTask, use_host_pool
+from seqkern._adapter_api cimport HostPool, IndexTask, release, use_host_pool
 from seqkern.onnx._c_api cimport (
     API_VERSION,
     CUSTOM_OP_VERSION,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision, bound_directions
 from seqkern.convert._onnx_constants import Constants, carried_values
 from seqkern.convert._onnx_graph import attributes_of
 from seqkern.onnx._algebra import Mismatch, Polynomial, Variable, as_gru, as_lstm
@@ -165,7 +165,9 @@ def replace_loop(loop: ir.Node, cell: LoopCell, editor: Editor) -> None:
     inputs = [x, mask, *(compute("Expand", first, shape) for first in cell.firsts), None][:4]
     wanted = [place in cell.results.values() for place in range(3)]
     wanted[1] |= not any(wanted)
-    kernel = RecurrentKernel(cell.layer._levels[0], list(map(bool, inputs)), wanted, gap=cell.gap)
+    kernel = RecurrentKernel(
+        bound_directions(cell.layer), list(map(bool, inputs)), wanted, gap=cell.gap
+    )
     outputs = editor.add_kernel(loop, loop.name, kernel, inputs, wanted)
     for old, result in cell.results.items():
         if isinstance(result, Counter):

@@ -20,11 +20,9 @@ import onnxruntime
 from onnx import helper
 from onnxruntime.capi import _pybind_state as native
 
-from seqkern import _core
-from seqkern._types import Array
+from seqkern._adapter_api import HAS_VECTORS, NO_VECTORS, Array
 from seqkern.convert._onnx_files import bodies_in, external_tensors
 from seqkern.onnx import _library
-from seqkern.runtime import NO_VECTORS
 
 CPU = "CPUExecutionProvider"
 # The second only forwards requests, and claims no standard node.
@@ -71,7 +69,7 @@ def pool_threads(options: onnxruntime.SessionOptions) -> int:
 
 def reason_to_stay(options: onnxruntime.SessionOptions, providers: Sequence[Any]) -> str | None:
     """Say why this session needs its model as it is, if it does."""
-    if not _core.HAS_VECTORS:
+    if not HAS_VECTORS:
         return NO_VECTORS
     asked = [each if isinstance(each, str) else each[0] for each in providers]
     # Providers claim nodes in their order, and the CPU's claims all.

@@ -13,7 +13,7 @@ import onnx
 import onnxruntime
 from onnx.external_data_helper import ExternalDataInfo
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision
 from seqkern.convert._onnx_files import external_file, external_tensors, load_external_data
 from seqkern.convert._onnx_graph import read_graph
 from seqkern.onnx._editing import FIRST_IR_WITH_DEFAULTS

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._core import integers_repay
-from seqkern._types import Activation, Array, Precision
+from seqkern._adapter_api import Activation, Array, Precision, integers_repay
 from seqkern.convert._onnx_constants import Constants
 from seqkern.convert._onnx_graph import attributes_of, input_of, operator_of
 from seqkern.onnx._contractions import Contraction, read_einsum, read_matmul

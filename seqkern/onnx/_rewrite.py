@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision, bound_dense, bound_directions, network_of
 from seqkern.convert._onnx_cells import QUANTISED_LSTM, convert_node
 from seqkern.convert._onnx_constants import Constants
 from seqkern.convert._onnx_graph import (
@@ -197,7 +197,7 @@ class _Rewriter:
         """Returns a description, or raises the reason why the loop stays."""
         cell = read_loop(node, self.constants, self.precision_of(node, *inner))
         replace_loop(node, cell, self.editor)
-        self.engines.append(cell.layer._network)
+        self.engines.append(network_of(cell.layer))
         kind, inputs = type(cell.layer).__name__, cell.layer.input_size
         return f"{node.op_type} of {kind} cells, {inputs} to {cell.layer.hidden_size}"
 
@@ -209,7 +209,7 @@ class _Rewriter:
         if key not in self.prepared:
             biases = [None] * len(weights) if bias is None else np.split(bias, len(weights))
             self.prepared[key] = tuple(
-                Dense(weight, own, activation=activation, precision=precision)._bound
+                bound_dense(Dense(weight, own, activation=activation, precision=precision))
                 for weight, own in zip(weights, biases, strict=True)
             )
         return self.prepared[key]
@@ -284,8 +284,8 @@ class _Rewriter:
     def replace_recurrent(self, node: ir.Node) -> str:
         """Returns a description, or raises the reason why the node stays."""
         (stack, is_half), editor = self.prepare_recurrent(node), self.editor
-        (layers,), batch_first = stack._levels, bool(attributes_of(node).get("layout"))
-        self.engines.append(stack._network)
+        layers, batch_first = bound_directions(stack), bool(attributes_of(node).get("layout"))
+        self.engines.append(network_of(stack))
         inputs = [input_of(node, position) for position in _OPERANDS]
         wanted = [i < len(node.outputs) and is_read(node.outputs[i]) for i in range(3)]
         kernel = RecurrentKernel(

@@ -9,8 +9,7 @@ import onnx
 import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection
 
-from seqkern._formats import Formats, counts_of, shares_of
-from seqkern._types import Precision
+from seqkern._adapter_api import Formats, Precision, counts_of, shares_of
 from seqkern.convert._shared import listing
 from seqkern.dense import Dense
 from seqkern.onnx._library import POOL_THREADS

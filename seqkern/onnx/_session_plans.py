@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from seqkern import _core
-from seqkern._formats import Count
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Count, FrameRunner, Precision, shapes_of_arrays
 from seqkern.convert._onnx_graph import read_graph
 from seqkern.onnx._plan.check import check_plan
 from seqkern.onnx._plan.planner import Plan, count_rows, walk_frame
@@ -68,7 +66,7 @@ class SessionPlans:
 
     def __init__(self, model: bytes, rounding: Rounding, has_defaults: bool) -> None:
         self._model, self._rounding, self._has_defaults = model, rounding, has_defaults
-        self._runners: list[_core.FrameRunner] = []
+        self._runners: list[FrameRunner] = []
         self._layers: dict[Hashable, Any] = {}  # prepared weights, which the plans share
         self._unplanned: set[Hashable] = set()  # the names and shapes of their feeds
         self._planned_calls = self._refusals = 0
@@ -113,7 +111,7 @@ class SessionPlans:
                 return runner.run(names, feeds) or by_nodes(names, given, options)
         results = by_nodes(names, given, options)  # first, since it raises for wrong feeds
         if self._is_open:
-            shapes = _core.shapes_of_arrays(feeds)
+            shapes = shapes_of_arrays(feeds)
             if shapes is None:
                 self.verdicts["feeds that are not arrays"] = "not planned: pass NumPy arrays"
             elif shapes not in self._unplanned:

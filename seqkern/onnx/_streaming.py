@@ -12,10 +12,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from seqkern import _core
-from seqkern._formats import Formats, shares_of
-from seqkern._immutable import Immutable
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Formats, FrameRunner, Immutable, Precision, shares_of
 from seqkern.convert._onnx_files import load_model
 from seqkern.convert._onnx_graph import read_graph
 from seqkern.convert._shared import listing
@@ -36,7 +33,7 @@ _KEPT_PLANS, _KEPT_BYTES = 4, 16 << 20
 class _Planned:
     """A plan, and the counts that bound its speed."""
 
-    runner: _core.FrameRunner
+    runner: FrameRunner
     layers: dict[Hashable, Any]
     multiply_adds: int
     weights: int

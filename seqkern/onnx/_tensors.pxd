@@ -6,8 +6,7 @@ from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy
 
-from seqkern._base.arena cimport Arena, allocate, reserve
-from seqkern._base.status cimport DONE, OUT_OF_MEMORY, Status
+from seqkern._adapter_api cimport Arena, DONE, OUT_OF_MEMORY, Status, allocate, reserve
 from seqkern.onnx._c_api cimport ORT_FAIL, ORT_INVALID_ARGUMENT, OrtApi, OrtStatus
 
 cdef enum:

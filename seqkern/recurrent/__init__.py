@@ -1,5 +1,6 @@
 """Recurrent layers, stacks of them, and both behind an embedding."""
 
+from seqkern._results import ResultAndBackward
 from seqkern.recurrent.gru import (
     GRU,
     EmbeddedGRU,
@@ -7,7 +8,6 @@ from seqkern.recurrent.gru import (
     GRUOutput,
     GRUStack,
     GRUWeights,
-    ResultAndBackward,
     StackGradients,
 )
 from seqkern.recurrent.lstm import (

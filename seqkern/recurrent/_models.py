@@ -1,7 +1,7 @@
 """What the models of every cell share: a layer, a stack, and either behind an embedding."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +12,28 @@ from seqkern._immutable import Immutable, option, views
 from seqkern._types import Activation, Array, Precision
 
 Weights = TypeVar("Weights", bound=tuple[Any, ...])
-Cell = TypeVar("Cell", bound="Layer[Any]")
+OneLayer = TypeVar("OneLayer", bound="Layer[Any]")
 Inner = TypeVar("Inner", bound="Model")
+WithEmbedding = TypeVar("WithEmbedding")
+
+
+class Cell(NamedTuple):
+    """What tells one kind of cell from another, and its classes."""
+
+    phrase: str  # for messages
+    blocks: int  # of H rows in its matrices: one for each gate, and one for the candidate
+    state_count: int
+    state: type  # of a state that is several arrays
+    layer: type[Any]
+    stack: type[Any]
+    embedded: type[Any]
+    weights: type[Any]
+    gradients: type[Any]
+    stack_gradients: type[Any]
+
+
+# By the name of the layer's class. Each cell's module adds its own.
+CELLS: dict[str, Cell] = {}
 
 
 class Model(Immutable):
@@ -23,12 +43,12 @@ class Model(Immutable):
     _first: "Layer[Any]"
     _levels: list[tuple[_core.BoundLayer, ...]]
     _network: _core.Network
-    _pair_type: ClassVar[type] = tuple  # of a state that is two arrays
+    _cell: ClassVar[Cell]
 
     def _connect(
         self, first: "Layer[Any]", levels: list[tuple[_core.BoundLayer, ...]], stacked: bool
     ) -> None:
-        self._network = _core.Network(levels, stacked, first.batch_first, self._pair_type)
+        self._network = _core.Network(levels, stacked, first.batch_first, self._cell.state)
         self._levels = levels
         if first is not self:  # a cycle would keep the weights until the next collection
             self._first = first
@@ -79,6 +99,17 @@ class Model(Immutable):
         return self._first.hidden_size
 
     @property
+    def output_size(self) -> int:
+        """The width of a row of `y`: H or a projection's P, and twice that for both directions."""
+        return self._network.output_size
+
+    @property
+    def precision(self) -> Precision | None:
+        """The precision of its layers, or None if a stack's differ."""
+        names = {layer.options()["precision"] for level in self._levels for layer in level}
+        return None if len(names) > 1 else names.pop()
+
+    @property
     def batch_first(self) -> bool | None:
         """How input without offsets is read: (B, T, ...) if True, (T, B, ...) if False."""
         return self._first.batch_first
@@ -89,20 +120,54 @@ class Model(Immutable):
         return self._levels[0][0].dtype
 
 
+class OfFeatures(Model, Generic[WithEmbedding]):
+    """A model whose input rows are vectors."""
+
+    __slots__ = ()
+
+    def with_embedding(self, table: ArrayLike) -> WithEmbedding:
+        """Make a model that takes token ids in place of rows.
+
+        Parameters
+        ----------
+        table : (tokens, E) array_like
+
+        Returns
+        -------
+        EmbeddedGRU or EmbeddedLSTM
+
+        Examples
+        --------
+        >>> gru = sk.GRU(np.ones((12, 2)), np.ones((12, 4)))
+        >>> model = gru.with_embedding(np.ones((100, 2)))
+        >>> model([7, 99, 0], offsets=[0, 2, 3]).y.shape
+        (3, 4)
+        """
+        embedded: WithEmbedding = self._cell.embedded(self, table)
+        return embedded
+
+    def _backward(self, tape: _core.Tape, grad_y: ArrayLike | None, grad_state: object) -> Any:
+        """Run the backward pass, and name its gradients."""
+        grad_x, grad_initial, by_layer = tape.backward(grad_y, grad_state)
+        cell = self._cell
+        weights = [cell.weights(*each[: len(cell.weights._fields)]) for each in by_layer]
+        if isinstance(self, Stack):
+            return cell.stack_gradients(grad_x, grad_initial, weights)
+        return cell.gradients(grad_x, grad_initial, *weights[0])
+
+
 class Layer(Model, Generic[Weights]):
     """One cell in one direction."""
 
     __slots__ = ("_options", "_weights")
     _weights: Weights
 
-    def _adopt(
-        self, bound: _core.BoundLayer, weights: Weights, batch_first: object, **flags: object
-    ) -> None:
+    def _adopt(self, bound: _core.BoundLayer, batch_first: object, **flags: object) -> None:
         self._options = {name: bool(flag) for name, flag in flags.items()} | bound.options()
         self._options["batch_first"] = (
             None if batch_first is None else _core.read_flag(batch_first, "batch_first")
         )
-        self._weights = weights
+        self._weights = self._cell.weights(*bound.weights[: len(self._cell.weights._fields)])
         self._connect(self, [(bound,)], stacked=False)
 
     gate_activation: Activation = option("gate_activation")
@@ -140,41 +205,40 @@ class Layer(Model, Generic[Weights]):
     def __getstate__(self) -> dict[str, Any]:
         return {**self._weights._asdict(), **self._options}  # type: ignore[attr-defined]
 
-    def _sizes(self) -> dict[str, object]:
-        return {"input_size": self.input_size, "hidden_size": self.hidden_size}
-
     def __repr__(self) -> str:
-        return self._describe({**self._sizes(), "dtype": self.dtype}, self._options)
+        sizes = {"input_size": self.input_size, "hidden_size": self.hidden_size}
+        if getattr(self._weights, "weight_hr", None) is not None:
+            sizes["output_size"] = self.output_size
+        return self._describe({**sizes, "dtype": self.dtype}, self._options)
 
 
-class Stack(Model, Generic[Cell, Weights]):
+class Stack(Model, Generic[OneLayer, Weights]):
     """Levels of one layer, or of a forward and a backward one, each feeding the next."""
 
-    __slots__ = ("_cells",)
-    _cell_type: ClassVar[type[Layer[Any]]]
+    __slots__ = ("_members",)
 
-    def __init__(self, layers: Iterable[Cell | tuple[Cell, Cell]]) -> None:
-        self._cells = [self._directions(each, f"layers[{i}]") for i, each in enumerate(layers)]
-        if not self._cells:
+    def __init__(self, layers: Iterable[OneLayer | tuple[OneLayer, OneLayer]]) -> None:
+        self._members = [self._directions(each, f"layers[{i}]") for i, each in enumerate(layers)]
+        if not self._members:
             raise ValueError(
-                f"layers is empty; a stack needs at least one {self._cell_type.__name__}"
+                f"layers is empty; a stack needs at least one {self._cell.layer.__name__}"
             )
-        first = self._cells[0][0]
-        for i, level in enumerate(self._cells):
+        first = self._members[0][0]
+        for i, level in enumerate(self._members):
             if other := [c.batch_first for c in level if c.batch_first != first.batch_first]:
                 raise ValueError(
                     f"layers[{i}] has batch_first {other[0]}, but needs {first.batch_first}"
                 )
-        levels = [tuple(cell._levels[0][0] for cell in level) for level in self._cells]
+        levels = [tuple(cell._levels[0][0] for cell in level) for level in self._members]
         self._connect(first, levels, stacked=True)
 
-    def _directions(self, layer: Any, name: str) -> tuple[Cell, ...]:
-        kind = self._cell_type
+    def _directions(self, layer: Any, name: str) -> tuple[OneLayer, ...]:
+        kind = self._cell.layer
         pair = isinstance(layer, tuple | list) and len(layer) == 2
         cells = tuple(layer) if pair else (layer,)
         if not all(isinstance(cell, kind) for cell in cells):
             raise TypeError(
-                f"{name} must be {_with_article(kind)} or a (forward, backward) pair of them, "
+                f"{name} must be {self._cell.phrase} or a (forward, backward) pair of them, "
                 f"not {layer!r}"
             )
         if pair and (cells[0].reverse or not cells[1].reverse):
@@ -185,24 +249,26 @@ class Stack(Model, Generic[Cell, Weights]):
         return cells
 
     @property
-    def layers(self) -> tuple[Cell | tuple[Cell, Cell], ...]:
+    def layers(self) -> tuple[OneLayer | tuple[OneLayer, OneLayer], ...]:
         """The layers, as given to the constructor."""
-        return tuple(level[0] if len(level) == 1 else (level[0], level[1]) for level in self._cells)
+        return tuple(
+            level[0] if len(level) == 1 else (level[0], level[1]) for level in self._members
+        )
 
     @property
     def weights(self) -> list[Weights]:
         """Each layer's read-only weights, in state order."""
-        return [cell.weights for level in self._cells for cell in level]
+        return [cell.weights for level in self._members for cell in level]
 
     @property
     def input_size(self) -> int:
         """E, the width of an input row."""
         return self._first.input_size
 
-    def _with_cells(self, cells: Iterable[Cell]) -> Self:
+    def _with_members(self, cells: Iterable[OneLayer]) -> Self:
         each = iter(cells)
         return type(self)(
-            next(each) if len(level) == 1 else (next(each), next(each)) for level in self._cells
+            next(each) if len(level) == 1 else (next(each), next(each)) for level in self._members
         )
 
     def with_weights(self, *weights: Iterable[Any]) -> Self:
@@ -223,13 +289,13 @@ class Stack(Model, Generic[Cell, Weights]):
         given = [tuple(each) for each in weights]
         if len(given) == 1 and all(isinstance(each, tuple) for each in given[0]):
             given = list(given[0])
-        cells: list[Any] = [cell for level in self._cells for cell in level]
+        cells: list[Any] = [cell for level in self._members for cell in level]
         if len(given) != len(cells):
             raise ValueError(
                 f"weights must be {len(cells)} tuples, one for each layer and direction, "
                 f"not {len(given)}"
             )
-        return self._with_cells(c.with_weights(*w) for c, w in zip(cells, given, strict=True))
+        return self._with_members(c.with_weights(*w) for c, w in zip(cells, given, strict=True))
 
     def with_precision(self, name: Precision) -> Self:
         """Make a copy whose layers all compute at another precision.
@@ -240,7 +306,7 @@ class Stack(Model, Generic[Cell, Weights]):
         >>> stack.with_precision("int16").layers[0].precision
         'int16'
         """
-        return self._with_cells(c.with_precision(name) for level in self._cells for c in level)
+        return self._with_members(c.with_precision(name) for level in self._members for c in level)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"layers": self.layers}
@@ -253,12 +319,11 @@ class Embedded(Model, Generic[Inner]):
     """A layer or stack that takes token ids."""
 
     __slots__ = ("_model", "_table")
-    _model_types: ClassVar[tuple[type[Layer[Any]], type[Stack[Any, Any]]]]
 
     def __init__(self, model: Inner, table: ArrayLike) -> None:
-        if not isinstance(model, self._model_types):
-            kinds = " or ".join(map(_with_article, self._model_types))
-            raise TypeError(f"model must be {kinds}, not {type(model).__name__}")
+        if not isinstance(model, OfFeatures) or model._cell is not self._cell:
+            kind = self._cell.phrase
+            raise TypeError(f"model must be {kind} or {kind}Stack, not {type(model).__name__}")
         first, *rest = model._levels
         self._model: Inner = model
         self._table = _core.embedding_table(first[0], table)
@@ -294,7 +359,3 @@ class Embedded(Model, Generic[Inner]):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._model!r}, tokens={len(self._table)})"
-
-
-def _with_article(kind: type) -> str:
-    return f"{'an' if kind.__name__.startswith('L') else 'a'} {kind.__name__}"

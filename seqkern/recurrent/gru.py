@@ -1,13 +1,14 @@
 """GRU layers, stacks of them, and both behind an embedding."""
 
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
 from seqkern import _core
 from seqkern._immutable import Replacement, option
+from seqkern._results import ResultAndBackward
 from seqkern._types import Activation, Array, Precision
-from seqkern.recurrent._models import Embedded, Layer, Model, Stack
+from seqkern.recurrent._models import CELLS, Cell, Embedded, Layer, Model, OfFeatures, Stack
 
 _Gradients = TypeVar("_Gradients", covariant=True)
 
@@ -53,13 +54,6 @@ class Backward(Protocol[_Gradients]):
     def __call__(
         self, grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None
     ) -> _Gradients: ...
-
-
-class ResultAndBackward(NamedTuple, Generic[_Gradients]):
-    """The results of ``vjp``."""
-
-    result: GRUOutput
-    backward: Backward[_Gradients]
 
 
 class _Calls(Model):
@@ -152,34 +146,48 @@ class _Calls(Model):
         return final
 
 
-class _OfFeatures(_Calls):
-    """A model whose input rows are vectors."""
+class _Trainable(_Calls, OfFeatures["EmbeddedGRU"], Generic[_Gradients]):
+    """A GRU or a stack of them."""
 
     __slots__ = ()
 
-    def with_embedding(self, table: ArrayLike) -> "EmbeddedGRU":
-        """Make a model that takes token ids in place of rows.
+    def vjp(
+        self, x: ArrayLike, offsets: ArrayLike | None = None, h0: ArrayLike | None = None
+    ) -> ResultAndBackward[GRUOutput, Backward[_Gradients]]:
+        """Run over whole sequences, and return a function for the gradients.
+
+        It keeps a copy of `x`, and 5H numbers per row and GRU, for as long as `backward` lives.
 
         Parameters
         ----------
-        table : (tokens, E) array_like
+        x, offsets, h0
+            As in a call of the model.
 
         Returns
         -------
-        EmbeddedGRU
+        result : (y, h)
+        backward : callable
+            ``backward(grad_y=None, grad_h=None)`` gives the gradients of ``(x, h0, weight_ih,
+            weight_hh, bias_ih, bias_hh)``, with None for what was not given. A stack gives
+            ``(x, h0, weights)``, with those four for each GRU, in state order. It may be called
+            more than once.
 
         Examples
         --------
-        >>> gru = sk.GRU(np.ones((12, 2)), np.ones((12, 4)))
-        >>> model = gru.with_embedding(np.ones((100, 2)))
-        >>> model([7, 99, 0], offsets=[0, 2, 3]).y.shape
-        (3, 4)
+        >>> gru = sk.GRU(np.zeros((3, 1)), np.zeros((3, 1)))
+        >>> (y, h), backward = gru.vjp([[1.0], [1.0]], h0=[0.8])
+        >>> backward(grad_h=[1.0]).h0
+        array([0.25])
         """
-        assert isinstance(self, GRU | GRUStack)
-        return EmbeddedGRU(self, table)
+        y, h, tape = _core.record(self._network, x, offsets, h0)
+
+        def backward(grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None) -> Any:
+            return self._backward(tape, grad_y, grad_h)
+
+        return ResultAndBackward(GRUOutput(y, h), backward)
 
 
-class GRU(_OfFeatures, Layer[GRUWeights]):
+class GRU(_Trainable[GRUGradients], Layer[GRUWeights]):
     """One GRU layer in one direction. It copies and prepares its weights once, and is immutable.
 
     With gate activation ``f`` and activation ``g``::
@@ -251,47 +259,10 @@ class GRU(_OfFeatures, Layer[GRUWeights]):
             reverse=reverse,
             precision=precision,
         )
-        self._adopt(bound, GRUWeights(*bound.weights[:4]), batch_first, **flags)
+        self._adopt(bound, batch_first, **flags)
 
     reset_after: bool = option("reset_after")
     update_keeps_state: bool = option("update_keeps_state")
-
-    def vjp(
-        self, x: ArrayLike, offsets: ArrayLike | None = None, h0: ArrayLike | None = None
-    ) -> ResultAndBackward[GRUGradients]:
-        """Run over whole sequences, and return a function for the gradients.
-
-        It keeps a copy of `x`, and 5H more numbers per row, for as long as `backward` lives.
-
-        Parameters
-        ----------
-        x, offsets, h0
-            As in a call of the model.
-
-        Returns
-        -------
-        result : (y, h)
-        backward : callable
-            ``backward(grad_y=None, grad_h=None)`` gives the gradients of ``(x, h0, weight_ih,
-            weight_hh, bias_ih, bias_hh)``, with None for what was not given. It may be called more
-            than once.
-
-        Examples
-        --------
-        >>> gru = sk.GRU(np.zeros((3, 1)), np.zeros((3, 1)))
-        >>> (y, h), backward = gru.vjp([[1.0], [1.0]], h0=[0.8])
-        >>> backward(grad_h=[1.0]).h0
-        array([0.25])
-        """
-        y, h, tape = self._network.record(x, offsets, h0)
-
-        def backward(
-            grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None
-        ) -> GRUGradients:
-            grad_x, grad_h0, (weights,) = tape.backward(grad_y, grad_h)
-            return GRUGradients(grad_x, grad_h0, *weights[:4])
-
-        return ResultAndBackward(GRUOutput(y, h), backward)
 
     def with_weights(
         self,
@@ -313,7 +284,7 @@ class GRU(_OfFeatures, Layer[GRUWeights]):
         )
 
 
-class GRUStack(_OfFeatures, Stack[GRU, GRUWeights]):
+class GRUStack(_Trainable[StackGradients], Stack[GRU, GRUWeights]):
     """GRU layers of one hidden size and dtype, each feeding the next.
 
     It has the calls of a `GRU`. Its states gain a leading axis with one entry per GRU, layer by
@@ -335,31 +306,6 @@ class GRUStack(_OfFeatures, Stack[GRU, GRUWeights]):
     """
 
     __slots__ = ()
-    _cell_type = GRU
-
-    def vjp(
-        self, x: ArrayLike, offsets: ArrayLike | None = None, h0: ArrayLike | None = None
-    ) -> ResultAndBackward[StackGradients]:
-        """As `GRU.vjp`, but `backward` gives the gradients of ``(x, h0, weights)``.
-
-        ``weights`` has a ``(weight_ih, weight_hh, bias_ih, bias_hh)`` per GRU, in state order.
-
-        Examples
-        --------
-        >>> stack = sk.GRUStack([sk.GRU(np.ones((6, 2)), np.ones((6, 2)))] * 3)
-        >>> (y, h), backward = stack.vjp(np.ones((5, 2)))
-        >>> [each.weight_ih.shape for each in backward(np.ones_like(y)).weights]
-        [(6, 2), (6, 2), (6, 2)]
-        """
-        y, h, tape = self._network.record(x, offsets, h0)
-
-        def backward(
-            grad_y: ArrayLike | None = None, grad_h: ArrayLike | None = None
-        ) -> StackGradients:
-            grad_x, grad_h0, weights = tape.backward(grad_y, grad_h)
-            return StackGradients(grad_x, grad_h0, [GRUWeights(*each[:4]) for each in weights])
-
-        return ResultAndBackward(GRUOutput(y, h), backward)
 
 
 class EmbeddedGRU(_Calls, Embedded[GRU | GRUStack]):
@@ -382,4 +328,17 @@ class EmbeddedGRU(_Calls, Embedded[GRU | GRUStack]):
     """
 
     __slots__ = ()
-    _model_types = GRU, GRUStack
+
+
+CELLS["GRU"] = _Calls._cell = Cell(
+    phrase="a GRU",
+    blocks=3,
+    state_count=1,
+    state=tuple,
+    layer=GRU,
+    stack=GRUStack,
+    embedded=EmbeddedGRU,
+    weights=GRUWeights,
+    gradients=GRUGradients,
+    stack_gradients=StackGradients,
+)

@@ -1,14 +1,15 @@
 """LSTM layers, stacks of them, and both behind an embedding."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from numpy.typing import ArrayLike
 
 from seqkern import _core
 from seqkern._immutable import Replacement
+from seqkern._results import ResultAndBackward
 from seqkern._types import Activation, Array, Precision
-from seqkern.recurrent._models import Embedded, Layer, Model, Stack
+from seqkern.recurrent._models import CELLS, Cell, Embedded, Layer, Model, OfFeatures, Stack
 
 _Gradients = TypeVar("_Gradients", covariant=True)
 Pair: TypeAlias = Sequence[ArrayLike | None]
@@ -68,18 +69,10 @@ class Backward(Protocol[_Gradients]):
     ) -> _Gradients: ...
 
 
-class ResultAndBackward(NamedTuple, Generic[_Gradients]):
-    """The results of ``vjp``."""
-
-    result: LSTMOutput
-    backward: Backward[_Gradients]
-
-
 class _Calls(Model):
     """The inference calls of all LSTM models."""
 
     __slots__ = ()
-    _pair_type = LSTMState
 
     def __call__(
         self,
@@ -154,25 +147,44 @@ class _Calls(Model):
         return final
 
 
-class _OfFeatures(_Calls):
-    """A model whose input rows are vectors."""
+class _Trainable(_Calls, OfFeatures["EmbeddedLSTM"], Generic[_Gradients]):
+    """An LSTM or a stack of them."""
 
     __slots__ = ()
 
-    def with_embedding(self, table: ArrayLike) -> "EmbeddedLSTM":
-        """Make a model that takes ids into a (tokens, E) table in place of rows.
+    def vjp(
+        self, x: ArrayLike, offsets: ArrayLike | None = None, state: Pair | None = None
+    ) -> ResultAndBackward[LSTMOutput, Backward[_Gradients]]:
+        """Run over whole sequences, and return a function for the gradients.
+
+        It keeps a copy of `x`, and 6H numbers per row and LSTM (and P for a projection), for as
+        long as `backward` lives.
+
+        Returns
+        -------
+        result : (y, state)
+        backward : callable
+            ``backward(grad_y=None, grad_state=None)`` gives the gradients of ``(x, state,
+            *weights)``, with None for what was not given. A stack gives ``(x, state, weights)``,
+            with those of each LSTM, in state order. `grad_state` is a pair, of which either may be
+            None. It may be called repeatedly.
 
         Examples
         --------
-        >>> lstm = sk.LSTM(np.ones((16, 2)), np.ones((16, 4)))
-        >>> lstm.with_embedding(np.ones((100, 2)))([7, 99, 0], offsets=[0, 2, 3]).y.shape
-        (3, 4)
+        >>> lstm = sk.LSTM(np.zeros((4, 1)), np.zeros((4, 1)))
+        >>> (y, state), backward = lstm.vjp([[1.0], [1.0]], state=([0.0], [0.8]))
+        >>> backward(grad_state=(None, [1.0])).state.c
+        array([0.25])
         """
-        assert isinstance(self, LSTM | LSTMStack)
-        return EmbeddedLSTM(self, table)
+        y, final, tape = _core.record(self._network, x, offsets, state)
+
+        def backward(grad_y: ArrayLike | None = None, grad_state: Pair | None = None) -> Any:
+            return self._backward(tape, grad_y, grad_state)
+
+        return ResultAndBackward(LSTMOutput(y, final), backward)
 
 
-class LSTM(_OfFeatures, Layer[LSTMWeights]):
+class LSTM(_Trainable[LSTMGradients], Layer[LSTMWeights]):
     """One LSTM layer in one direction. It copies and prepares its weights once, and is immutable.
 
     With gate activation ``f``, activation ``g``, and ``b`` the sum of both biases::
@@ -236,49 +248,7 @@ class LSTM(_OfFeatures, Layer[LSTMWeights]):
             reverse=reverse,
             precision=precision,
         )
-        self._adopt(bound, LSTMWeights(*bound.weights), batch_first)
-
-    @property
-    def output_size(self) -> int:
-        """P, the width of h: that of the projection, or else H."""
-        return int(self._weights.weight_hh.shape[1])
-
-    def _sizes(self) -> dict[str, object]:
-        projects = self._weights.weight_hr is not None
-        return super()._sizes() | ({"output_size": self.output_size} if projects else {})
-
-    def vjp(
-        self, x: ArrayLike, offsets: ArrayLike | None = None, state: Pair | None = None
-    ) -> ResultAndBackward[LSTMGradients]:
-        """Run over whole sequences, and return a function for the gradients.
-
-        It keeps a copy of `x`, and 6H more numbers per row (and P for a projection), for as long
-        as `backward` lives.
-
-        Returns
-        -------
-        result : (y, state)
-        backward : callable
-            ``backward(grad_y=None, grad_state=None)`` gives the gradients of ``(x, state,
-            *weights)``, with None for what was not given. `grad_state` is a pair, of which either
-            may be None. It may be called more than once.
-
-        Examples
-        --------
-        >>> lstm = sk.LSTM(np.zeros((4, 1)), np.zeros((4, 1)))
-        >>> (y, state), backward = lstm.vjp([[1.0], [1.0]], state=([0.0], [0.8]))
-        >>> backward(grad_state=(None, [1.0])).state.c
-        array([0.25])
-        """
-        y, final, tape = self._network.record(x, offsets, state)
-
-        def backward(
-            grad_y: ArrayLike | None = None, grad_state: Pair | None = None
-        ) -> LSTMGradients:
-            grad_x, grad_initial, (weights,) = tape.backward(grad_y, grad_state)
-            return LSTMGradients(grad_x, grad_initial, *weights)
-
-        return ResultAndBackward(LSTMOutput(y, final), backward)
+        self._adopt(bound, batch_first)
 
     def with_weights(
         self,
@@ -301,7 +271,7 @@ class LSTM(_OfFeatures, Layer[LSTMWeights]):
         return self._changed(**dict(zip(LSTMWeights._fields, given, strict=True)))
 
 
-class LSTMStack(_OfFeatures, Stack[LSTM, LSTMWeights]):
+class LSTMStack(_Trainable[LSTMStackGradients], Stack[LSTM, LSTMWeights]):
     """LSTM layers of one hidden size, output size and dtype, each feeding the next.
 
     It has the calls of an `LSTM`. Both arrays of a state gain a leading axis, as for a `GRUStack`.
@@ -321,31 +291,6 @@ class LSTMStack(_OfFeatures, Stack[LSTM, LSTMWeights]):
     """
 
     __slots__ = ()
-    _cell_type = LSTM
-
-    def vjp(
-        self, x: ArrayLike, offsets: ArrayLike | None = None, state: Pair | None = None
-    ) -> ResultAndBackward[LSTMStackGradients]:
-        """As `LSTM.vjp`, but `backward` gives the gradients of ``(x, state, weights)``.
-
-        ``weights`` has the six gradients of each LSTM, in state order.
-
-        Examples
-        --------
-        >>> stack = sk.LSTMStack([sk.LSTM(np.ones((8, 2)), np.ones((8, 2)))] * 3)
-        >>> (y, state), backward = stack.vjp(np.ones((5, 2)))
-        >>> [each.weight_ih.shape for each in backward(np.ones_like(y)).weights]
-        [(8, 2), (8, 2), (8, 2)]
-        """
-        y, final, tape = self._network.record(x, offsets, state)
-
-        def backward(
-            grad_y: ArrayLike | None = None, grad_state: Pair | None = None
-        ) -> LSTMStackGradients:
-            grad_x, grad_initial, weights = tape.backward(grad_y, grad_state)
-            return LSTMStackGradients(grad_x, grad_initial, [LSTMWeights(*w) for w in weights])
-
-        return ResultAndBackward(LSTMOutput(y, final), backward)
 
 
 class EmbeddedLSTM(_Calls, Embedded[LSTM | LSTMStack]):
@@ -365,4 +310,17 @@ class EmbeddedLSTM(_Calls, Embedded[LSTM | LSTMStack]):
     """
 
     __slots__ = ()
-    _model_types = LSTM, LSTMStack
+
+
+CELLS["LSTM"] = _Calls._cell = Cell(
+    phrase="an LSTM",
+    blocks=4,
+    state_count=2,
+    state=LSTMState,
+    layer=LSTM,
+    stack=LSTMStack,
+    embedded=EmbeddedLSTM,
+    weights=LSTMWeights,
+    gradients=LSTMGradients,
+    stack_gradients=LSTMStackGradients,
+)

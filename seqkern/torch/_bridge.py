@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from seqkern import _core
+from seqkern._adapter_api import int64_copy
 
 KERNEL_DTYPES = (torch.float32, torch.float64)
 
@@ -15,7 +15,7 @@ def as_indices(value: Any, name: str, too_large: type[Exception] = ValueError) -
     """An int64 tensor. An array is copied, since autograd would not see it being refilled."""
     if not isinstance(value, Tensor):
         if not torch.compiler.is_dynamo_compiling():
-            return torch.from_numpy(_core.int64_copy(value, name, too_large))
+            return torch.from_numpy(int64_copy(value, name, too_large))
         value = torch.as_tensor(value)
     if value.dtype == torch.int64:
         return value  # type: ignore[no-any-return]

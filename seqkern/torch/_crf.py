@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from seqkern import crf
+from seqkern._adapter_api import crf_loss_grad
 from seqkern.torch._arrays import as_arrays
 from seqkern.torch._bridge import (
     arithmetic_dtype,
@@ -52,7 +53,7 @@ class _Loss(Operator):
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
-        emissions, *tables = crf._loss_grad(grads[0], *arrays)
+        emissions, *tables = crf_loss_grad(grads[0], *arrays)
         return emissions, None, None, *tables
 
     def can_be_recorded(self, inputs: Inputs) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision
 from seqkern.torch._bridge import as_indices
 from seqkern.torch._gru import GRU
 from seqkern.torch._lstm import LSTM

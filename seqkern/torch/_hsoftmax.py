@@ -7,7 +7,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from seqkern.code_tree import CodeTree, _tables_of
+from seqkern._adapter_api import tables_of
+from seqkern.code_tree import CodeTree
 from seqkern.torch._bridge import (
     arithmetic_dtype,
     as_indices,
@@ -70,7 +71,7 @@ class HierarchicalSoftmax(StateHooks):
         ignore_index: int = -100,
     ) -> None:
         super().__init__()
-        nodes = _tables_of(tree).classes - 1
+        nodes = tables_of(tree).classes - 1
         self.in_features, self._tree, self.sparse = in_features, Handle(tree), sparse
         self.ignore_index = operator.index(ignore_index)
         self.weight = torch.nn.Parameter(torch.empty(nodes, in_features))
@@ -84,7 +85,7 @@ class HierarchicalSoftmax(StateHooks):
 
     @tree.setter
     def tree(self, tree: CodeTree) -> None:
-        _tables_of(tree)
+        tables_of(tree)
         self._tree = Handle(tree)
 
     def reset_parameters(self) -> None:

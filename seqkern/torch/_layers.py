@@ -10,14 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqkern import _core
+from seqkern._adapter_api import (
+    CELLS,
+    backward_borrowed,
+    run_borrowed,
+    saved_size,
+    time_major_offsets,
+)
 from seqkern.torch._arrays import as_arrays
 from seqkern.torch._bridge import is_tracing
 from seqkern.torch._internals import is_transformed
 from seqkern.torch._operator import Inputs, Operator
 from seqkern.torch._pytorch_layers import WEIGHT_KINDS, run_by_packing, run_by_padding, run_layers
 
-STATE_COUNTS = {"gru": 1, "lstm": 2}
+STATE_COUNTS = {name.lower(): cell.state_count for name, cell in CELLS.items()}
 
 
 def split_inputs(inputs: Inputs, cell: str) -> tuple[Any, Any, Any, Inputs, Inputs]:
@@ -27,7 +33,7 @@ def split_inputs(inputs: Inputs, cell: str) -> tuple[Any, Any, Any, Inputs, Inpu
 
 def _row_layout(offsets: Any, batch_sizes: Any) -> Any:
     """What the kernels take as offsets."""
-    return offsets if batch_sizes is None else _core.time_major_offsets(batch_sizes)
+    return offsets if batch_sizes is None else time_major_offsets(batch_sizes)
 
 
 def _state_shapes(inputs: Inputs, cell: str) -> list[tuple[int, ...]]:
@@ -53,7 +59,7 @@ class Layers(Operator):
         # In PyTorch's memory, so that the caller can resize them like any other tensors.
         results = self.empty_outputs(inputs, False, *options)
         out = as_arrays(results)
-        saved = _core.run_borrowed(options[0], options[1], weights, x, layout, states, out, save)
+        saved = run_borrowed(options[0], options[1], weights, x, layout, states, out, save)
         return results if saved is None else [*results, torch.from_numpy(saved)]
 
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
@@ -64,7 +70,7 @@ class Layers(Operator):
         if save:
             hidden, rows = shapes[-1][2], x.shape[0] * (x.shape[1] if x.dim() == 3 else 1)
             projection = 0 if inputs[-1] is None else int(width)
-            size = _core.saved_size(cell, layers, int(hidden), projection, rows)
+            size = saved_size(cell, layers, int(hidden), projection, rows)
             outputs.append(x.new_empty(size))
         return outputs
 
@@ -74,7 +80,7 @@ class Layers(Operator):
         cell, directions = options
         x, offsets, batch_sizes, states, weights = split_inputs(arrays, cell)
         call = cell, directions, weights, x, _row_layout(offsets, batch_sizes), states
-        grad_x, grad_states, grad_weights = _core.backward_borrowed(
+        grad_x, grad_states, grad_weights = backward_borrowed(
             *call, saved[0], grads[0], grads[1:], needed[0]
         )
         return grad_x, None, None, *grad_states, *grad_weights

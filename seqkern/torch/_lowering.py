@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqkern import _core
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision, integers_repay
 from seqkern.torch._internals import constant_in_graphs
 from seqkern.torch._operator import Inputs
 from seqkern.torch._pytorch_layers import WEIGHT_KINDS
@@ -73,7 +72,7 @@ def result_dtypes(layer: nn.Module, inputs: Inputs) -> list[torch.dtype]:
 
 @constant_in_graphs
 def _takes_integers(columns: int, depth: int) -> bool:
-    return _core.integers_repay(depth, columns)
+    return integers_repay(depth, columns)
 
 
 def bfloat16_work(layer: Any, inputs: Inputs, weights: Inputs, precision: Precision) -> Work | None:

@@ -6,8 +6,7 @@ from typing import Any, get_args
 
 from torch import nn
 
-from seqkern._core import read_flag
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision, read_flag
 from seqkern.torch._copying import Model, copy_of
 from seqkern.torch._frozen import FrozenGRU, FrozenGRUCell, FrozenLinear, FrozenLSTM, FrozenLSTMCell
 from seqkern.torch._gru import GRU

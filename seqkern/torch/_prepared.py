@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision
 from seqkern.torch._bridge import KERNEL_DTYPES, arithmetic_dtype, cast, cast_each
 from seqkern.torch._internals import is_any_autocast_on, weight_names_of
 from seqkern.torch._layers import LAYERS, STATE_COUNTS

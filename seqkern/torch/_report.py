@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from seqkern._formats import Count, Formats, counts_of, shares_of
+from seqkern._adapter_api import Count, Formats, counts_of, shares_of
 from seqkern.torch._internals import MISSING
 from seqkern.torch._subclasses import Replacement, obstacle_in_subclass
 

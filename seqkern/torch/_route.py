@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_dynamo_compiling
 
-from seqkern._types import Precision
+from seqkern._adapter_api import Precision
 from seqkern.torch._internals import (
     MISSING,
     count_dispatch_modes,

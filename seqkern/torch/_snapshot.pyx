@@ -8,7 +8,7 @@ import threading
 
 import torch
 
-from seqkern import _core
+from seqkern._adapter_api import CELLS, BoundDense, prepare_borrowed, time_major_offsets
 from seqkern.torch import _internals
 
 cimport cython
@@ -51,7 +51,7 @@ cdef class Snapshot:
     def __cinit__(self, str kind, int directions, list names, list weights, Snapshot last):
         self.kind, self.directions, self.weights = kind, directions, weights
         self.cell, self.is_cell = kind.removesuffix("_cell"), kind.endswith("_cell")
-        self.state_count = {"linear": 0, "gru": 1, "lstm": 2}[self.cell]
+        self.state_count = 0 if kind == "linear" else CELLS[self.cell.upper()].state_count
         self.absent = []
         if self.is_cell or self.state_count == 0:
             self.absent = [name for name, weight in zip(names, weights) if weight is None]
@@ -115,8 +115,8 @@ cdef class Snapshot:
                 found = iter([watch.numbers() for watch in self.watches])
                 arrays = [None if weight is None else next(found) for weight in self.weights]
                 self.engines[precision] = (
-                    _core.prepare_borrowed(self.cell, self.directions, arrays, precision)
-                    if self.state_count else _core.BoundDense(*arrays, "identity", precision, True)
+                    prepare_borrowed(self.cell, self.directions, arrays, precision)
+                    if self.state_count else BoundDense(*arrays, "identity", precision, True)
                 )
                 # A write in the meantime may have been undone, which no checksum would show.
                 for watch, before in zip(self.watches, loans):
@@ -167,7 +167,7 @@ cdef class Snapshot:
                 return None
             if offsets is None:
                 steps = as_array(inputs[2])
-                offsets, sequences = _core.time_major_offsets(steps), steps.max(initial=0)
+                offsets, sequences = time_major_offsets(steps), steps.max(initial=0)
             else:
                 sequences = len(offsets) - 1
         elif x.ndim not in (2, 3) or x.shape[0] == 0:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, logsigmoid, pad
 
-from seqkern import _core, hsoftmax
-from seqkern._types import Array
-from seqkern.code_tree import CodeTree, Paths, _lists_of, _tables_of
+from seqkern import hsoftmax
+from seqkern._adapter_api import Array, lists_of, softmax_loss, softmax_restored, tables_of
+from seqkern.code_tree import CodeTree, Paths
 from seqkern.indexing import SparseRows, gather_grad
 from seqkern.torch._arrays import as_arrays
 from seqkern.torch._operator import Inputs, Operator, can_be_sparse
@@ -34,7 +34,7 @@ def _branches_of(tree: CodeTree, device: torch.device) -> _Branches:
     to_class = leading_to[tree.num_nodes :][::-1].copy()
     above = np.append(leading_to[: tree.num_nodes].repeat(2), top)
     tensors = [torch.from_numpy(array).to(device) for array in (to_class, above)]
-    return _Branches(tensors[0], tensors[1], top, _tables_of(tree).depth)
+    return _Branches(tensors[0], tensors[1], top, tables_of(tree).depth)
 
 
 def _all_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None, tree: CodeTree) -> Tensor:
@@ -51,11 +51,11 @@ def _loss_gradients(
 ) -> list[Any]:
     """Of the losses of x[rows]. With nothing saved, it walks the paths again."""
     x, weight, bias = arrays[:3]
-    arguments = x[rows], _lists_of(paths), weight, bias
+    arguments = x[rows], lists_of(paths), weight, bias
     if saved:
-        call = _core.softmax_restored(*arguments, saved[0], saved[1])
+        call = softmax_restored(*arguments, saved[0], saved[1])
     else:
-        call = _core.softmax_loss(*arguments, True)[1]
+        call = softmax_loss(*arguments, True)[1]
     grad_x, *tables, nodes = call.backward(grad, sparse)
     if not isinstance(rows, slice):
         grad_x = gather_grad(grad_x, rows, x.shape)
@@ -87,12 +87,12 @@ class TreeLoss(_TreeOperator):
         x, weight, bias, labels = as_arrays(inputs)
         rows = _counted_rows(labels, ignore_index)
         try:
-            paths = _lists_of(tree.paths(labels[rows]))
+            paths = lists_of(tree.paths(labels[rows]))
         except IndexError:
             tree.paths(np.where(labels == ignore_index, 0, labels))  # names the caller's position
             raise
         losses = np.zeros(len(x), x.dtype)
-        losses[rows], call = _core.softmax_loss(x[rows], paths, weight, bias, save)
+        losses[rows], call = softmax_loss(x[rows], paths, weight, bias, save)
         saved = [call.unit_grad_x, call.slopes] if save else []
         return [torch.from_numpy(array) for array in (losses, *saved)]
 

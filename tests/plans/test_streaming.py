@@ -11,7 +11,7 @@ import seqkern as sk
 from onnx_models import onnx, runtime
 from plans.models import decoder, denoiser, noise, run_stream
 from plans.planning import StreamingModel, assert_agree, parsed, plain_session, planner
-from support import assert_close, assert_same, disguises, team_of
+from support import assert_close, assert_same, disguises, served, team_of
 
 InvalidArgument = runtime.capi.onnxruntime_pybind11_state.InvalidArgument
 needs_tile = pytest.mark.skipif(sk.info()["matmul"] != "tile", reason="BLAS rounds by its batch")
@@ -37,7 +37,7 @@ def test_streams_take_their_rows_in_order_and_others_stay(model, rng):
         expected, state = run_stream(plain_session(proto), feeds, names, {"x": x[own]})
         assert_close(outputs["y"][own], expected["y"], ERRORS[model.precision])
         assert_close(states[stream], state, ERRORS[model.precision])
-        assert model.precision == "full" or np.abs(states[stream] - state).max() > 1e-5
+        assert served(model.precision) == "full" or np.abs(states[stream] - state).max() > 1e-5
     assert_same(states[10:], fresh(model, 2))
 
 

@@ -23,6 +23,7 @@ from support import (
     random_stack,
     same_bits,
     seeds,
+    served,
     team_of,
 )
 
@@ -46,6 +47,8 @@ def test_integers_stay_close_to_the_reference(
 @each_precision
 @each_cell
 def test_a_features_units_do_not_matter(rng, form, precision):
+    if served(precision) == "full":
+        pytest.skip("this target computes it in float32")
     layer, x = random_layer(rng, form, 64, 64), rng.standard_normal((20, 9, 64))
     units = 10.0 ** rng.integers(-6, 7, 64)
     weight = (layer.weights.weight_ih / units).astype(np.float32)

@@ -13,7 +13,6 @@ from seqkern._base.parallel cimport (
 )
 from seqkern._base.platform cimport FLUSH_SUBNORMALS, flush_subnormals, set_float_mode
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
-from seqkern._engine.linear.fetching cimport CACHED_BYTES, Fetcher, also_fetch, begin_fetching
 from seqkern._engine.linear.matrix cimport (
     TILE,
     column_unit,
@@ -24,6 +23,12 @@ from seqkern._engine.linear.matrix cimport (
     release_matrix,
     weight_bytes,
     workspace_bytes,
+)
+from seqkern._engine.linear.prefetcher cimport (
+    CACHED_BYTES,
+    Prefetcher,
+    also_prefetch,
+    begin_prefetch,
 )
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._simd.cell_table cimport IDENTITY
@@ -113,19 +118,20 @@ cdef void finish_block(const Kernels* kernels, Activating a) noexcept nogil:
         kernels.activate_rows(&a)
 
 
-cdef inline void fetch_next_rows(
-    Fetcher* fetcher, const DenseProduct* d, Py_ssize_t row, Py_ssize_t width, Py_ssize_t skipped
+cdef inline void prefetch_next_rows(
+    Prefetcher* prefetcher, const DenseProduct* d, Py_ssize_t row, Py_ssize_t width,
+    Py_ssize_t skipped,
 ) noexcept nogil:
     """For the block below the one that begins at `row`, `skipped` bytes into its results."""
     cdef const Kernels* kernels = d.matrix.kernels
     cdef Py_ssize_t panels = 1 + (width - 1) // kernels.panel_columns
     row = min(row + BLOCK_ROWS, d.rows)
-    begin_fetching(fetcher, NULL, min(BLOCK_ROWS, d.rows - row),
+    begin_prefetch(prefetcher, NULL, min(BLOCK_ROWS, d.rows - row),
                    panels * BLOCK_ROWS // kernels.tile_rows)
     if skipped == 0:
-        also_fetch(fetcher, d.x + row * d.x_stride, d.x_stride, d.x_stride)
-    also_fetch(fetcher, d.out + row * d.out_stride + skipped, d.out_stride,
-               width * kernels.itemsize)
+        also_prefetch(prefetcher, d.x + row * d.x_stride, d.x_stride, d.x_stride)
+    also_prefetch(prefetcher, d.out + row * d.out_stride + skipped, d.out_stride,
+                  width * kernels.itemsize)
 
 
 cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
@@ -136,7 +142,7 @@ cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
     cdef Py_ssize_t size = kernels.itemsize, block, row, skipped
     cdef Product p
     cdef Activating finish
-    cdef Fetcher fetcher
+    cdef Prefetcher prefetcher
     for block in range(first, stop):
         row = block // job.blocks_across * job.block_rows
         p = plain_product(d.matrix, d.x + row * d.x_stride, d.x_stride,
@@ -158,8 +164,8 @@ cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
                 finish.source_stride = p.stop * size - skipped
                 p.out, p.out_stride = <char*>finish.source - skipped, finish.source_stride
             if d.rows * (d.x_stride + d.out_stride) > CACHED_BYTES:
-                fetch_next_rows(&fetcher, d, row, finish.width, skipped)
-                p.fetching = &fetcher.fetching
+                prefetch_next_rows(&prefetcher, d, row, finish.width, skipped)
+                p.prefetch = &prefetcher.prefetch
             multiply(d.matrix, &p)
         finish_block(kernels, finish)
 

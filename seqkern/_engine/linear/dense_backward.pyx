@@ -71,7 +71,7 @@ cdef void sum_band(const Job* job, Py_ssize_t part, Py_ssize_t band, int thread)
     cdef double one64 = 1
     cdef float one32 = 1
     cdef OuterProducts p
-    p.left_stride, p.zeros, p.fetching = run.outputs * size, job.zeros, NULL
+    p.left_stride, p.zeros, p.prefetch = run.outputs * size, job.zeros, NULL
     p.first, p.stop = run.outputs * band // job.bands, run.outputs * (band + 1) // job.bands
     p.panels = job.panels + thread * job.panel_bytes
     for block in range(job.first_block, min(job.stop_block, blocks_in(job, part))):

@@ -32,7 +32,7 @@ cdef inline Product plain_product(
         left=left, left_stride=left_stride, left_depth_stride=matrix.kernels.itemsize, rows=rows,
         start=bias, start_stride=0, start_is_column=False, out=out, out_stride=out_stride, first=0,
         stop=matrix.columns, last_panel_first=False, add_to_out=False, workspace=NULL,
-        left_scales=NULL, fetching=NULL,
+        left_scales=NULL, prefetch=NULL,
     )
 
 

@@ -1,5 +1,5 @@
 from seqkern._base.arena cimport Arena
-from seqkern._simd.table cimport Fetching, Kernels
+from seqkern._simd.table cimport Prefetch, Kernels
 
 cdef enum:
     # Blocks that add into one running sum. After more, float32 would begin to drift.
@@ -25,7 +25,7 @@ cdef struct OuterProducts:
     Py_ssize_t stop
     char* panels  # room for `right`, padded
     const char* zeros  # a padded row
-    Fetching* fetching  # or NULL
+    Prefetch* prefetch  # or NULL
 
 # `blocks` is always how many blocks the sum has taken so far.
 cdef Py_ssize_t row_unit() noexcept nogil

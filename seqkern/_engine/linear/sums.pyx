@@ -83,7 +83,7 @@ cdef void add_outer_products(
         product = plain_product(&matrix, p.left + low * size, size, min(BAND_ROWS, p.stop - low),
                                 p.zeros, total.running + low * total.stride, total.stride)
         product.left_depth_stride, product.add_to_out = p.left_stride, in_stretch(total, blocks) > 0
-        product.fetching = p.fetching
+        product.prefetch = p.prefetch
         multiply(&matrix, &product)
         low += BAND_ROWS
     settle(total, blocks, p.first, p.stop)

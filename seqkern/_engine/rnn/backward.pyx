@@ -13,7 +13,7 @@ from seqkern._base.parallel cimport must_return, run_chunks, team_size
 from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear cimport sums
-from seqkern._engine.linear.fetching cimport also_fetch, begin_fetching
+from seqkern._engine.linear.prefetcher cimport also_prefetch, begin_prefetch
 from seqkern._engine.linear.matrix cimport (
     BLAS,
     Matrix,
@@ -162,9 +162,9 @@ cdef void plan_next_block(Worker* w) noexcept nogil:
     cdef Plan* plan = &w.share.plan
     cdef Py_ssize_t saved_bytes = w.cell.layout.saved_width * w.size
     plan_block(plan)
-    begin_fetching(&w.share.fetcher, plan.rows, plan.visits, 2 * tiles_for(run.layer, w.visits))
-    also_fetch(&w.share.fetcher, run.saved, saved_bytes, saved_bytes)
-    also_fetch(&w.share.fetcher, run.grad_y, run.grad_y_stride, output_bytes(run.layer))
+    begin_prefetch(&w.share.prefetcher, plan.rows, plan.visits, 2 * tiles_for(run.layer, w.visits))
+    also_prefetch(&w.share.prefetcher, run.saved, saved_bytes, saved_bytes)
+    also_prefetch(&w.share.prefetcher, run.grad_y, run.grad_y_stride, output_bytes(run.layer))
 
 
 cdef void begin_block(Worker* w) noexcept nogil:
@@ -180,10 +180,10 @@ cdef void begin_block(Worker* w) noexcept nogil:
     memset(w.block_unit_sums, 0, w.cell.unit_sums * w.cell.layout.padded * w.size)
     w.visits = plan.visits
     memcpy(w.block_rows, plan.rows, w.visits * sizeof(int64_t))
-    begin_fetching(&w.share.fetcher, plan.rows, plan.visits, tiles_for(w.run.layer, w.visits))
-    also_fetch(&w.share.fetcher, w.run.x, w.run.x_stride, w.run.layer.inputs * w.size)
-    also_fetch(&w.share.fetcher, w.run.grad_x, w.run.layer.inputs * w.size,
-               w.run.layer.inputs * w.size)
+    begin_prefetch(&w.share.prefetcher, plan.rows, plan.visits, tiles_for(w.run.layer, w.visits))
+    also_prefetch(&w.share.prefetcher, w.run.x, w.run.x_stride, w.run.layer.inputs * w.size)
+    also_prefetch(&w.share.prefetcher, w.run.grad_x, w.run.layer.inputs * w.size,
+                  w.run.layer.inputs * w.size)
     find_rows(plan, 1 if w.run.layer.reverse else -1, w.earlier_rows)
     if w.run.grad_y:
         take_rows(w.grad_y, w.span, w.run.grad_y, w.run.grad_y_stride, plan.rows, plan.visits,
@@ -237,7 +237,7 @@ cdef void write_grad_x(Worker* w) noexcept nogil:
         &w.job.input, w.gradients + low * w.gradient_stride, w.gradient_stride, count, w.job.zeros,
         w.rows, w.row_stride,
     )
-    product.fetching = w.share.fetching
+    product.prefetch = w.share.prefetch
     multiply(&w.job.input, &product)
     if not run.add_to_grad_x:
         put_rows(run.grad_x, size, rows, w.rows, w.row_stride, count, size, False)
@@ -258,7 +258,7 @@ cdef inline void add_outer_products(
         left_stride=w.gradient_stride, right=rows, right_stride=stride,
         first=min(total.rows, band * part_start(&w.share, bands, 0)),
         stop=min(total.rows, band * part_start(&w.share, bands, 1)),
-        panels=w.panels, zeros=w.job.zeros, fetching=w.share.fetching,
+        panels=w.panels, zeros=w.job.zeros, prefetch=w.share.prefetch,
     )
     sums.add_outer_products(total, w.blocks, &products)
 

@@ -13,7 +13,15 @@ from seqkern._engine.linear.matrix cimport Matrix, plain_product
 from seqkern._engine.ragged.rows cimport copy_rows, put_rows, take_rows
 from seqkern._engine.rnn cimport transposed
 from seqkern._engine.rnn.cell cimport Cell, Stage, state_width
-from seqkern._engine.rnn.layer cimport FEATURES, TOKENS, layer_workspace, output_bytes, uses_blas
+from seqkern._engine.rnn.forward_pass cimport take_blocks
+from seqkern._engine.rnn.layer cimport (
+    FEATURES,
+    TOKENS,
+    Layer,
+    layer_workspace,
+    output_bytes,
+    uses_blas,
+)
 from seqkern._engine.rnn.schedule cimport Step, fill_queue, lay_out_plan
 from seqkern._engine.rnn.sharing cimport (
     Share,
@@ -26,6 +34,7 @@ from seqkern._engine.rnn.sharing cimport (
     scratch_of,
 )
 from seqkern._engine.rnn.walk cimport LaneState, from_layer, lane_state, pass_over_empty, walk_block
+from seqkern._simd.cell_table cimport MOST_STATES
 from seqkern._simd.table cimport Product
 
 # Rows to multiply at once: enough to repay fetching the input weights.
@@ -150,7 +159,7 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
     elif share.writes:
         if w.run.y:
             put_rows(w.run.y, w.run.y_stride, rows, output, stride, step.live, output_bytes(layer),
-                     not share.fetching)
+                     not share.prefetch)
         if w.run.saved:
             save_rows(w, rows, step.live)
 

@@ -9,7 +9,8 @@ from seqkern._base.parallel cimport team_size
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 from seqkern._engine.linear.dense cimport DenseProduct, dense_nanoseconds, run_dense
 from seqkern._engine.ragged.batch cimport Batch, length_of, ragged_batch, uniform_batch
-from seqkern._engine.rnn.forward cimport Forward, run_forward
+from seqkern._engine.rnn.forward cimport run_forward
+from seqkern._engine.rnn.forward_pass cimport Forward
 from seqkern._engine.rnn.layer cimport INPUT_ROWS, estimate_cost, output_bytes
 from seqkern._engine.rnn.walk cimport from_layer
 from seqkern._simd.cell_table cimport IDENTITY

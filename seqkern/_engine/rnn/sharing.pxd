@@ -3,17 +3,17 @@ from libc.stdint cimport int64_t
 from seqkern._base.arena cimport Arena
 from seqkern._base.parallel cimport Thread
 from seqkern._base.status cimport Status
-from seqkern._engine.linear.fetching cimport Fetcher
+from seqkern._engine.linear.prefetcher cimport Prefetcher
 from seqkern._engine.linear.matrix cimport Matrix
 from seqkern._engine.ragged.batch cimport Batch
 from seqkern._engine.rnn.layer cimport Layer
 from seqkern._engine.rnn.schedule cimport Plan, Queue
-from seqkern._simd.table cimport Fetching, Product
+from seqkern._simd.table cimport Prefetch, Product
 
 # How threads divide one pass over a batch.
 cdef struct Sharing:
     int shares  # each has scratch memory, and usually a thread
-    bint fetches_ahead
+    bint prefetches
     bint split_products  # if not, each share has whole sequences of its own
     Py_ssize_t lanes  # per share
     Py_ssize_t capacity  # visits in a block
@@ -30,8 +30,8 @@ cdef struct Share:
     bint finished
     bint writes  # with split products, only one share writes what all have computed
     bint odd_step
-    Fetcher fetcher
-    Fetching* fetching  # the fetcher's, or NULL if the rows will be in the cache anyway
+    Prefetcher prefetcher
+    Prefetch* prefetch  # the prefetcher's, or NULL if the rows will be in the cache anyway
     Py_ssize_t layer_index  # forwards: the layer that is on the block
     # the next step of the block
     Py_ssize_t step

@@ -17,7 +17,7 @@ from seqkern._base.choices cimport (
 )
 from seqkern._base.parallel cimport barrier, run_team, team_size
 from seqkern._base.platform cimport flush_subnormals, set_float_mode
-from seqkern._engine.linear.fetching cimport CACHED_BYTES
+from seqkern._engine.linear.prefetcher cimport CACHED_BYTES
 from seqkern._engine.linear.matrix cimport column_unit, multiply
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.layer cimport largest_matrix
@@ -61,7 +61,7 @@ cdef void choose_sharing(
         batch, 1 if sharing.split_products else by_sequence, layer.kernels.tile_rows
     )
     sharing.capacity = max(sharing.lanes, min(block_rows, batch.rows))
-    sharing.fetches_ahead = not sharing.split_products and batch.rows * row_bytes > CACHED_BYTES
+    sharing.prefetches = not sharing.split_products and batch.rows * row_bytes > CACHED_BYTES
 
 
 cdef void lay_out_sharing(
@@ -82,8 +82,8 @@ cdef void begin_share(Share* share, Sharing* sharing, int index) noexcept nogil:
     share.sharing, share.finished, share.odd_step = sharing, False, False
     share.writes = index == 0 or not sharing.split_products
     share.layer_index = share.step = 0
-    share.fetcher.fetching.left = 0
-    share.fetching = &share.fetcher.fetching if sharing.fetches_ahead else <Fetching*>NULL
+    share.prefetcher.prefetch.left = 0
+    share.prefetch = &share.prefetcher.prefetch if sharing.prefetches else <Prefetch*>NULL
     if sharing.split_products:
         begin_plan(&share.plan, &sharing.queue, 0, 1)
     else:
@@ -119,7 +119,7 @@ cdef void multiply_shared(Share* share, const Matrix* matrix, Product* p) noexce
     if thread.dismissed:
         return
     # Turning round at each step begins with the weights that are still in the cache.
-    p.last_panel_first, p.fetching = share.odd_step, share.fetching
+    p.last_panel_first, p.prefetch = share.odd_step, share.prefetch
     if not share.sharing.split_products or thread.count == 1:
         multiply(matrix, p)
         return

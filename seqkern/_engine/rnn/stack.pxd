@@ -1,7 +1,7 @@
 from seqkern._base.status cimport Status
 from seqkern._engine.rnn.backward cimport Backward
 from seqkern._engine.rnn.cell cimport Cell
-from seqkern._engine.rnn.forward cimport Forward
+from seqkern._engine.rnn.forward_pass cimport Forward
 from seqkern._engine.rnn.layer cimport Layer
 
 # Levels of one layer, or of two side by side, each level feeding the next. All layers have states

@@ -1,5 +1,5 @@
 from seqkern._base.arena cimport Arena
-from seqkern._engine.rnn.forward cimport Forward
+from seqkern._engine.rnn.forward_pass cimport Forward
 from seqkern._engine.rnn.sharing cimport Share, Sharing
 
 cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil

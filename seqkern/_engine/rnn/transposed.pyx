@@ -23,7 +23,7 @@ from seqkern._base.choices cimport (
 from seqkern._engine.ragged.batch cimport Batch
 from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.cell cimport Cell, Stage, stage_outputs, state_width
-from seqkern._engine.rnn.forward cimport take_blocks
+from seqkern._engine.rnn.forward_pass cimport take_blocks
 from seqkern._engine.rnn.layer cimport FEATURES, TOKENS, Layer, multiplies_in_float
 from seqkern._engine.rnn.schedule cimport Step, lay_out_plan
 from seqkern._engine.rnn.walk cimport LaneState, from_layer, lane_state, walk_block
@@ -189,7 +189,7 @@ cdef void affine(
         left=weight.data, left_stride=weight.column_stride, left_depth_stride=weight.depth_stride,
         rows=outputs, start=bias, start_stride=kernels.itemsize, start_is_column=True, out=out,
         out_stride=w.unit_bytes, first=0, stop=lanes.columns, last_panel_first=False,
-        add_to_out=False, workspace=NULL, left_scales=NULL, fetching=w.share.fetching,
+        add_to_out=False, workspace=NULL, left_scales=NULL, prefetch=w.share.prefetch,
     )
     if bias == NULL:
         product.start, product.start_stride = <const char*>&zero, 0

@@ -55,7 +55,8 @@ cdef Status add_in_runs(const Scatter* job, Py_ssize_t stretch) noexcept nogil:
     that has taken RUN terms is set aside and begins again from zero. What was set aside is a far
     shorter scatter-add, which is done last in the same way.
 
-    The job has one block, and int64 rows that only we hold, so no scatter-add can fail.
+    scatter_add's own care for crowded rows would leave five times the error here, and take up to a
+    third longer. The job has one block, and int64 rows that only we hold, so nothing can fail.
     """
     cdef const int64_t* rows = <const int64_t*>job.selection.indices.data
     cdef Py_ssize_t count = job.selection.count, size = job.width * job.kernels.itemsize

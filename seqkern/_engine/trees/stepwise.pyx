@@ -1,82 +1,78 @@
-"""Shares items out among threads, and hears Ctrl-C even if one item takes seconds."""
+"""Shares items out among a team, which can pause for Ctrl-C even if one item takes seconds."""
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
-from seqkern._base.parallel cimport run_chunks, run_interruptible_chunks, team_size
-from seqkern._base.platform cimport FLUSH_TINY_RESULTS, flush_tiny_results, set_float_mode
+from seqkern._base.parallel cimport Thread, chunk_size, must_return, run_team, team_size
+from seqkern._base.platform cimport flush_tiny_results, set_float_mode, shared_add
 from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 
-# An item that may take longer than this pauses between its steps. It leaves room for an estimate
-# that is several times too low.
-cdef double LONGEST_UNBROKEN = 5e7
-# A chunk is sized for 25 microseconds of usual items. With slow ones it may take this many times
-# as long.
-cdef double MOST_OVERRUN = 1000
+# Time is reckoned for usual items, but never at under this share of the slowest. So slow ones still
+# look at the clock every tenth of a second.
+cdef double LEAST_SHARE_OF_SLOWEST = 1e-3
 
-cdef struct Run:
-    Work work
-    char* scratch
-    # For take_one_step():
-    Py_ssize_t first_item
+# One thread's place, from which it resumes after a pause. Its scratch memory follows.
+cdef struct Worker:
+    Py_ssize_t item
+    Py_ssize_t stop  # of its chunk of items
     Py_ssize_t step
 
+cdef struct Job:
+    Work work
+    double step_nanoseconds
+    Py_ssize_t chunk
+    char* workers
+    Py_ssize_t worker_bytes
+    int worker_count
+    char gap[CACHE_LINE]
+    int64_t next_item
 
-cdef void take_all_steps(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
-    cdef const Run* run = <const Run*>task
-    cdef Py_ssize_t item, step
-    for item in range(first, stop):
-        for step in range(run.work.steps):
-            run.work.step(run.work.job, item, step, run.scratch + thread * run.work.scratch_bytes)
+
+cdef bint take_steps(Job* job, Worker* w, Thread* thread) noexcept nogil:
+    """Work until no item is left. Returns False if it had to pause."""
+    while True:
+        if w.item >= w.stop:
+            w.item = shared_add(&job.next_item, job.chunk)
+            w.stop = min(w.item + job.chunk, job.work.items)
+            if w.item >= w.stop:
+                return True
+        job.work.step(job.work.job, w.item, w.step, <char*>w + <int>CACHE_LINE)
+        w.step += 1
+        if w.step == job.work.steps:
+            w.item, w.step = w.item + 1, 0
+        if must_return(thread, job.step_nanoseconds):
+            return False
 
 
-cdef void take_one_step(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    cdef const Run* run = <const Run*>task
+cdef void run_workers(void* task, Thread* thread) noexcept nogil:
+    """Run this thread's worker, and those of any threads that a resumed team lacks."""
+    cdef Job* job = <Job*>task
     cdef uint64_t mode = flush_tiny_results()
-    cdef Py_ssize_t i
-    for i in range(first, stop):
-        run.work.step(run.work.job, run.first_item + i, run.step,
-                      run.scratch + i * run.work.scratch_bytes)
+    cdef int index = thread.index
+    while index < job.worker_count and take_steps(
+        job, <Worker*>(job.workers + index * job.worker_bytes), thread
+    ):
+        index += thread.count
     set_float_mode(mode)
 
 
-cdef Status run_in_waves(Run* run, int threads) noexcept nogil:
-    """One item a thread, all a step at a time."""
-    cdef Py_ssize_t count, step
-    cdef Status status
-    run.first_item = 0
-    while run.first_item < run.work.items:
-        count = min(threads, run.work.items - run.first_item)
-        for step in range(run.work.steps):
-            run.step = step
-            run_chunks(take_one_step, run, count, 1, count)
-            status = poll_signals()
-            if status != DONE:
-                return status
-        run.first_item += count
-    return DONE
-
-
 cdef Status run_work(Work work) noexcept nogil:
-    cdef int threads = team_size(work.items * work.usual_nanoseconds, work.items)
+    cdef double each = max(work.usual_nanoseconds, LEAST_SHARE_OF_SLOWEST * work.most_nanoseconds)
     cdef Arena arena = Arena(NULL, 0)
-    cdef Status status
-    cdef Run run
-    if work.items == 0:
+    cdef Job job
+    cdef int i
+    if work.items == 0 or work.steps == 0:
         return DONE
-    work.scratch_bytes = round_up(work.scratch_bytes, CACHE_LINE)
-    reserve(&arena, threads * work.scratch_bytes)
+    job.work, job.step_nanoseconds, job.chunk = work, each / work.steps, chunk_size(each)
+    job.worker_count = team_size(work.items * work.usual_nanoseconds, work.items)
+    job.worker_bytes = CACHE_LINE + round_up(work.scratch_bytes, CACHE_LINE)
+    reserve(&arena, job.worker_count * job.worker_bytes)
     if not allocate(&arena):
         return OUT_OF_MEMORY
-    run.work, run.scratch = work, reserve(&arena, 0)
-    if work.most_nanoseconds > LONGEST_UNBROKEN and work.steps > 1:
-        status = run_in_waves(&run, threads)
-    else:
-        status = run_interruptible_chunks(
-            take_all_steps, &run, work.items,
-            max(work.usual_nanoseconds, work.most_nanoseconds / MOST_OVERRUN), threads,
-            FLUSH_TINY_RESULTS,
-        )
+    job.workers, job.next_item = reserve(&arena, 0), 0
+    for i in range(job.worker_count):
+        (<Worker*>(job.workers + i * job.worker_bytes))[0] = Worker(item=0, stop=0, step=0)
+    cdef Status status = run_team(run_workers, &job, job.worker_count, False, True)
     release(&arena)
     return poll_signals() if status == DONE else status

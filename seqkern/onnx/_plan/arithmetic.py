@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.onnx._plan.calls import Call, Entry, constant
 from seqkern.onnx._plan.trace import BOOL, FLOAT, WIDE_INTEGERS, Computed, Tensor
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.onnx._plan.trace import Computed, Tensor, Trace
 
 # It takes a Call and then the node's inputs, and gives a value or a tuple of several. A value is a

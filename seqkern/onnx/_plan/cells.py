@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._types import Array
+from seqkern._adapter_api import CELLS, Array, options_of
 from seqkern.convert._onnx_cells import convert_node
 from seqkern.onnx._plan.calls import Call, Entry, constant
 from seqkern.onnx._plan.operations import Recurrence
@@ -20,7 +20,7 @@ def _recur(call: Call, layer: Any, x: Array, states: Array, has_bias: bool) -> A
     trace.count_multiply_adds(length * sequences * sum(each.size for each in layer.weights[:2]))
     trace.spend([length, sequences, len(layer.weights[0]) + x.shape[2]])
     result = trace.new_ids((length + len(states) - 1, sequences, layer.hidden_size))
-    options, weights = layer._options | {"reverse": False}, list(layer.weights)
+    options, weights = options_of(layer) | {"reverse": False}, list(layer.weights)
     # ONNX Runtime's gates saturate if the node has a bias, so a stream outlives a NaN.
     step = Recurrence(
         result, x, states, type(layer), weights, options, has_bias, call.node, trace.coarsest
@@ -45,7 +45,7 @@ def _cell(call: Call, *given: Tensor | None) -> tuple[Computed, ...]:
         return ids.swapaxes(0, 1) if call.get("layout") else ids
 
     x, hidden = time_major(call.trace.ids_of(inputs[0])), layers[0].hidden_size
-    (length, sequences, width), state_count = x.shape, 2 if call.node.op_type == "LSTM" else 1
+    (length, sequences, width), state_count = x.shape, CELLS[call.node.op_type].state_count
     lengths = np.array(call.integers("sequence_lens", inputs[_LENGTHS], [length] * sequences))
     if width != layers[0].input_size or len(lengths) != sequences or not x.size:
         raise ValueError(f"its input has shape {x.shape}, which does not fit or is empty")
@@ -69,4 +69,4 @@ def _cell(call: Call, *given: Tensor | None) -> tuple[Computed, ...]:
     return tuple(Computed(call.trace, ids) for ids in outputs)
 
 
-CELLS: dict[str, Entry] = {"GRU": _cell, "LSTM": _cell}
+RECURRENCES: dict[str, Entry] = dict.fromkeys(CELLS, _cell)

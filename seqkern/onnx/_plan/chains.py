@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqkern import _core
-from seqkern._types import Array
+from seqkern._adapter_api import OPERAND_SOURCES, OPERATIONS, Array
 from seqkern.onnx._plan.gathers import (
     UNUSED,
     are_single_numbers,
@@ -174,8 +173,8 @@ def write_chain(program: Program, addresses: Addresses, chain: Chain) -> None:
 
 
 def _encoded(operation: str, first: str = "vector", second: str = "vector") -> tuple[int, ...]:
-    sources = _core.OPERAND_SOURCES
-    return _core.OPERATIONS[operation], sources[first], sources[second]
+    sources = OPERAND_SOURCES
+    return OPERATIONS[operation], sources[first], sources[second]
 
 
 def _locate(program: Program, operands: list[Array], count: int) -> tuple[list[str], list[Array]]:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from seqkern import _core
-from seqkern._types import Array
+from seqkern._adapter_api import Array, FrameRunner
 from seqkern.onnx._options import load_plainly, quiet_options
 from seqkern.onnx._plan.planner import Frame, Plan
 from seqkern.onnx._plan.trace import FLOAT
@@ -29,7 +28,7 @@ def _trials(feeds: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
 
 
 def _results(
-    frame: Frame, runner: _core.FrameRunner, session: Any, feeds: dict[str, Array]
+    frame: Frame, runner: FrameRunner, session: Any, feeds: dict[str, Array]
 ) -> list[tuple[str, Array, Array]]:
     """Run both, and give each output's name, the plan's numbers and ONNX Runtime's."""
     names, state = [*frame.outputs, *dict(frame.next_states)], frame.state_of(feeds)[None]

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from seqkern import _core
-from seqkern._types import Array
+from seqkern._adapter_api import Array, vector_length
 from seqkern.onnx._plan.operations import DEEPEST_WITH_BIAS, Product, side_by_side
 from seqkern.onnx._plan.trace import FLOAT, Computed, Tensor
 
@@ -36,7 +35,7 @@ def _by_products(left: Computed, right: Array, bias: Array | None) -> Computed:
     trace, (groups, rows, _), outputs = left.trace, left.shape, right.shape[1]
     trace.spend(left.shape)
     trace.count_multiply_adds(left.size * outputs)
-    together = max(1, _core.vector_length() // outputs)  # narrow groups share a vector
+    together = max(1, vector_length() // outputs)  # narrow groups share a vector
     results = []
     for first in range(0, groups, together):
         some = slice(first, first + together)

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from seqkern import _core
-from seqkern._types import Array
+from seqkern._adapter_api import Array, vector_length
 from seqkern.onnx._accuracy import finer_of
 from seqkern.onnx._plan.operations import (
     DEEPEST_WITH_BIAS,
@@ -161,7 +160,7 @@ def _join_independent(flow: Flow) -> None:
         elif isinstance(old := flow[place], Product) and isinstance(new, Product):
             joining.setdefault(place, [old]).append(new)
             flow.operations[index], flow.makers[new.result] = None, place
-        elif old.result.shape[2] + new.result.shape[2] <= _core.vector_length():
+        elif old.result.shape[2] + new.result.shape[2] <= vector_length():
             assert isinstance(old, Recurrence) and isinstance(new, Recurrence)
             flow.join(place, index, _side_by_side(old, new))
         else:

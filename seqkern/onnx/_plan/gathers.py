@@ -6,7 +6,7 @@ that is not full ends in UNUSED, and what it then holds there reaches no result.
 
 import numpy as np
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.onnx._plan.program import ZERO, Program, rows_as_bytes
 
 UNUSED = -2

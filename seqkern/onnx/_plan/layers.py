@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkern import _core
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, BoundDense, Precision, bound_directions, lane_layout
 from seqkern.convert._onnx_graph import name_of
 from seqkern.onnx._accuracy import finer_of
 from seqkern.onnx._plan.gathers import gather_rows
@@ -76,7 +75,7 @@ class LayerWriter:
         def bind(asked: Precision) -> Any:
             precision = finer_of(asked, product.coarsest)
             own_bias = None if bias is None else bias.copy()
-            return _core.BoundDense(weight.take(inputs, 1), own_bias, "identity", precision, True)
+            return BoundDense(weight.take(inputs, 1), own_bias, "identity", precision, True)
 
         key = digest_of(weight, bias, inputs), product.coarsest
         block = program.new_block(rows * program.padded(len(weight)))
@@ -107,9 +106,8 @@ class LayerWriter:
         def bind(asked: Precision) -> Any:
             precision = finer_of(asked, recurrence.coarsest)
             own = [weights[0][:, :0], weights[1], None, *weights[3:]]
-            return recurrence.cell(*own, **recurrence.options | {"precision": precision})._levels[
-                0
-            ][0]
+            layer = recurrence.cell(*own, **recurrence.options | {"precision": precision})
+            return bound_directions(layer)[0]
 
         key = (
             digest_of(weights[1], *weights[3:]),
@@ -118,7 +116,7 @@ class LayerWriter:
             recurrence.coarsest,
         )
         binder = Binder(key, name, weights[1].size, bind)
-        lane_width, places = _core.lane_layout(bind("full"))
+        lane_width, places = lane_layout(bind("full"))
         lanes = program.new_block(sequences * lane_width)
         states = lanes + np.array(places)[:, None] + lane_width * np.arange(sequences)
         first_states = self._addresses.of(recurrence.first_states).reshape(-1, hidden)

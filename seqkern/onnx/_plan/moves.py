@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert._onnx_constants import result_size
 from seqkern.onnx._options import evaluate_node
 from seqkern.onnx._plan.calls import Call, Entry, axis_of, constant

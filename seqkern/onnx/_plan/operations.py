@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Precision
 
 # A product's sum begins at its bias, and so rounds every small term at the bias's size. A deeper
 # one adds its bias afterwards.

@@ -7,9 +7,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from seqkern import _core
-from seqkern._formats import Count, counts_of
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import (
+    STEP_KINDS,
+    STRIP_STREAMS,
+    Array,
+    BoundDense,
+    BoundPlan,
+    Count,
+    FrameRunner,
+    Network,
+    Precision,
+    counts_of,
+)
 from seqkern.onnx._accuracy import Values, Work, coarsest_formats, finer_of
 from seqkern.onnx._plan.chains import write_chain
 from seqkern.onnx._plan.fusion import Flow, fuse
@@ -204,19 +213,17 @@ class Plan:
 
     def bind(
         self, precision: Precision, prepared: dict[Hashable, Any] | None = None
-    ) -> _core.FrameRunner:
+    ) -> FrameRunner:
         """Prepare the weights. `prepared` keeps them, for other plans in that precision."""
         frame, program, steps = self.frame, self.program, []
         prepared = {} if prepared is None else prepared
         for (kind, words, binder, _), places in zip(program.steps, self._prefetched, strict=True):
             if binder and binder.key not in prepared:
                 prepared[binder.key] = binder.name, binder.prepare(precision)
-            steps.append(
-                (_core.STEP_KINDS[kind], words, binder and prepared[binder.key][1], places)
-            )
+            steps.append((STEP_KINDS[kind], words, binder and prepared[binder.key][1], places))
         group = min(_GROUP_BYTES / (4 * self.memory), _MOST_GROUP_CYCLES / (1 + program.cycles))
-        unit = _core.STRIP_STREAMS if group >= _core.STRIP_STREAMS else 1
-        bound = _core.BoundPlan(
+        unit = STRIP_STREAMS if group >= STRIP_STREAMS else 1
+        bound = BoundPlan(
             steps,
             program.stored_numbers(),
             memory=self.memory,
@@ -226,7 +233,7 @@ class Plan:
             nanoseconds=self.nanoseconds,
         )
         outputs = [(name, each.dtype, each.shape) for name, each in frame.outputs.items()]
-        return _core.FrameRunner(
+        return FrameRunner(
             bound, frame.inputs, frame.fixed, outputs, self._port_sizes[-1], self._complaints
         )
 
@@ -235,10 +242,10 @@ def count_rows(prepared: dict[Hashable, Any]) -> list[Count]:
     """Count by format the rows of the layers that bind() has prepared."""
     counts: list[Count] = []
     for name, layer in list(prepared.values()):
-        if isinstance(layer, _core.BoundDense):
+        if isinstance(layer, BoundDense):
             counts += counts_of(name, layer)
         else:  # its input product is a step of its own
-            counts += list(counts_of(name, _core.Network([[layer]], False)))[1:]
+            counts += list(counts_of(name, Network([[layer]], False)))[1:]
     return counts
 
 

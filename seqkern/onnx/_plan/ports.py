@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqkern import _core
-from seqkern._types import Array
+from seqkern._adapter_api import MEMORY_PORT, Array
 from seqkern.onnx._plan.gathers import UNUSED, cut_into_vectors, fetch
 from seqkern.onnx._plan.operations import Input
 from seqkern.onnx._plan.program import LINE, ZERO, Program, Step
@@ -74,7 +73,7 @@ class Addresses:
         room = -(-lengths // program.vlen) * program.vlen
         targets = program.new_block(int(room.sum())) + np.cumsum(room) - room
         sources = firsts - given.result.item(0) + given.offset
-        _copy(program, (given.port, _core.MEMORY_PORT), sources, targets, lengths)
+        _copy(program, (given.port, MEMORY_PORT), sources, targets, lengths)
         places = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         loaded = np.repeat(firsts, lengths) + places
         is_new = self._addresses[loaded] == _NOT_LOADED
@@ -114,7 +113,7 @@ def write_outputs(
         own = own[(ports[0] != ports[1]) | (own[:, 1] != own[:, 3])]
         _copy(program, ports, own[:, 1], own[:, 3], own[:, 4])
     for port, runs in stores:
-        _copy(program, (_core.MEMORY_PORT, port), *runs)
+        _copy(program, (MEMORY_PORT, port), *runs)
 
 
 def _moves_to(output: Output, inputs: Sequence[Input], vlen: int) -> list[_Move]:

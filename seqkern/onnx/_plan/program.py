@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqkern import _core
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Precision, vector_length
 
 BLOCK = 1 << 32  # block k begins at the address k * BLOCK, from k = 1
 ZERO = -1  # the address of id 0, which is nowhere in memory
@@ -45,7 +44,7 @@ class Program:
     """Collects steps, the blocks of memory that they name, and stored numbers."""
 
     def __init__(self) -> None:
-        self.vlen: int = _core.vector_length()
+        self.vlen: int = vector_length()
         self.steps: list[Step] = []
         self.cycles = 0.0  # a rough cost of one frame
         self._block_sizes = [0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.onnx._plan.calls import Call, Entry, constant
 from seqkern.onnx._plan.moves import moved_by_runtime
 from seqkern.onnx._plan.trace import FLOAT, Computed

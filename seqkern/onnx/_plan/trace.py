@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from seqkern._types import Array, Precision
+from seqkern._adapter_api import Array, Precision
 from seqkern.convert._onnx_graph import MOST_COMPUTED_NUMBERS
 from seqkern.onnx._plan.operations import (
     Chain,

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.convert._onnx_constants import is_random, result_size, stored_array
 from seqkern.convert._onnx_graph import attributes_of, name_of, operator_of
 from seqkern.onnx._options import evaluate_node
 from seqkern.onnx._plan.arithmetic import ARITHMETIC, ON_STORED
 from seqkern.onnx._plan.calls import Call, Entry, constant
-from seqkern.onnx._plan.cells import CELLS
+from seqkern.onnx._plan.cells import RECURRENCES
 from seqkern.onnx._plan.moves import COMPUTED_MOVES, MOVES
 from seqkern.onnx._plan.products import PRODUCTS
 from seqkern.onnx._plan.reductions import REDUCTIONS
@@ -23,7 +23,7 @@ from seqkern.onnx._plan.windows import WINDOWS
 
 # For nodes with a computed input.
 OPERATORS: dict[str, Entry] = (
-    COMPUTED_MOVES | ARITHMETIC | REDUCTIONS | PRODUCTS | WINDOWS | RESIZING | CELLS
+    COMPUTED_MOVES | ARITHMETIC | REDUCTIONS | PRODUCTS | WINDOWS | RESIZING | RECURRENCES
 )
 
 
@@ -105,7 +105,7 @@ class Walk:
         self.computing_nodes += is_computed
         if operator in MOVES:
             return MOVES[operator](call, *inputs)
-        if not is_computed and operator not in CELLS:  # ONNX Runtime's cells can abort
+        if not is_computed and operator not in RECURRENCES:  # ONNX Runtime's cells can abort
             return self._fold(call, inputs)
         if operator not in OPERATORS:
             raise ValueError("plans lack that operator")

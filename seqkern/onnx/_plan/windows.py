@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seqkern._types import Array
+from seqkern._adapter_api import Array
 from seqkern.onnx._plan.arithmetic import power
 from seqkern.onnx._plan.calls import Call, Entry
 from seqkern.onnx._plan.dense import multiply

@@ -1,35 +1,32 @@
-"""Offsets, and the calls that join and rearrange a ragged batch."""
+"""The calls that rearrange a ragged batch: splitting, reversal, padding and time-major order."""
 
 import numpy as np
 
-cimport cython
 cimport numpy as cnp
-from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int64_t, uint8_t
 from numpy cimport PyArray_BYTES
 
 from seqkern._bind.indexing import gather
+from seqkern._bind.offsets import offsets_from_lengths
 
 from seqkern._bind.arguments cimport (
     as_array,
-    as_integers,
     as_plain,
     data_of,
     entry,
-    indices_of,
     int64_data,
     is_blank,
     is_native,
     is_plain,
-    refuse_results,
     release_gil_for,
     shape_of,
     take_gil,
 )
+from seqkern._bind.offsets cimport Offsets, as_rows, read_offsets, shape_with_rows
 from seqkern._bind.results cimport (
     FRESH_BYTES,
     INT64,
-    append,
+    Shape,
     bytes_from,
     check_apart,
     extend,
@@ -39,12 +36,7 @@ from seqkern._bind.results cimport (
     output,
 )
 from seqkern._engine.ragged cimport layout
-from seqkern._engine.ragged.batch cimport (
-    measure_offsets,
-    ragged_batch,
-    sort_longest_first,
-    sum_lengths,
-)
+from seqkern._engine.ragged.batch cimport ragged_batch, sort_longest_first
 from seqkern._engine.ragged.layout cimport Mask, Padding, Rearrangement
 
 cnp.import_array()
@@ -53,61 +45,6 @@ cnp.import_array()
 cdef Py_ssize_t FILL_BYTES = 4096
 # Strided rows this wide are cheaper to read in place than to pack first and then move.
 cdef Py_ssize_t WIDE_ROW_BYTES = 256
-
-
-@cython.final
-cdef class Offsets:
-    """Checked offsets. They are a private copy, so no later change can mislead a loop."""
-
-
-cdef ndarray as_counts(ndarray array, value, str name):
-    """Numbers of rows, from `value`. They may be whole floats, such as the sums of a mask."""
-    if not cnp.PyArray_ISFLOAT(array) or cnp.PyArray_SIZE(array) == 0:
-        return as_integers(array, name, ValueError)
-    # A bfloat16 tensor has become float32 by now.
-    dtype = getattr(value, "dtype", array.dtype)
-    exact = 2.0 ** (8 if "bfloat16" in str(dtype) else min(np.finfo(array.dtype).nmant + 1, 53))
-    array = array.astype(np.float64)
-    if (fractions := array != np.floor(array)).any():
-        raise TypeError(f"{name} must hold integers, but {entry(array, name, fractions.argmax())}")
-    if (rounded := abs(array) >= exact).any():
-        raise ValueError(f"{entry(array, name, rounded.argmax())} may have been rounded, since "
-                         f"{dtype} skips whole numbers past {exact:.0f}; count in integers")
-    return array.astype(INT64)
-
-
-cdef Offsets read_offsets(offsets, Py_ssize_t rows, str values_name):
-    cdef Offsets result = Offsets.__new__(Offsets)
-    result.given = as_array(offsets, "offsets", ValueError)
-    cdef ndarray given = as_counts(result.given, offsets, "offsets")
-    if given.ndim != 1 or given.shape[0] == 0:
-        raise ValueError(f"offsets must have shape (sequences + 1,), not {shape_of(given)}")
-    result.array = new_vector(given.shape[0], INT64)
-    cdef int64_t* copy = int64_data(result.array)
-    cdef Py_ssize_t fall = measure_offsets(indices_of(given), given.shape[0], copy, &result.batch)
-    if copy[0] != 0:
-        raise ValueError(f"offsets must start at 0, but offsets[0] = {copy[0]}; "
-                         "for lengths, use offsets_from_lengths")
-    if fall >= 0:
-        raise ValueError(f"offsets must not fall, but offsets[{fall}] = {copy[fall]} "
-                         f"follows {copy[fall - 1]}")
-    if result.batch.rows != rows:
-        raise ValueError(f"offsets must end at len({values_name}) = {rows}, "
-                         f"but offsets[{result.batch.sequences}] = {result.batch.rows}")
-    return result
-
-
-cdef ndarray as_rows(values, str name):
-    cdef ndarray array = as_array(values, name)
-    if array.ndim == 0:
-        raise ValueError(f"{name} must have an axis of rows, but is the scalar {array}")
-    return array
-
-
-cdef int shape_with_rows(Shape* shape, Py_ssize_t rows, ndarray like, int row_axis) except -1:
-    shape.ndim = 0
-    append(shape, rows)
-    return extend(shape, like.shape + row_axis, like.ndim - row_axis)
 
 
 cdef inline Rearrangement rearrangement(
@@ -123,38 +60,6 @@ cdef inline bint has_wide_strided_rows(ndarray array) except -1:
 
 cdef inline void* release_gil_to_fill(ndarray target, Py_ssize_t sequences) noexcept:
     return release_gil_for(cnp.PyArray_NBYTES(target) / 16.0 + 4.0 * sequences)
-
-
-def offsets_from_lengths(lengths):
-    cdef ndarray given = as_counts(as_array(lengths, "lengths", ValueError), lengths, "lengths")
-    if given.ndim != 1:
-        raise ValueError(f"lengths must have shape (sequences,), not {shape_of(given)}")
-    cdef ndarray offsets = new_vector(given.shape[0] + 1, INT64)
-    cdef Py_ssize_t bad = sum_lengths(indices_of(given), given.shape[0], int64_data(offsets))
-    if bad >= 0:
-        reason = "is negative" if given[bad] < 0 else "takes the total past 64 bits"
-        raise ValueError(f"{entry(given, 'lengths', bad)} {reason}")
-    return offsets
-
-
-def time_major_offsets(batch_sizes):
-    """What a network takes in place of offsets, for rows that lie step by step."""
-    cdef ndarray steps = offsets_from_lengths(batch_sizes)
-    cdef const int64_t* at = int64_data(steps)
-    cdef Py_ssize_t count = steps.shape[0] - 1, step, rank = 0
-    if count == 0:
-        raise ValueError("the input has no steps")
-    for step in range(1, count):
-        if at[step + 1] - at[step] > at[step] - at[step - 1]:
-            raise ValueError(f"batch_sizes must not rise, but does at step {step}")
-    cdef ndarray lengths = new_vector(at[1], INT64)
-    for step in range(count, 0, -1):
-        while rank < at[step] - at[step - 1]:
-            int64_data(lengths)[rank] = step
-            rank += 1
-    cdef Offsets result = read_offsets(offsets_from_lengths(lengths), at[count], "x")
-    result.step_offsets, result.batch.step_offsets, result.batch.time_major = steps, at, True
-    return result
 
 
 def split(values, offsets):
@@ -337,116 +242,3 @@ def transpose_batch(values, str name, offsets, bint to_time_major):
     layout.transpose(&job, order_data, step_data, to_time_major)
     take_gil(python)
     return target, steps, order
-
-
-cdef inline bint same_row_shape(ndarray a, ndarray b) noexcept:
-    return a.ndim == b.ndim and cnp.PyArray_CompareLists(a.shape + 1, b.shape + 1, a.ndim - 1)
-
-
-cdef tuple join_tokens(list sequences):
-    """For lists of Python integers, else None."""
-    cdef ndarray offsets = new_vector(len(sequences) + 1, INT64)
-    cdef int64_t* bounds = int64_data(offsets)
-    cdef Py_ssize_t i, row = 0
-    cdef int overflow = 0
-    bounds[0] = 0
-    for i, sequence in enumerate(sequences):
-        if type(sequence) is not list:
-            return None
-        bounds[i + 1] = bounds[i] + len(<list>sequence)
-    cdef ndarray values = new_vector(bounds[len(sequences)], INT64)
-    for i, sequence in enumerate(sequences):
-        if len(<list>sequence) != bounds[i + 1] - bounds[i]:  # another thread has changed it
-            return None
-        for token in <list>sequence:
-            if type(token) is not int:
-                return None
-            int64_data(values)[row] = PyLong_AsLongLongAndOverflow(token, &overflow)
-            if overflow:
-                return None
-            row += 1
-    return (values, offsets) if row else None
-
-
-cdef tuple join_alike(list sequences):
-    """For contiguous arrays of numbers with one type and row shape, else None."""
-    cdef ndarray offsets = new_vector(len(sequences) + 1, INT64), part
-    cdef ndarray starts = new_vector(len(sequences), INT64), first = sequences[0]
-    cdef const char** start_data = <const char**>PyArray_BYTES(starts)
-    cdef int64_t* bounds = int64_data(offsets)
-    cdef Py_ssize_t i
-    # Arrays with rows of no bytes can be so long that the sum of their lengths overflows.
-    if not (first.ndim and cnp.PyArray_ISNUMBER(first) and bytes_from(first, 1)):
-        return None
-    bounds[0] = 0
-    for i, sequence in enumerate(sequences):
-        if not cnp.PyArray_CheckExact(sequence):
-            return None
-        part = <ndarray>sequence
-        if not (cnp.PyArray_TYPE(part) == cnp.PyArray_TYPE(first) and is_plain(part)
-                and same_row_shape(part, first)):
-            return None
-        start_data[i], bounds[i + 1] = PyArray_BYTES(part), bounds[i] + part.shape[0]
-    return join_pieces(start_data, ragged_batch(bounds, len(sequences), 0), first, 1), offsets
-
-
-cdef object unboxed(sequence):
-    """Data frames give nested lists as arrays of objects, and Arrow as scalars. Make them lists."""
-    if type(sequence).__module__.startswith("pyarrow") and hasattr(sequence, "as_py"):
-        values = getattr(sequence, "values", None)
-        return sequence.as_py() if values is None else unboxed(values.to_numpy(False))
-    if type(sequence).__module__.startswith(("pandas", "polars")):
-        sequence = np.asarray(sequence)
-    if cnp.PyArray_CheckExact(sequence) and sequence.dtype == object and sequence.ndim == 1:
-        if all([isinstance(row, (np.ndarray, list)) for row in sequence]):
-            return [unboxed(row) for row in sequence]
-    return sequence
-
-
-cdef ndarray as_sequence(sequence, str name, Py_ssize_t number):
-    if cnp.PyArray_CheckExact(sequence) and cnp.PyArray_ISNUMBER(sequence):
-        if cnp.PyArray_NDIM(sequence):
-            return <ndarray>sequence
-    if sequence is None:
-        raise TypeError(f"{name}[{number}] is None; drop it, or put [] for an empty sequence")
-    return as_rows(unboxed(sequence), f"{name}[{number}]")
-
-
-cdef tuple join_any(list sequences, str name):
-    cdef ndarray lengths = new_vector(len(sequences), INT64), part, first = None
-    cdef list parts = []
-    cdef bint all_integers = True
-    cdef Py_ssize_t i
-    # Converting may run any code, so nothing is measured until that is over.
-    cdef list arrays = [as_sequence(sequence, name, i) for i, sequence in enumerate(sequences)]
-    for i, part in enumerate(arrays):
-        int64_data(lengths)[i] = len(part)
-        if is_blank(part):
-            if not parts and hasattr(sequences[i], "dtype"):
-                first = part
-            continue
-        if not parts:
-            first = part
-        elif not same_row_shape(part, first):
-            raise ValueError(f"{name}[{i}] has rows of shape "
-                             f"{shape_of(part)[1:]}, but earlier ones {shape_of(first)[1:]}")
-        elif cnp.PyArray_ISSTRING(part) != cnp.PyArray_ISSTRING(first):
-            raise TypeError(f"{name}[{i}] has dtype {part.dtype}, but earlier ones {first.dtype}")
-        all_integers &= cnp.PyArray_ISINTEGER(part)
-        parts.append(part)
-    values = np.concatenate(parts or [np.empty(0) if first is None else first])
-    if parts and all_integers and values.dtype.kind == "f":
-        raise TypeError(f"{name} mix uint64 with signed integers, and no integer type holds both")
-    offsets = offsets_from_lengths(lengths)
-    if len(values) != offsets[len(sequences)]:
-        raise ValueError(f"{name} were reshaped during the call")
-    return as_plain(values), offsets
-
-
-def concat(sequences, str name="sequences"):
-    refuse_results(sequences, name)
-    cdef list items = [*sequences]
-    cdef tuple joined = None
-    if items:
-        joined = join_alike(items) if cnp.PyArray_CheckExact(items[0]) else join_tokens(items)
-    return joined or join_any(items, name)
