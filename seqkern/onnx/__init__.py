@@ -1,4 +1,4 @@
-"""ONNX models: small ones wholly on seqkern, and others with their recurrent and dense layers.
+"""Runs small ONNX models wholly on seqkern, and the recurrent and dense layers of larger ones.
 
 It needs ``pip install "seqkern[onnx]"`` and ONNX Runtime 1.19 or later.
 ``python -m seqkern.onnx model.onnx`` shows what a model would gain.

@@ -23,9 +23,10 @@ _PLAIN = "ONNX Runtime"
 _ROUNDS, _SECONDS_PER_TURN, _MOST_SECONDS = 5, 0.15, 4
 # Long enough for the idle threads of the session before to stop spinning.
 _SETTLE_SECONDS = 0.08
+# Few, to keep the report quick and short.
 _PROFILED_RUNS, _LISTED_OPERATORS = 3, 6
 _LISTED_PRODUCTS = 5
-# An error that can be heard or seen is worth at least this gain.
+# An error above the first can be heard or seen, and must buy at least the second as a speed-up.
 _NOTICED_ERROR, _WORTHWHILE_GAIN = 0.01, 1.5
 _OUR_OPERATORS = "Product", "Recurrent"
 
@@ -74,6 +75,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _list_nodes(session: InferenceSession, in_integers: InferenceSession) -> None:
+    """Print the nodes that seqkern runs, by kind, and why it leaves the skipped ones."""
     always = session._seqkern_prepared.outcome.replaced
     kinds = {
         name: kind + ", in integers only" * (name not in always)
@@ -90,6 +92,7 @@ def _list_nodes(session: InferenceSession, in_integers: InferenceSession) -> Non
 
 
 def _best_seconds(sessions: Mapping[str, Any], feeds: Mapping[str, Array]) -> dict[str, float]:
+    """Time the sessions in turns, and give each one's fastest run."""
     best, deadline = dict.fromkeys(sessions, math.inf), time.perf_counter() + _MOST_SECONDS
     for _ in range(_ROUNDS):
         for name, session in sessions.items():
@@ -104,7 +107,7 @@ def _best_seconds(sessions: Mapping[str, Any], feeds: Mapping[str, Array]) -> di
 
 
 def _difference(got: Sequence[Any], expected: Sequence[Any]) -> tuple[float, str]:
-    """Give the worst float output's error, and words that also count the changed labels."""
+    """Give the worst relative error or share of changed labels, and the words that report it."""
     errors, changed, entries, not_finite = [], 0, 0, 0
     for ours, theirs in zip(got, expected, strict=True):
         if not isinstance(theirs, np.ndarray):
@@ -141,7 +144,7 @@ def _describe_rounding(name: str, session: InferenceSession, error: float, gain:
 
 
 def _time_by_operator(path: str, threads: int, feeds: Mapping[str, Array]) -> Counter[str]:
-    """Microseconds in seqkern's float32 session, by ONNX Runtime's profiler."""
+    """Profile seqkern's float32 session, and give each operator's microseconds."""
     options = _options(threads)
     with tempfile.TemporaryDirectory() as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
@@ -174,6 +177,7 @@ def _feeds_for(plain: Any, args: argparse.Namespace) -> tuple[dict[str, Array], 
 
 
 def _report(args: argparse.Namespace) -> None:
+    """Print the whole report: the nodes, each precision's speed and error, and a profile."""
     options = _options(args.threads)
     with open(args.model, "rb"):  # for the system's own words on a missing file
         pass

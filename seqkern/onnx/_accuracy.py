@@ -13,9 +13,9 @@ import onnx_ir as ir
 from seqkern._adapter_api import Array, Precision, minor_products
 from seqkern.convert._onnx_graph import attributes_of, input_of, subgraphs_of
 
-# Each with the position of the input whose small numbers it magnifies.
+# Operators that magnify small numbers, each with the position of the input that it magnifies.
 _MAGNIFYING = {"Log": 0, "Sqrt": 0, "Reciprocal": 0, "ReduceLogSum": 0, "Div": 1, "Pow": 0}
-# They bound their results, or read only a shape.
+# Operators that bound their results or read only a shape. The search for fragile nodes stops here.
 _BOUNDING = {
     *("Sigmoid", "HardSigmoid", "Tanh", "Erf", "Exp", "Softplus", "Softmax", "LogSoftmax"),
     *("Sin", "Cos", "GRU", "LSTM", "RNN", "Shape", "Size", "Round", "Floor", "Ceil", "ArgMax"),
@@ -25,14 +25,17 @@ _BOUNDING = {
 _MANY_TERMS = 16
 _NORMS, _SUMS = {"ReduceSumSquare", "ReduceL1", "ReduceL2"}, {"ReduceSum", "ReduceMean"}
 _LOGARITHMS = "Log", "ReduceLogSum"
-_COSTS: dict[Precision, int] = {"full": 4, "int16": 2, "int8": 1}  # of a multiply-add
+_COSTS: dict[Precision, int] = {"full": 4, "int16": 2, "int8": 1}  # relative, of a multiply-add
 
 
 def finer_of(*precisions: Precision) -> Precision:
+    """Give the most accurate of the precisions."""
     return max(precisions, key=_COSTS.__getitem__)
 
 
 class Work(NamedTuple):
+    """The size of one node's products, and how coarsely they may be rounded."""
+
     multiply_adds: float
     coarsest: Precision  # that the product's own weights allow
 
@@ -41,14 +44,17 @@ class Values(NamedTuple):
     """What is known of a graph's values."""
 
     shape_of: Callable[[ir.Value], Sequence[int] | None]  # with 1 for a size that is unknown
-    array_of: Callable[[ir.Value | None], Array | None]  # of a stored one
+    array_of: Callable[[ir.Value | None], Array | None]  # None unless the value is stored
     states: Mapping[str, str]  # the inputs that outputs replace after each run
 
 
 def coarsest_formats(
     model: ir.Model, work: Mapping[ir.Node, Work], values: Values
 ) -> dict[ir.Node, Precision]:
-    """Give the coarsest format for each node that has a share of the work."""
+    """Give the coarsest format that each node in `work` may take.
+
+    Fragile nodes stay in float32. The smallest products take int16, since int8 would save little.
+    """
     fragile = _fragile_nodes(model, values)
     formats = {node: "full" if node in fragile else own.coarsest for node, own in work.items()}
     times = {node: work[node].multiply_adds * _COSTS[each] for node, each in formats.items()}
@@ -61,7 +67,7 @@ def coarsest_formats(
 
 
 def _ways_through(model: ir.Model, nodes: Collection[ir.Node]) -> list[list[ir.Node]]:
-    """List the nodes of each branch of an If, each time with those that are in none."""
+    """Group the nodes by the If branch that they are in. Those in none are in every group."""
     branch_of: dict[ir.Node, ir.Graph] = {}
     for node in model.graph.all_nodes():
         for graph in subgraphs_of(node) if node.op_type == "If" else ():
@@ -96,6 +102,7 @@ def _fragile_nodes(model: ir.Model, values: Values) -> set[ir.Node]:
 
 
 def _magnified_input(node: ir.Node, values: Values) -> ir.Value | None:
+    """Give the input whose small numbers a node magnifies, if it has one."""
     x = input_of(node, _MAGNIFYING.get(node.op_type, 0))
     if node.op_type == "LpNormalization" and x and (shape := values.shape_of(x)):
         return x if shape[attributes_of(node).get("axis", -1) % len(shape)] < _MANY_TERMS else None
@@ -105,9 +112,10 @@ def _magnified_input(node: ir.Node, values: Values) -> ir.Value | None:
 
 
 def _is_wide_norm(node: ir.Node, values: Values) -> bool:
+    """True if each result sums at least _MANY_TERMS terms, none of them negative."""
     if node.op_type not in _NORMS | _SUMS or (x := input_of(node, 0)) is None:
         return False
-    if node.op_type in _SUMS and not _gives_sizes(x.producer(), values):
+    if node.op_type in _SUMS and not _gives_magnitudes(x.producer(), values):
         return False
     terms, results = values.shape_of(x), values.shape_of(node.outputs[0])
     if terms is None or results is None:
@@ -115,8 +123,8 @@ def _is_wide_norm(node: ir.Node, values: Values) -> bool:
     return math.prod(terms) >= _MANY_TERMS * math.prod(results)
 
 
-def _gives_sizes(node: ir.Node | None, values: Values) -> bool:
-    """Whether its results are never negative, so that their sum cannot cancel."""
+def _gives_magnitudes(node: ir.Node | None, values: Values) -> bool:
+    """True if the node's results are never negative, so that their sum cannot cancel."""
     if node is None:
         return False
     if node.op_type == "Pow":

@@ -1,4 +1,4 @@
-"""The arithmetic of one step of a cell as polynomials, and the proof that it is a GRU or an LSTM.
+"""Writes one step of a cell as polynomials, and proves that it is a GRU's or an LSTM's.
 
 Every value is a row for each sequence, written as a sum of products of atoms. That has one form
 however a cell is spelled: z * h + (1 - z) * n and n + z * (h - n) are the same polynomial.
@@ -32,17 +32,23 @@ class Variable:
 
 @dataclass(eq=False)
 class Vector:
+    """A stored row, such as a bias."""
+
     array: Array
 
 
 @dataclass(eq=False)
 class Projection:
+    """The product of a value and a stored matrix."""
+
     source: "Polynomial"
     matrix: Array  # (in, out)
 
 
 @dataclass(eq=False)
 class Gate:
+    """An activation of a value."""
+
     kind: Activation
     argument: "Polynomial"
 
@@ -55,6 +61,7 @@ class Polynomial(dict[frozenset[Atom], float]):
 
     @classmethod
     def of(cls, *atoms: Atom, times: float = 1) -> Self:
+        """Make the polynomial of one term. With no atoms, it is the constant `times`."""
         if not math.isfinite(times):
             raise Mismatch("it has a constant that is not finite")
         return cls({frozenset(atoms): times} if times else {})
@@ -85,7 +92,7 @@ class Polynomial(dict[frozenset[Atom], float]):
         return not self - other
 
     def split(self, atom: Atom) -> tuple["Polynomial", "Polynomial"]:
-        """Give a and b, such that it is atom * a + b."""
+        """Give a and b, such that this polynomial is atom * a + b."""
         return (
             Polynomial({term - {atom}: factor for term, factor in self.items() if atom in term}),
             Polynomial({term: factor for term, factor in self.items() if atom not in term}),
@@ -95,16 +102,19 @@ class Polynomial(dict[frozenset[Atom], float]):
         return set().union(*self)
 
     def as_atom(self) -> Atom | None:
+        """Give the atom that this polynomial equals, if there is one."""
         atoms = list(self.atoms())
         return atoms[0] if len(atoms) == 1 and self.equals(Polynomial.of(atoms[0])) else None
 
     def width(self) -> int:
+        """Give the number of columns, or raise a Mismatch unless the atoms agree on it."""
         widths = {_width_of(atom) for atom in self.atoms() if not isinstance(atom, Variable)}
         if len(widths) != 1:
             raise Mismatch("it cuts a value of no known width")
         return widths.pop()
 
     def columns(self, part: slice) -> "Polynomial":
+        """Take a slice of the columns, by slicing every atom."""
         self.width()  # raises unless all its terms are equally wide
         cut = {atom: _columns_of(atom, part) for atom in self.atoms()}
         return Polynomial({frozenset(map(cut.__getitem__, term)): f for term, f in self.items()})
@@ -128,13 +138,13 @@ def _columns_of(atom: Atom, part: slice) -> Atom:
 
 
 def clipped(argument: Polynomial, top: float) -> Polynomial:
-    """clip(argument, 0, top), by the engine's hard sigmoid, which is clip(0.2 x + 0.5, 0, 1)."""
+    """Write clip(argument, 0, top) with the engine's hard sigmoid, clip(0.2 x + 0.5, 0, 1)."""
     shifted = argument * Polynomial.of(times=5 / top) - Polynomial.of(times=2.5)
     return Polynomial.of(Gate("hard_sigmoid", shifted), times=top)
 
 
 class _Affine(NamedTuple):
-    """One gate's block of a layer's four arrays."""
+    """One gate's weights on the input and on the state, and its bias."""
 
     on_x: Array
     on_h: Array
@@ -148,7 +158,7 @@ class _Reader:
         self.x, self.h, self.hidden = Polynomial.of(x), Polynomial.of(h), hidden
 
     def affine(self, argument: Polynomial, state: Polynomial | None = None) -> _Affine:
-        """Read x @ W + state @ U + b. A matrix that it lacks has no rows."""
+        """Read an argument as x @ W + state @ U + b. A matrix that it lacks gets no rows."""
         parts: list[Any] = [np.zeros((0, self.hidden)), np.zeros((0, self.hidden))]
         bias = np.zeros(self.hidden)
         for term, factor in argument.items():
@@ -167,7 +177,7 @@ class _Reader:
         return _Affine(parts[0], parts[1], bias)
 
     def arrays(self, blocks: list[_Affine]) -> list[Array]:
-        """weight_ih, weight_hh and bias_ih."""
+        """Join the gates' blocks into weight_ih, weight_hh and bias_ih."""
         inputs = {len(block.on_x) for block in blocks}
         if len(inputs) != 1 or 0 in inputs or {len(b.on_h) for b in blocks} != {self.hidden}:
             raise Mismatch("a gate is not one product of the input and one of the state")
@@ -175,6 +185,7 @@ class _Reader:
 
 
 def _activated(value: Polynomial) -> tuple[Activation, Polynomial]:
+    """Split a value into its activation, which may be the identity, and that one's argument."""
     atom = value.as_atom()
     return (atom.kind, atom.argument) if isinstance(atom, Gate) else ("identity", value)
 
@@ -184,6 +195,7 @@ def _gates_in(value: Polynomial) -> Iterator[Gate]:
 
 
 def _one_kind(*gates: Gate) -> Activation:
+    """Give the activation that the gates share, or raise a Mismatch."""
     if len({gate.kind for gate in gates}) != 1:
         raise Mismatch("its gates have different activations")
     return gates[0].kind

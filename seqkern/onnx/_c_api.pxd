@@ -1,5 +1,5 @@
-# The little of ONNX Runtime's C API that the operators use. Its wheel has no header, but its tables
-# only grow at their end, so entries are declared by position. They keep the header's names.
+# Declares the part of ONNX Runtime's C API that the operators use. Its wheel has no header, but its
+# tables only grow at their end, so entries are declared by position. They keep the header's names.
 
 from libc.stdint cimport int64_t, uint32_t
 
@@ -17,7 +17,7 @@ cdef enum:
 # NULL means success.
 ctypedef void* OrtStatus
 
-# A gap is named after the position of its first entry.
+# Each `from_N` skips the unused entries that begin at position N.
 cdef struct OrtApi:
     OrtStatus (*CreateStatus)(int code, const char* message) noexcept nogil
     void* from_1[25]

@@ -14,25 +14,30 @@ from seqkern.onnx._editing import rank_of, size_of
 
 # Stands for the leading axes of an operand whose rank is not known.
 _ANY = "."
+# Labels for up to 64 unnamed axes, which cannot clash with an Einsum's letters.
 _SPARE_LABELS = [chr(code) for code in range(0x100, 0x140)]
 
 
 class Contraction(NamedTuple):
-    """After `x_order`, the last axes of `x` are `inner`, and become `outer`. Then `y_order`."""
+    """A product of `x` and stored weights, as dense layers side by side.
+
+    `x` is transposed by `x_order`. The layers then turn its last axes from the shape `inner` into
+    `outer`, and the result is transposed by `y_order`.
+    """
 
     x: ir.Value
     stored: ir.Value
     weight: Array  # (groups, out, in)
     inner: tuple[int, ...]
     outer: tuple[int, ...]
-    rank: int = -1  # that x must have
+    rank: int = -1  # that x must have, or -1 for any
     x_order: tuple[int, ...] | None = None
     y_order: tuple[int, ...] | None = None
     spread: tuple[int, ...] | None = None  # what x's last axes may have to be broadcast to
 
 
 def _operands(node: ir.Node, constants: Constants) -> tuple[ir.Value, ir.Value, Array, int] | None:
-    """The input that varies, the stored one, its array and its position."""
+    """Find the input that varies, and the stored float32 one with its array and position."""
     for position in (1, 0):
         x, stored = input_of(node, 1 - position), input_of(node, position)
         # ONNX Runtime computes a product of constants once, as it loads the model.
@@ -43,7 +48,7 @@ def _operands(node: ir.Node, constants: Constants) -> tuple[ir.Value, ir.Value, 
 
 
 def read_matmul(node: ir.Node, constants: Constants) -> Contraction | None:
-    """A MatMul, a Gemm without its C, or one of ONNX Runtime's own FusedMatMul and FusedGemm."""
+    """Read a MatMul, a Gemm without its C, or ONNX Runtime's own FusedMatMul or FusedGemm."""
     attributes = attributes_of(node)
     if (operands := _operands(node, constants)) is None:
         return None
@@ -73,6 +78,7 @@ def read_matmul(node: ir.Node, constants: Constants) -> Contraction | None:
 
 
 def read_einsum(node: ir.Node, constants: Constants) -> Contraction | None:
+    """Read an Einsum of one stored operand and one that varies."""
     equation = attributes_of(node).get("equation", "").replace(" ", "").replace("...", _ANY)
     parts = re.fullmatch(r"([a-zA-Z.]*),([a-zA-Z.]*)(?:->([a-zA-Z.]*))?", equation)
     if not parts or len(node.inputs) != 2 or (operands := _operands(node, constants)) is None:
@@ -93,9 +99,10 @@ def read_einsum(node: ir.Node, constants: Constants) -> Contraction | None:
 def _contract(
     x: ir.Value, stored: ir.Value, array: Array, own: str, other: str, result: str, exact: str
 ) -> Contraction | None:
-    """`own`, `other` and `result` label the axes of x, the array and the result.
+    """Arrange a labelled product as dense layers, or give None if it has no such form.
 
-    An axis of size 1 in x is broadcast to the array's, unless its label is in `exact`.
+    `own`, `other` and `result` label the axes of x, the array and the result. An axis of size 1 in
+    x is broadcast to the array's, unless its label is in `exact`.
     """
     if any(len(set(labels)) < len(labels) for labels in (own, other, result)):
         return None

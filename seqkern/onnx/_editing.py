@@ -23,13 +23,13 @@ def rank_of(value: ir.Value) -> int | None:
 
 
 def size_of(value: ir.Value, axis: int) -> int | None:
-    """The size of an axis, if inference has found it."""
+    """Give the size of an axis, if inference has found it."""
     size = None if value.shape is None else value.shape[axis]
     return size if isinstance(size, int) else None
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
-    """The one node, with one output, that reads a value, if nothing else does."""
+    """Give a value's only reader, if that is a node of the same graph with one output."""
     uses = value.uses()
     if len(uses) != 1 or value.is_graph_output():
         return None
@@ -42,9 +42,10 @@ def is_read(value: ir.Value) -> bool:
 
 
 class Editor:
-    """While it is at work, the model's shapes are those that ONNX's rules give.
+    """Puts nodes into a model and takes others out.
 
-    Shapes that the file declares are only hints: they are often stale after an edit.
+    Until `write`, the model's shapes are those that ONNX's rules give. Shapes that the file
+    declares are only hints: they are often stale after an edit.
     """
 
     def __init__(self, model: ir.Model, constants: Constants, changeable: Container[str]) -> None:
@@ -60,6 +61,7 @@ class Editor:
         self._infer_shapes(changeable)
 
     def _infer_shapes(self, changeable: Container[str]) -> None:
+        """Replace the hints with inferred shapes, without reading the changeable initializers."""
         graph = self.model.graph
         for value in graph.inputs:  # some exporters write -1, which inference would multiply
             for axis, size in enumerate(value.shape or ()):
@@ -119,6 +121,7 @@ class Editor:
         return node
 
     def compute(self, before: ir.Node, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """Put a standard node before another, and give its one output."""
         return self.add(before, operator, *inputs, **attributes).outputs[0]
 
     def add_kernel(
@@ -161,6 +164,7 @@ class Editor:
         return ir.serde.serialize_model(self.model).SerializeToString()  # type: ignore[no-any-return]
 
     def _prune(self) -> None:
+        """Remove the nodes and initializers that nothing reads."""
         graph = self.model.graph
         # Another domain's node may be there for what it does, and not for what it gives.
         count = len(graph.outputs)
@@ -177,7 +181,11 @@ class Editor:
                         each.inputs.remove(value)
 
     def _restore_hints(self, graph: ir.Graph, after_ours: set[ir.Value]) -> None:
-        """Put the file's shapes back, except where no inference could now correct a stale one."""
+        """Put the file's shapes back, except on values that depend on a new node.
+
+        ONNX Runtime infers nothing through our nodes, so it could not correct a stale shape there.
+        `after_ours` collects those values.
+        """
         for value in graph.inputs:
             value.shape = self._hints.get(value, value.shape)
         for node in graph:
@@ -196,6 +204,7 @@ class Editor:
 
 
 def _computed_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Yield every node's outputs and every subgraph's inputs, at any depth."""
     for node in graph.all_nodes():
         yield from node.outputs
         for subgraph in subgraphs_of(node):

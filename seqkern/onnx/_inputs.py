@@ -1,4 +1,4 @@
-"""Inputs on which to try a model: the user's, or made up."""
+"""Reads the user's inputs on which to try a model, or makes some up."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from seqkern.onnx._options import element_type
 
 # Sizes for an open axis, by a word in its name: one sequence, and a second of speech.
 _SIZES = {"batch|^[bn]$|channel": 1, "samples": 16000}
-_STEPS = 100
+_STEPS = 100  # for any other open axis, which is taken to be time
 _STATE = re.compile(r"state|cache|hidden|memory|^(in_?)?[hc](\d*|_.*)$", re.IGNORECASE)
 _LENGTHS = re.compile(r"(?<![a-z])len(s|gths?)?(?![a-z])", re.IGNORECASE)
 _RATE = re.compile(r"^sr$|rate$", re.IGNORECASE)
@@ -32,6 +32,7 @@ def _dtype_of(wanted: Any) -> np.dtype[Any]:
 
 
 def _size_of(dim: int | str | None, holds_steps: bool) -> int:
+    """Give an axis's declared size, or guess one from its name."""
     if isinstance(dim, int) and dim > 0:
         return dim
     if not isinstance(dim, str) or dim.startswith("unk__"):  # as tf2onnx calls a nameless axis
@@ -46,14 +47,14 @@ def _guess_shape(wanted: Any, first: Any) -> tuple[int, ...]:
 
 
 def _count_steps(first: Any, shape: tuple[int, ...]) -> int | None:
-    """The size of the first input's one open axis that is not the batch's, if it has just one."""
+    """Give the size of the first input's open axis that is not the batch's, if it has just one."""
     axes = zip(first.shape, _guess_shape(first, first), shape, strict=False)
     sizes = [size for dim, guess, size in axes if guess > 1 and guess != dim]
     return sizes[0] if len(sizes) == 1 else None
 
 
 def inputs_cast_to_integers(path: str) -> set[str]:
-    """Keras takes token ids as floats."""
+    """Name the values that the model casts to integers, since Keras takes token ids as floats."""
     nodes = onnx.load(path, format="protobuf", load_external_data=False).graph.node
     whole = onnx.TensorProto.INT32, onnx.TensorProto.INT64
     casts = (node for node in nodes if node.op_type == "Cast")
@@ -61,6 +62,7 @@ def inputs_cast_to_integers(path: str) -> set[str]:
 
 
 def _fill(name: str, values: Sequence[str], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Make an array from the words of a --value: one number to repeat, or all of them."""
     words = {"true": "1", "false": "0"}
     try:
         numbers = np.array([words.get(v.lower(), v) for v in values])
@@ -136,7 +138,7 @@ def _read_arrays(path: str) -> dict[str, Array]:
 
 
 def stored_inputs(inputs: Sequence[Any], defaults: Sequence[Any], path: str) -> dict[str, Array]:
-    """The arrays of a file: by name, or in order if they were saved without names."""
+    """Read the inputs from a file: by name, or in order if they were saved without names."""
     arrays, feeds = _read_arrays(path), {}
     if arrays.keys() == {f"arr_{i}" for i in range(len(inputs))}:
         arrays = {each.name: arrays[f"arr_{i}"] for i, each in enumerate(inputs)}

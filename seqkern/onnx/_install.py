@@ -14,10 +14,12 @@ from seqkern._adapter_api import Precision
 from seqkern.onnx._session import InferenceSession, PlainSession, check_precision, load_rewritten
 
 _NO_PLANS: Any = MappingProxyType({})
-_active: list["_Installation"] = []  # the last one counts
+_active: list["_Installation"] = []  # the last one gives the precision
 
 
 class _Installation(AbstractContextManager[None]):
+    """One call of install(), which lasts until a ``with`` statement on it ends."""
+
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
 
@@ -61,7 +63,11 @@ def install(precision: Precision = "full") -> AbstractContextManager[None]:
 
 @functools.cache
 def _wrap_plain_session() -> None:
-    """Once and for good: another package may wrap ours in turn. Uninstalled, it only passes on."""
+    """Wrap the methods of ONNX Runtime's session, once and for good.
+
+    They are never unwrapped, since another package may wrap ours in turn. With no installation
+    active, a new session behaves as a plain one.
+    """
     plain_init, plain_create = PlainSession.__init__, PlainSession._create_inference_session
     plain_run = PlainSession.run
 
@@ -79,9 +85,10 @@ def _wrap_plain_session() -> None:
             return plain_create(self, *arguments, **named)  # type: ignore[no-any-return]
         before = vars(self).get("_seqkern_prepared", InferenceSession._seqkern_prepared).outcome
         load_rewritten(self, functools.partial(plain_create, self), *arguments, **named)
+        # Add `replaced`, `skipped` and `plans`, unless the subclass has its own of those names.
         for name, kind in ("replaced", list), ("skipped", dict):
             ours = kind(getattr(before, name))
-            if not hasattr(type(self), name) and vars(self).get(name, ours) == ours:  # not its own
+            if not hasattr(type(self), name) and vars(self).get(name, ours) == ours:
                 vars(self)[name] = kind(getattr(self._seqkern_prepared.outcome, name))
         is_ours = isinstance(vars(self).get("plans", _NO_PLANS), MappingProxyType)
         if is_ours and not hasattr(type(self), "plans"):

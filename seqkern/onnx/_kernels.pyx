@@ -1,4 +1,4 @@
-"""What a replaced node does in a run: check its inputs, get its outputs, and call the engine.
+"""Runs a replaced node: checks its inputs, gets its outputs, and calls the engine.
 
 No `run` takes the GIL. One that fails leaves a status in the call and returns -1.
 """
@@ -44,7 +44,7 @@ from seqkern.onnx._tensors cimport (
     spell_shape,
 )
 
-# The positions of a recurrent operator's inputs and outputs. The cell state follows the first.
+# The positions of a recurrent operator's inputs and outputs. An LSTM's c follows its h.
 cdef enum:
     X_INPUT = 0
     STEPS_INPUT = 1  # sequence_lens, or a mask
@@ -52,7 +52,7 @@ cdef enum:
     Y_OUTPUT = 0
     STATE_OUTPUT = 1
 
-GAPS = ("zeros", "last state", "last output")  # by Gap
+GAPS = ("zeros", "last state", "last output")  # what a masked step gives, in the order of Gap
 
 
 cdef class Kernel:
@@ -211,6 +211,7 @@ cdef class RecurrentKernel(Kernel):
         self.settings.gap = <Gap><int>GAPS.index(gap or "zeros")
 
     cdef int read_x(self, Call* call, Padded* p, Tensor* x) noexcept nogil:
+        """Read X, check its shape, and note its steps and sequences in `p`."""
         cdef char wanted[PHRASE_BYTES]
         if read_input(call, X_INPUT, x):
             return -1
@@ -223,6 +224,7 @@ cdef class RecurrentKernel(Kernel):
         return 0
 
     cdef int read_steps(self, Call* call, const Padded* p, Tensor* given) noexcept nogil:
+        """Read and check a loop's mask, or a node's sequence_lens."""
         cdef int64_t[3] dims = [p.steps, p.sequences, 1]
         cdef char text[PHRASE_BYTES]
         cdef Py_ssize_t sequence, length
@@ -241,7 +243,10 @@ cdef class RecurrentKernel(Kernel):
         return 0
 
     cdef int find_state(self, Call* call, Padded* p, int state, Tensor* given) noexcept nogil:
-        """One state's input and output, which are (D, B, H), or (B, D, H) if batch first."""
+        """Read one initial state and make the final one, where the node has them.
+
+        Each is (D, B, H), or (B, D, H) if batch first, or (B, H) for a loop.
+        """
         cdef Py_ssize_t hidden = p.layers.cell.layout.hidden, size = hidden * sizeof(float)
         cdef States layout = States(NULL, <size_t>p.sequences * size, size, NULL)
         cdef int64_t[3] dims = [p.directions, p.sequences, hidden]

@@ -1,4 +1,4 @@
-"""The custom-operator library that ONNX Runtime loads: this module's own file.
+"""Defines seqkern's custom operators. ONNX Runtime loads this module's own file as their library.
 
 A node names its kernel by a random number, so no model file can point at memory, nor meet the
 weights of another model. ONNX Runtime holds a reference to each kernel for as long as it needs it.
@@ -32,6 +32,7 @@ from seqkern.onnx._kernels cimport Kernel
 from seqkern.onnx._tensors cimport MOST_INPUTS, MOST_OUTPUTS, Call, check
 
 
+# ONNX Runtime looks up this C symbol, which forwards to `register`.
 cdef extern from *:
     """
     static void *(*registration)(void *, const void *);
@@ -63,7 +64,7 @@ cdef object kernels = weakref.WeakValueDictionary()
 
 
 def publish(Kernel kernel not None) -> int:
-    """The `kernel` attribute for a node. It holds for as long as the kernel lives."""
+    """Give the number by which a node's `kernel` attribute names a kernel while it lives."""
     number = secrets.randbits(63)
     kernels[number] = kernel
     return number
@@ -108,6 +109,7 @@ cdef int input_memory(const OrtCustomOp* _op, size_t _index) noexcept nogil:
 cdef OrtStatus create_kernel(
     const OrtCustomOp* _op, const OrtApi* api, void* info, void** result
 ) noexcept with gil:
+    """Find the kernel that a node names, and hold it for one session."""
     cdef int64_t number
     result[0] = NULL
     cdef OrtStatus status = api.KernelInfoGetAttribute_int64(info, "kernel", &number)
@@ -134,6 +136,7 @@ cdef void destroy_kernel(void* instance) noexcept with gil:
 
 
 cdef void run_all(void* context, IndexTask task, void* argument, size_t count) noexcept nogil:
+    """Run the engine's tasks on the session's thread pool, and wait for them."""
     cdef Call* call = <Call*>context
     check(call, call.api.KernelContext_ParallelFor(call.context, task, count, 0, argument))
 
@@ -157,6 +160,7 @@ cdef OrtStatus compute(void* state, void* context) noexcept nogil:
 
 
 cdef void describe(Operator* operator, const char* name, int inputs, int outputs) noexcept:
+    """Fill in the table of callbacks by which ONNX Runtime knows an operator."""
     cdef OrtCustomOp* op = &operator.op
     memset(op, 0, sizeof(OrtCustomOp))
     operator.name, operator.inputs, operator.outputs = name, inputs, outputs
@@ -169,6 +173,7 @@ cdef void describe(Operator* operator, const char* name, int inputs, int outputs
 
 
 cdef OrtStatus register(void* options, const void* base) noexcept with gil:
+    """Add seqkern's domain to a session's options. The first call makes the domain."""
     cdef const OrtApi* api = (<const OrtApiBase*>base).GetApi(API_VERSION)
     cdef OrtStatus status
     if api == NULL:

@@ -26,13 +26,13 @@ class Outer(NamedTuple):
 
 
 class Counter(NamedTuple):
-    """The number of the round, from 0, plus this."""
+    """The number of the round, counted from 0, plus `offset`."""
 
     offset: int
 
 
 class Condition(NamedTuple):
-    """True while each counter is less than its bound."""
+    """A loop's condition, which is true while each counter is less than its bound."""
 
     bounds: tuple[tuple[Counter, ir.Value], ...] = ()
 
@@ -45,17 +45,24 @@ class Steps(NamedTuple):
 
 
 class _Joined(NamedTuple):
+    """Values concatenated along their columns, which only a product can read."""
+
     parts: list[Polynomial]
     widths: list[int | None]
 
 
 class _Capped(NamedTuple):
+    """min(argument, top): half of a hard sigmoid, whose lower bound is still to come."""
+
     argument: Polynomial
     top: float
 
 
 class Round:
-    """The symbols of a loop's body. Looking up one that has none raises the reason, a Mismatch."""
+    """Gives each value of a loop's body a symbol.
+
+    Looking up a value that has none raises a Mismatch with the reason.
+    """
 
     def __init__(self, loop: ir.Node, constants: Constants) -> None:
         (self.body,) = subgraphs_of(loop)
@@ -89,6 +96,7 @@ class Round:
                 self._follow(node.outputs, functools.partial(self._run, node))
 
     def _follow(self, outputs: Any, compute: Callable[[], Any]) -> None:
+        """Give the outputs the symbols that `compute` returns, or else the Mismatch it raises."""
         try:
             results = compute()
         except Mismatch as reason:  # it matters only if something reads them
@@ -108,7 +116,7 @@ class Round:
         return Outer(origin)
 
     def rows(self, value: ir.Value | None) -> Polynomial:
-        """Get a value as a polynomial."""
+        """Get a value as a polynomial, which has a row for each sequence."""
         if isinstance(symbol := self[value], Polynomial):
             return symbol
         if isinstance(symbol, Outer) and (rank_of(symbol.value) or 0) <= 2:
@@ -120,6 +128,7 @@ class Round:
         raise Mismatch("it adds or multiplies by something that is neither stored nor a step")
 
     def _integer(self, value: ir.Value | None) -> int | None:
+        """Give a stored integer scalar, or None for any other value."""
         array = self.constants.find(value)
         return (
             int(array)
@@ -128,7 +137,7 @@ class Round:
         )
 
     def _counts(self, inner: ir.Value, after: ir.Value) -> bool:
-        """Whether a carried value gains 1 in each round."""
+        """True if a carried value gains 1 in each round."""
         node = before_identities(after).producer()
         is_sum = node is not None and operator_of(node) == "Add" and node.inputs[0] is inner
         return is_sum and self._integer(node.inputs[1]) == 1  # type: ignore[union-attr]
@@ -139,6 +148,7 @@ class Round:
         return float(array.item())
 
     def _step_of(self, value: Any, axis: int) -> Polynomial:
+        """Give the variable for one round's step of an outer value, along that axis."""
         is_mask = value.dtype == ir.DataType.BOOL
         if rank_of(value) != 3 or axis % 3 == 2 or (is_mask and size_of(value, 2) != 1):
             raise Mismatch("its steps are not known to be (sequences, features)")
@@ -149,6 +159,7 @@ class Round:
         return Polynomial.of(variable)
 
     def _run(self, node: ir.Node) -> Any:
+        """Compute the symbol of a node's output, or a list for several, or raise a Mismatch."""
         name, attributes, inputs = operator_of(node), attributes_of(node), node.inputs
         if name in ("ConstantOfShape", "Expand") and self._is_uniform(node):
             return Polynomial.of(times=self.constants.uniform_value(node.outputs[0]) or 0)
@@ -186,11 +197,12 @@ class Round:
         raise Mismatch(f"it has a {node.op_type} node")
 
     def _is_uniform(self, node: ir.Node) -> bool:
-        """Such as the ones of a dropout that is off."""
+        """True if a node gives a float32 matrix of one number, as a dropout that is off does."""
         is_float = node.outputs[0].dtype == ir.DataType.FLOAT and rank_of(node.outputs[0]) == 2
         return is_float and self.constants.uniform_value(node.outputs[0]) is not None
 
     def _run_on_counters(self, node: ir.Node, first: Any) -> Any:
+        """Follow a node that counts rounds, tests a count or casts a bound; else give None."""
         name = operator_of(node)
         if name == "Cast" and (to := attributes_of(node).get("to")) in _WIDE_TYPES:
             is_whole = isinstance(first, Outer) and first.value.dtype in _WIDE_TYPES[1:]
@@ -210,6 +222,7 @@ class Round:
         return None
 
     def _multiply(self, node: ir.Node, first: Any) -> Polynomial:
+        """Follow a MatMul or a Gemm. A product of two joined values becomes a sum of two."""
         attributes, matrix = attributes_of(node), self.constants.find(input_of(node, 1))
         if (
             matrix is None
@@ -234,7 +247,7 @@ class Round:
         return total
 
     def _settings(self, node: ir.Node, *names: str) -> list[Any]:
-        """Lists that older opsets give as attributes, and newer ones as inputs."""
+        """Read lists that older opsets give as attributes, and newer ones as inputs."""
         found = []
         for position, name in enumerate(names, 1):
             if (value := input_of(node, position)) and not self.constants.is_fixed(value):
@@ -244,6 +257,7 @@ class Round:
         return found
 
     def _cut(self, node: ir.Node, x: Polynomial) -> Any:
+        """Follow a Split or a Slice, which may cut only columns."""
         if node.op_type == "Split":
             (sizes,), count = self._settings(node, "split"), len(node.outputs)
             ends = np.cumsum([0, *(sizes or [x.width() // count] * count)])
@@ -260,7 +274,10 @@ class Round:
         return x
 
     def _clip(self, node: ir.Node, first: Any) -> Any:
-        """A hard sigmoid is one Clip, or a Min and a Max in either order."""
+        """Follow a node that bounds a value, as a ReLU or a hard sigmoid.
+
+        A hard sigmoid is one Clip, or a Min and a Max in either order.
+        """
         low, top = -np.inf, np.inf
         if node.op_type == "Clip":
             given = [

@@ -16,19 +16,19 @@ from seqkern.onnx._kernels import RecurrentKernel
 from seqkern.onnx._loop_body import Condition, Counter, Outer, Round, Steps
 from seqkern.recurrent import GRU, LSTM
 
-_FIRST_OPSET = 11  # which has Range
+_FIRST_OPSET = 11  # the first with Range, which the replacement uses
 _Y = 0  # among the outputs of seqkern's node; the states follow
 
 
 class LoopCell(NamedTuple):
-    """A loop as a layer."""
+    """The layer that a loop was proved to be, and the values that it takes and gives."""
 
     layer: GRU | LSTM
     x: Steps
     mask: Steps | None
     gap: str  # what a masked step gives
-    firsts: list[ir.Value]  # h, and for an LSTM c
-    condition: Condition | None  # of a Loop
+    firsts: list[ir.Value]  # the first states: h, and for an LSTM c
+    condition: Condition | None  # None for a Scan
     # For each output of the loop that is read: one of the node's, a counter, or an outer value.
     results: dict[ir.Value, int | Counter | Outer]
 
@@ -43,13 +43,13 @@ def read_loop(loop: ir.Node, constants: Constants, precision: Precision) -> Loop
     if any(attributes.get("scan_output_axes", ())):
         raise Mismatch("its results are not stacked on their first axis")
     body, carried = Round(loop, constants), carried_values(loop)
-    news = {state: body.rows(carried[place][2]) for state, place in body.states.items()}
+    updates = {state: body.rows(carried[place][2]) for state, place in body.states.items()}
     inputs, masks = ([v for v in body.sequences if v.is_mask == flag] for flag in (False, True))
-    masks = [mask for mask in masks if any(new.split(mask)[0] for new in news.values())]
+    masks = [mask for mask in masks if any(new.split(mask)[0] for new in updates.values())]
     if len(inputs) != 1 or len(masks) > 1:
         raise Mismatch("its steps are not one input, with at most one mask")
     mask = masks[0] if masks else Variable(is_mask=True)
-    layer, states = _find_layer(inputs[0], mask, bool(masks), news, precision)
+    layer, states = _find_layer(inputs[0], mask, bool(masks), updates, precision)
     firsts = [carried[body.states[state]][0] for state in states]
     if any(first is None or rank_of(first) != 2 for first in firsts):
         raise Mismatch("its first states are not known to be (sequences, units)")
@@ -68,14 +68,14 @@ def read_loop(loop: ir.Node, constants: Constants, precision: Precision) -> Loop
     for inner, stacked in (each for each in scanned if is_read(each[1])):
         step = body.rows(inner)
         taken, left_out = _by_mask(step, mask)
-        if not taken.equals(_by_mask(news[states[0]], mask)[0]):
+        if not taken.equals(_by_mask(updates[states[0]], mask)[0]):
             raise Mismatch("it gives a value other than its cell's output at each step")
         held = left_out.as_atom()
         if not masks or not left_out or held is states[0]:
             gaps.add("last state" if masks and left_out else "zeros")
         elif (
-            held in news
-            and news[held].equals(step)
+            held in updates
+            and updates[held].equals(step)
             and constants.uniform_value(carried[body.states[held]][0]) == 0
         ):
             gaps.add("last output")
@@ -90,7 +90,7 @@ def read_loop(loop: ir.Node, constants: Constants, precision: Precision) -> Loop
 
 
 def _by_mask(value: Polynomial, mask: Variable) -> tuple[Polynomial, Polynomial]:
-    """What a value is where the mask is 1, and where it is 0."""
+    """Give what a value is where the mask is 1, and what it is where the mask is 0."""
     masked, rest = value.split(mask)
     return masked + rest, rest
 
@@ -99,14 +99,14 @@ def _find_layer(
     x: Variable,
     mask: Variable,
     is_masked: bool,
-    news: dict[Variable, Polynomial],
+    updates: dict[Variable, Polynomial],
     precision: Precision,
 ) -> tuple[GRU | LSTM, list[Variable]]:
     """Find the layer, and its states among the carried values."""
     # A masked step must pass a state on as it is. Keras also carries the last output.
     taken = {
         state: _by_mask(new, mask)[0]
-        for state, new in news.items()
+        for state, new in updates.items()
         if not is_masked or _by_mask(new, mask)[1].equals(Polynomial.of(state))
     }
     reasons = [Mismatch("it has no state that a masked step leaves alone")]
@@ -122,6 +122,7 @@ def _find_layer(
 
 
 def _condition_of(loop: ir.Node, body: Round) -> Condition:
+    """Give a Loop's condition, or raise a Mismatch if its rounds cannot be counted beforehand."""
     condition = body[body.body.outputs[0]]
     if isinstance(condition, Outer) and body.constants.uniform_value(condition.value) == 1:
         condition = Condition()
@@ -134,8 +135,10 @@ def _condition_of(loop: ir.Node, body: Round) -> Condition:
 
 
 def replace_loop(loop: ir.Node, cell: LoopCell, editor: Editor) -> None:
+    """Put seqkern's recurrent node in a loop's place, with the nodes that shape its operands."""
+
     def compute(operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        # A constant of the body would go with it.
+        # A constant of the body is copied, since the body is removed with the loop.
         given = [
             editor.constants.find(each) if getattr(each, "graph", None) is body else each
             for each in inputs
@@ -146,17 +149,19 @@ def replace_loop(loop: ir.Node, cell: LoopCell, editor: Editor) -> None:
     count = None if cell.condition is None else _count_rounds(loop, cell.condition, compute)
 
     def with_rows(rows_of: ir.Value, axis: int, width: int) -> ir.Value:
-        """The shape (that axis's size, width), to which a loop broadcasts its states and steps."""
+        """Compute the shape (that axis's size, width), to broadcast states and steps to."""
         rows = compute("Gather", compute("Shape", rows_of), np.array([axis], np.int64))
         return compute("Concat", rows, np.array([width], np.int64), axis=0)
 
     def steps_of(steps: Steps) -> ir.Value:
+        """Make a sequence time-major, and cut it to the rounds that the loop takes."""
         value = compute("Transpose", steps.value, perm=[1, 0, 2]) if steps.axis else steps.value
         if count is None:
             return value
         return compute("Gather", value, compute("Range", np.int64(0), count, np.int64(1)))
 
     x, mask = steps_of(cell.x), steps_of(cell.mask) if cell.mask else None
+    # The body broadcasts its operands against each other, but the kernel needs equal batches.
     for other, axis in [*((first, 0) for first in cell.firsts), *([(mask, 1)] if mask else [])]:
         x = compute("Expand", x, with_rows(other, axis, 1))
     shape = with_rows(x, 1, cell.layer.hidden_size)
@@ -183,7 +188,7 @@ def replace_loop(loop: ir.Node, cell: LoopCell, editor: Editor) -> None:
 def _count_rounds(
     loop: ir.Node, condition: Condition, compute: Callable[..., ir.Value]
 ) -> ir.Value:
-    """Compute how many rounds a Loop takes. Older opsets have Min and Max only for floats."""
+    """Add the nodes that count a Loop's rounds, in floats: older opsets lack an integer Min."""
 
     def number(value: ir.Value) -> ir.Value:
         return compute(

@@ -1,4 +1,4 @@
-"""What a session's options mean for the nodes that seqkern could take over.
+"""Finds what a session's options mean for the nodes that seqkern could take over.
 
 Options do not show all that they hold, so small models are loaded with them to find out.
 """
@@ -34,7 +34,7 @@ _registered: "weakref.WeakSet[onnxruntime.SessionOptions]" = weakref.WeakSet()
 
 
 def _renew_lock() -> None:
-    """A forked child lacks the thread that may hold it."""
+    """Give a forked child a new lock, since it lacks the thread that may hold the old one."""
     global _lock
     _lock = threading.RLock()
 
@@ -44,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def register_operators(options: onnxruntime.SessionOptions) -> None:
-    """Once only: ONNX Runtime refuses options that hold a domain twice."""
+    """Add seqkern's operators to options, once only: ONNX Runtime refuses a domain twice."""
     with _lock:
         if options not in _registered:
             options.register_custom_ops_library(_library.__file__)
@@ -53,12 +53,13 @@ def register_operators(options: onnxruntime.SessionOptions) -> None:
 
 @functools.cache
 def _count_cores() -> int:
+    """Count the physical cores, or failing that the logical ones."""
     siblings = Path("/sys/devices/system/cpu").glob("cpu*/topology/thread_siblings_list")
     return len({path.read_bytes() for path in siblings}) or os.cpu_count() or 1
 
 
 def pool_threads(options: onnxruntime.SessionOptions) -> int:
-    """The size of a session's thread pool, which by default has a thread for each core."""
+    """Give the size of a session's thread pool, which by default has a thread for each core."""
     if options.intra_op_num_threads > 0:
         return int(options.intra_op_num_threads)
     with suppress(ValueError):  # ONNX Runtime has its own error for that
@@ -116,7 +117,7 @@ def quiet_options(like: onnxruntime.SessionOptions | None = None) -> onnxruntime
 
 @functools.cache
 def _has_global_pool() -> bool:
-    """ONNX Runtime then refuses a session with threads of its own."""
+    """True if sessions must share a global thread pool, and so cannot have their own threads."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
@@ -127,13 +128,14 @@ def _has_global_pool() -> bool:
 
 
 def _model_of(inputs: Any, outputs: Any, initializers: Any) -> bytes:
+    """Serialise a model with no nodes."""
     graph = helper.make_graph([], "probe", inputs, outputs, initializers)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     return model.SerializeToString()  # type: ignore[no-any-return]
 
 
-def _giving(tensors: Sequence[onnx.TensorProto], inputs: Any = ()) -> bytes:
-    """A model whose outputs are these tensors."""
+def _model_giving(tensors: Sequence[onnx.TensorProto], inputs: Any = ()) -> bytes:
+    """Serialise a model whose outputs are these stored tensors, and then its inputs."""
     outputs = [helper.make_tensor_value_info(t.name, t.data_type, None) for t in tensors]
     return _model_of(inputs, [*outputs, *inputs], tensors)
 
@@ -190,7 +192,7 @@ def describe_tensors(tensors: Sequence[Any]) -> list[Any]:
 
 
 def element_type(tensor: Any) -> int:
-    """The TensorProto.DataType of a tensor that get_inputs() or get_outputs() describes."""
+    """Give the TensorProto.DataType of a tensor that get_inputs() or get_outputs() describes."""
     return int(onnx.TensorProto.DataType.Value(tensor.type[len("tensor(") : -1].upper()))
 
 
@@ -213,10 +215,11 @@ class Probe:
         names.update(name for node in nodes if node.op_type == "Constant" for name in node.output)
         self._names = sorted(names - {""})
         empty = [helper.make_tensor(name, onnx.TensorProto.FLOAT, [0], []) for name in self._names]
-        self._empty = _giving(empty, [v for v in model.graph.input if v.name not in names])
+        self._empty = _model_giving(empty, [v for v in model.graph.input if v.name not in names])
         self._has_files = bool(external_tensors(model))
 
     def effects_of(self, options: onnxruntime.SessionOptions) -> Effects:
+        """Load a stand-in whose weights are empty. Any that comes back filled was supplied."""
         try:
             quiet = quiet_options(options)
             # The lowest level that applies the overrides of free dimensions.
@@ -249,5 +252,5 @@ def _load_own_external_data(options: onnxruntime.SessionOptions) -> None:
         Path(folder, location).write_bytes(tensor.raw_data)
         onnx.external_data_helper.set_external_data(tensor, location)
         tensor.ClearField("raw_data")
-        (path := Path(folder, "probe.onnx")).write_bytes(_giving([tensor]))
+        (path := Path(folder, "probe.onnx")).write_bytes(_model_giving([tensor]))
         load_plainly(str(path), options)

@@ -21,13 +21,14 @@ from seqkern.onnx._options import CPU, Effects, Probe, describe_tensors, load_pl
 from seqkern.onnx._rewrite import Outcome, leave_alone, rewrite
 from seqkern.onnx._session_plans import MOST_PLANNED_BYTES, Rounding, SessionPlans
 
-Source = str | bytes
+Source = str | bytes  # a path, or a model's bytes
 # The rewritten model goes to ONNX Runtime as one message, which cannot pass 2 GiB.
 _MOST_BYTES = 2_000_000_000
 # A server that makes a session for each call may hold none between calls. So the latest few models
 # outlive their sessions, up to a size that covers streaming models and that no process will miss.
 _KEPT_MODELS, _KEPT_BYTES = 8, 64 << 20
-# Hashing a small model takes as long as loading it, so it is kept, found by a sample, and compared.
+# Hashing a small model takes as long as loading it. So up to this size its bytes are kept, looked
+# up by a sample of them, and then compared in full.
 _COMPARED_BYTES, _SAMPLED_BYTES = 16 << 20, 1024
 
 
@@ -35,7 +36,7 @@ class Survey:
     """What is known of a model's bytes, whatever the options."""
 
     def __init__(self, content: bytes, identity: bytes) -> None:
-        self.identity = identity
+        self.identity = identity  # the bytes themselves, or a large model's hash
         model = onnx.load_from_string(content)
         if not model.HasField("graph"):
             raise ValueError("it has no graph")
@@ -65,7 +66,7 @@ class Request(NamedTuple):
     precision: Precision
     spared: frozenset[str]  # the nodes that stay in float32
     disabled_optimizers: frozenset[str]
-    reason_to_stay: str | None
+    reason_to_stay: str | None  # why the model must be loaded unchanged, if it must
 
 
 def prepare(
@@ -130,6 +131,7 @@ def _reason_not_to_plan(size: int, effects: Effects) -> str | None:
 
 
 def _survey_of(content: bytes) -> Survey:
+    """Find the survey of those bytes, or make it."""
     identity = content if len(content) <= _COMPARED_BYTES else hashlib.sha256(content).digest()
     key = identity[:: len(identity) // _SAMPLED_BYTES + 1]
     if (survey := _surveys.get(key)) and survey.identity != identity:
@@ -146,6 +148,7 @@ def _digest_file(path: str) -> bytes:
 
 
 def _keep(prepared: Prepared) -> Prepared:
+    """Hold a model among the latest, so that it outlives its sessions, and return it."""
     if prepared.size <= _KEPT_BYTES:
         kept = [*(each for each in _latest.copy() if each is not prepared), prepared][
             -_KEPT_MODELS:
@@ -157,7 +160,7 @@ def _keep(prepared: Prepared) -> Prepared:
 
 
 def _changeable_initializers(model: onnx.ModelProto, effects: Effects) -> dict[str, str]:
-    """The initializers that may take another value than the file's, each with the reason."""
+    """Name the initializers that may take another value than the file's, each with the reason."""
     graph = model.graph
     stored = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
     fed = {value.name for value in graph.input if model.ir_version >= FIRST_IR_WITH_DEFAULTS}

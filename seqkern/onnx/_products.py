@@ -14,11 +14,14 @@ from seqkern.onnx._editing import only_reader, rank_of, size_of
 ACTIVATIONS: dict[str, Activation] = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 # Below this many weights, integers save less than the 0.15 µs that a custom operator costs.
 _LEAST_FOR_INTEGERS = 128 * 128
-# A windowed sinusoid has nine tenths of its power in so many bins, as a few of the rows show.
+# A windowed sinusoid has nine tenths of its power in _PEAK_BINS bins. A sample of a matrix's rows
+# or columns is enough to show that.
 _PEAK_BINS, _SAMPLED_LINES = 4, 16
 
 
 class Windows(NamedTuple):
+    """The windows of a 1-D convolution: `steps` is its kernel's size, and `hop` its stride."""
+
     steps: int
     hop: int
     padding: tuple[int, int]  # before and after the signal
@@ -58,28 +61,33 @@ def find_product(node: ir.Node, constants: Constants) -> Product | None:
 
 
 def gains_in_float32(product: Product) -> bool:
-    """Both libraries multiply at the machine's peak, so only the work around that can shrink."""
+    """True if seqkern would beat ONNX Runtime on a product in float32.
+
+    Both multiply at the machine's peak, so only the work around that can shrink.
+    """
     first, contraction = product.nodes[0], product.contraction
     groups, outputs, depth = map(int, contraction.weight.shape)
     if product.windows is not None:
-        # It copies out every window, slowly if they hop, where seqkern transposes every result and
-        # fills whole vectors. These bounds are measured on long signals; short ones gain up to 5x.
+        # ONNX Runtime copies out every window, slowly if they hop. seqkern transposes every result
+        # and fills whole vectors. These bounds are measured on long signals; short ones gain
+        # up to 5x.
         if product.windows.steps == 1 or outputs < 8 or depth < 48:
             return False
         if product.windows.hop > 1:
             return 4 * depth >= 3 * outputs
         return depth >= 2 * outputs and -outputs % 16 <= 8
-    if first.op_type == "Einsum":  # it arranges the weights anew in every run
+    if first.op_type == "Einsum":  # ONNX Runtime arranges the weights anew in every run
         return True
     if groups > 1 or len(contraction.outer) > 1:
-        # It multiplies by one matrix of the weights at a time, unprepared, which many rows repay.
+        # ONNX Runtime takes one unprepared matrix of weights at a time, which many rows repay.
         rows = 1 if rank_of(contraction.x) == 1 else size_of(contraction.x, -2)
         return rows == 1 and first.inputs[0] is contraction.x
-    # It too fuses the bias and the activation, but only if the input is a matrix.
+    # ONNX Runtime too fuses the bias and the activation, but only if the input is a matrix.
     return len(product.nodes) > 1 and (rank_of(product.nodes[-1].outputs[0]) or 0) > 2
 
 
 def precision_for(product: Product, asked: Precision) -> Precision:
+    """Give the precision that a product takes: the one asked for, or a finer one."""
     weight = product.contraction.weight
     # A filter bank on a raw signal has bands far quieter than the rounding of its loudest, and
     # models go on to normalise each band.
@@ -95,7 +103,7 @@ def precision_for_weights(weight: Array, asked: Precision) -> Precision:
 
 
 def _is_fourier_transform(matrix: Array) -> bool:
-    """Whether its rows or its columns are sinusoids. In int8, a spectrum loses its quiet bands."""
+    """True if the rows or the columns are sinusoids. In int8, a spectrum loses its quiet bands."""
     for lines in matrix, matrix.T:
         some = np.nan_to_num(lines[:: len(lines) // _SAMPLED_LINES + 1], posinf=0, neginf=0)
         power = np.sort(np.abs(np.fft.rfft(some.astype(float))) ** 2)
@@ -111,7 +119,7 @@ def _read_matmul(node: ir.Node, constants: Constants) -> Product | None:
 
 
 def _read_gemm(node: ir.Node, constants: Constants) -> Product | None:
-    """alpha A B + beta C, and for a FusedGemm an activation."""
+    """Read alpha A B + beta C, where C must be a stored bias, and a FusedGemm's activation."""
     attributes, product = attributes_of(node), _read_matmul(node, constants)
     activation = ACTIVATIONS.get(attributes["activation"]) if node.domain else "identity"
     if product is None or activation is None:
@@ -128,7 +136,7 @@ def _read_gemm(node: ir.Node, constants: Constants) -> Product | None:
 
 
 def _read_conv(node: ir.Node, constants: Constants) -> Product | None:
-    """Along one axis, with every channel in every result and no step left out."""
+    """Read a 1-D convolution with one group, no dilation, and windows that overlap or meet."""
     attributes, (x, stored, stored_bias) = (
         attributes_of(node),
         (input_of(node, i) for i in range(3)),
@@ -161,6 +169,7 @@ READERS = {
 
 
 def _with_bias(product: Product, add: ir.Node, constants: Constants) -> Product:
+    """Take the Add that follows a product as its bias, if it adds a stored row."""
     stored = input_of(add, int(add.inputs[0] is product.nodes[0].outputs[0]))
     if stored is None or (rank_of(stored) or 0) > 1:  # more axes could add some to the result
         return product
@@ -172,5 +181,6 @@ def _with_bias(product: Product, add: ir.Node, constants: Constants) -> Product:
 
 
 def _is_bias(array: Array, outputs: int, most_axes: int) -> bool:
+    """True if an array is one float32 number, or a row of one for each output."""
     shapes = [(), (1,), (outputs,), (1, 1), (1, outputs)]
     return array.dtype == np.float32 and array.shape in shapes and array.ndim <= most_axes

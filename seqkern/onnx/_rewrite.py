@@ -59,12 +59,13 @@ class Outcome:
     replaced: dict[str, str] = field(default_factory=dict)  # each with a description
     skipped: dict[str, str] = field(default_factory=dict)  # each with the reason
     names: frozenset[str] | None = None  # of all nodes, if the model could be read
-    engines: dict[str, list[Any]] = field(default_factory=dict)  # that count each one's rows
+    engines: dict[str, list[Any]] = field(default_factory=dict)  # whose counts formats() reads
     model: bytes = b""  # with the new nodes
-    kernels: list[Kernel] = field(default_factory=list)  # which need these alive
+    kernels: list[Kernel] = field(default_factory=list)  # the new nodes need these alive
 
 
 def _recurrent(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """Select the recurrent nodes, including those of kinds that are never replaced."""
     return [node for node in nodes if operator_of(node) in (*_MOST_INPUTS, *_NEVER_REPLACED)]
 
 
@@ -98,6 +99,7 @@ def spared_nodes(model: ir.Model, names: Collection[str]) -> set[ir.Node]:
 
 
 def leave_alone(model: ir.Model, reason: str) -> Outcome:
+    """Give the outcome of an unchanged model: every recurrent node skipped for that reason."""
     nodes = list(model.graph.all_nodes())
     return Outcome(
         skipped=dict.fromkeys(by_name([*_recurrent(nodes), *spelled_out_cells(nodes)]), reason)
@@ -147,7 +149,7 @@ def rewrite(
 
 
 def _is_of_another_opset(node: ir.Node, model: ir.Model) -> bool:
-    """Whether a node of an inlined function would mean something else in the model's opset."""
+    """True if a node of an inlined function would mean something else in the model's opset."""
     versions = node.version, model.opset_imports.get(node.domain, node.version)
     if versions[0] == versions[1] or not onnx.defs.has(node.op_type, node.domain):
         return False
@@ -156,6 +158,8 @@ def _is_of_another_opset(node: ir.Node, model: ir.Model) -> bool:
 
 
 class _Rewriter:
+    """Replaces one model's nodes, one at a time. Nodes with the same weights share them."""
+
     def __init__(
         self, model: ir.Model, precision: Precision, changeable: Mapping[str, str]
     ) -> None:
@@ -167,6 +171,7 @@ class _Rewriter:
         self.engines: list[Any] = []  # of the node that is being replaced
 
     def precision_of(self, *nodes: ir.Node) -> Precision:
+        """Give the precision of the nodes that make up one layer. The first holds its limit."""
         if not self.spared.isdisjoint(nodes):
             return "full"
         return finer_of(self.precision, self.limits.get(nodes[0], "int8"))
@@ -194,7 +199,7 @@ class _Rewriter:
         self.limits = coarsest_formats(self.editor.model, work, values)
 
     def replace_loop(self, node: ir.Node, inner: list[ir.Node]) -> str:
-        """Returns a description, or raises the reason why the loop stays."""
+        """Replace a loop and describe it, or raise the reason why it stays."""
         cell = read_loop(node, self.constants, self.precision_of(node, *inner))
         replace_loop(node, cell, self.editor)
         self.engines.append(network_of(cell.layer))
@@ -202,7 +207,10 @@ class _Rewriter:
         return f"{node.op_type} of {kind} cells, {inputs} to {cell.layer.hidden_size}"
 
     def dense_layers(self, product: Product, precision: Precision) -> Any:
-        """Tied weights are often stored as copies. Prepared once, they fill less of the cache."""
+        """Prepare a layer for each group of a product, once for all equal weights.
+
+        Tied weights are often stored as copies. Prepared once, they fill less of the cache.
+        """
         weights, bias, activation = product.contraction.weight, product.bias, product.activation
         digest = hashlib.sha256(np.ascontiguousarray(weights.swapaxes(1, 2)).data).digest()
         key = digest, weights.shape, None if bias is None else bias.tobytes(), activation, precision
@@ -215,6 +223,7 @@ class _Rewriter:
         return self.prepared[key]
 
     def product_kernel(self, product: Product, precision: Precision) -> Kernel:
+        """Make a product's kernel, or reuse that of an equal product on the same stored values."""
         contraction = product.contraction
         key = (
             *(_settings(node) for node in product.nodes),
@@ -237,7 +246,7 @@ class _Rewriter:
         return kernel  # type: ignore[no-any-return]
 
     def replace_product(self, node: ir.Node) -> str | None:
-        """Returns a description, or None if the node stays."""
+        """Replace the product that begins at a node and describe it, or give None if it stays."""
         if (product := find_product(node, self.constants)) is None:
             return None
         precision = precision_for(product, self.precision_of(*product.nodes))
@@ -261,7 +270,7 @@ class _Rewriter:
         return f"{operators}, {f'{groups} times ' * (groups > 1)}{inputs} to {outputs}"
 
     def prepare_recurrent(self, node: ir.Node) -> tuple[Any, bool]:
-        """The node's stack, and whether the node is float16."""
+        """Convert a GRU or LSTM node to a stack. Returns that, and whether the node is float16."""
         operator, x = operator_of(node), input_of(node, 0)
         if (
             not x
@@ -282,7 +291,7 @@ class _Rewriter:
         return self.prepared[key]  # type: ignore[no-any-return]
 
     def replace_recurrent(self, node: ir.Node) -> str:
-        """Returns a description, or raises the reason why the node stays."""
+        """Replace a GRU or LSTM node and describe it, or raise the reason why it stays."""
         (stack, is_half), editor = self.prepare_recurrent(node), self.editor
         layers, batch_first = bound_directions(stack), bool(attributes_of(node).get("layout"))
         self.engines.append(network_of(stack))
@@ -315,4 +324,5 @@ class _Rewriter:
 
 
 def _settings(node: ir.Node) -> Hashable:
+    """Make a key of a node's operator, opset and attributes."""
     return operator_of(node), node.version, repr(attributes_of(node))

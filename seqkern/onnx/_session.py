@@ -1,4 +1,4 @@
-"""The session."""
+"""Defines the session, which has ONNX Runtime load a rewritten model in the original's place."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _DIRECTION = re.compile(r"(?<=\.weight_..)_l0(_reverse)?$")
 
 
 def check_precision(precision: Precision) -> None:
-    """Refuse a wrong one, though no node may use it."""
+    """Raise for an unknown precision, as a layer would, even if no node will use it."""
     Dense([[0.0]], precision=precision)
 
 
@@ -148,7 +148,7 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         return self._seqkern_plans.run(super().run, output_names, input_feed, run_options)
 
     def _create_inference_session(self, *arguments: Any, **named: Any) -> None:
-        """ONNX Runtime calls this to load the model, and again whenever the providers change."""
+        """Load the model. ONNX Runtime calls this at first, and whenever the providers change."""
         load_rewritten(self, super()._create_inference_session, *arguments, **named)
 
 
@@ -159,7 +159,10 @@ def load_rewritten(
     provider_options: Any,
     disabled_optimizers: Any = None,
 ) -> None:
-    """Have ONNX Runtime's `load` read the rewritten model, and leave the original on show."""
+    """Have ONNX Runtime's `load` read the rewritten model, while the session shows the original.
+
+    If nothing is replaced, or the rewrite fails, it reads the original.
+    """
     path, content, options = session._model_path, session._model_bytes, session._sess_options
     chosen = options or onnxruntime.SessionOptions()
     try:

@@ -20,17 +20,20 @@ from seqkern.onnx._plan.trace import Limits
 from seqkern.onnx._plan.walk import NodeError
 from seqkern.onnx._rewrite import nodes_named, spared_nodes
 
-# A larger model waits for its weights, which a plan does not change. Plans keep the model's bytes.
+# A larger model's time goes on reading its weights, which a plan does not speed up. The limit also
+# bounds the copy of the model's bytes that is kept for planning.
 MOST_PLANNED_BYTES = 16 << 20
 # Past these, nothing is gained, or the first call would stall for more than about a second.
 _LIMITS = Limits(nodes=5000, numbers=2**21, multiply_adds=2**24)
 # Planning takes time for each number, and saves time for each node. Past this, it would not repay.
 _NUMBERS_PER_FRAME, _NUMBERS_PER_NODE = 50_000, 3000
-# Two are free, for a warm-up and then the real shapes. A plan repays its making in about a thousand
-# calls, so each further one waits for that many.
+# Two plans are made at once, for a warm-up and then the real shapes. A plan repays its making in
+# about a thousand calls, so each further one waits for that many.
 _FREE_PLANS, _CALLS_PER_PLAN, _MOST_PLANS = 2, 1000, 8
-_MOST_REFUSALS = 4  # of shapes that were tried
-_MOST_SHAPES = 64  # that are remembered as unplanned; after that, no new plan is made
+# No new plan is made after this many failed tries, since each stalls a call.
+_MOST_REFUSALS = 4
+# Nor after this many unplanned shapes, since each must be remembered.
+_MOST_SHAPES = 64
 # What a run by nodes costs beside its layers, in nanoseconds; see `bench.compare plan_rule`.
 _PER_RUN, _PER_NODE, _PER_NUMBER, _PER_MULTIPLY_ADD = 3000, 300, 0.1, 0.012
 # A plan has one thread. A session's threads would at least halve a layer that takes this long.
@@ -47,6 +50,7 @@ class Rounding(NamedTuple):
 
 
 def _describe(feeds: dict[str, Array], fixed: Collection[str] = ()) -> str:
+    """Spell the feeds' shapes, or the values of the `fixed` ones, as a key of `verdicts`."""
     return ", ".join(
         f"{name} = {array.tolist()}" if name in fixed else f"{name} {array.shape}"
         for name, array in sorted(feeds.items())
@@ -82,6 +86,7 @@ class SessionPlans:
         return plans
 
     def _close(self, reason: str) -> None:
+        """Stop making plans, and record why. Those already made go on running."""
         others = "other feeds" if self.verdicts else "all feeds"
         self._is_open, self.verdicts[others] = False, f"not planned: {reason}"
 
@@ -136,7 +141,7 @@ class SessionPlans:
                 reason = str(error) or type(error).__name__
                 self._refusals += 1
                 if isinstance(error, NodeError) and all(array.size for array in feeds.values()):
-                    return self._close(reason)  # the node will be in the way at any shape
+                    return self._close(reason)  # other shapes are taken to fail at that node too
         if reason:
             self._unplanned.add(shapes)
             self.verdicts[_describe(feeds)] = f"not planned: {reason}"

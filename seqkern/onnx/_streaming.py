@@ -1,4 +1,4 @@
-"""Many streams of one ONNX model, a frame at a time."""
+"""Runs many streams of one ONNX model, a frame at a time."""
 
 import hashlib
 import os
@@ -22,8 +22,8 @@ from seqkern.onnx._plan.planner import Plan, count_rows, walk_frame
 from seqkern.onnx._plan.trace import FLOAT, Limits
 from seqkern.onnx._session import check_precision
 
-# Each is refused within about a second. A frame of that size takes milliseconds, so a session, with
-# its threads, would serve it as well.
+# A model past any of these is refused within about a second. A frame of that size takes
+# milliseconds, so a session, with its threads, would serve it as well.
 LIMITS = Limits(nodes=20_000, numbers=2**23, multiply_adds=2**28)
 # The latest few plans outlive their models, if their files are no larger than this.
 _KEPT_PLANS, _KEPT_BYTES = 4, 16 << 20
@@ -127,6 +127,7 @@ class StreamingModel(Immutable):
         self._initial_state = b"".join(self._feeds[name].tobytes() for name in self._states)
 
     def _plan(self, proto: onnx.ModelProto) -> _Planned:
+        """Plan the model, check the plan against ONNX Runtime, and prepare its weights."""
         graph = read_graph(proto)
         try:
             plan = Plan(frame := walk_frame(graph, self._feeds, self._states, LIMITS))
@@ -223,6 +224,7 @@ class StreamingModel(Immutable):
 
 
 def _check_states(model: onnx.ModelProto, feeds: dict[str, Array], states: dict[str, str]) -> None:
+    """Raise unless each state is a float32 feed, and is replaced by one of the model's outputs."""
     outputs = [value.name for value in model.graph.output]
     for name, output in states.items():
         if name not in feeds:

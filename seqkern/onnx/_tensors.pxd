@@ -16,7 +16,7 @@ cdef enum:
     MESSAGE_BYTES = 256
     PHRASE_BYTES = 128
 
-# Of float32 or int32. Both take four bytes.
+# A tensor of float32 or int32. Both take four bytes.
 cdef struct Tensor:
     char* data
     size_t rank
@@ -35,12 +35,14 @@ cdef struct Call:
 
 
 cdef inline int check(Call* call, OrtStatus status) noexcept nogil:
+    """Keep a failed status in the call and return -1, or return 0 for success."""
     if status:
         call.status = status
     return -1 if status else 0
 
 
 cdef inline int refuse(Call* call, const char* message) noexcept nogil:
+    """Fail the call with an invalid-argument error."""
     return check(call, call.api.CreateStatus(ORT_INVALID_ARGUMENT, message))
 
 
@@ -77,6 +79,7 @@ cdef inline int check_shape(
 
 
 cdef inline int finish(Call* call, Status status) noexcept nogil:
+    """Fail the call, as out of memory, unless the engine's status is DONE."""
     if status == DONE:
         return 0
     return check(call, call.api.CreateStatus(ORT_FAIL, "no memory for seqkern's scratch space"))
@@ -90,7 +93,7 @@ cdef inline size_t count_of(const int64_t* dims, size_t rank) noexcept nogil:
 
 
 cdef inline int read_input(Call* call, size_t index, Tensor* tensor) noexcept nogil:
-    """ONNX Runtime has checked its element type."""
+    """Get an input's data and shape. ONNX Runtime has checked its element type."""
     cdef const OrtApi* api = call.api
     cdef void* value = NULL
     cdef void* shape = NULL
@@ -114,6 +117,7 @@ cdef inline int read_input(Call* call, size_t index, Tensor* tensor) noexcept no
 cdef inline int make_output(
     Call* call, size_t index, const int64_t* dims, size_t rank, char** data
 ) noexcept nogil:
+    """Get an output's memory from ONNX Runtime, and note its extent for keep_apart."""
     cdef void* value = NULL
     if check(call, call.api.KernelContext_GetOutput(call.context, index, dims, rank, &value)):
         return -1

@@ -1,4 +1,4 @@
-"""Elementwise operators, each as a few of the executor's instructions."""
+"""Records elementwise operators, each as a few of the executor's instructions."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def equal(call: Call, a: Any, b: Any) -> Computed:
     return call.trace.compute("equal", a, b, dtype=BOOL)
 
 
-def _symmetric(operation: str) -> Entry:
+def _variadic(operation: str) -> Entry:
     """Make an entry that combines any number of inputs from the left."""
 
     def entry(call: Call, *inputs: Tensor) -> Tensor:
@@ -35,10 +35,12 @@ def _symmetric(operation: str) -> Entry:
 
 
 def _truncate(x: Computed) -> Computed:
+    """Round towards zero."""
     return choose(x < 0, -(-x).apply("floor"), x.apply("floor")) + 0  # integers have no -0
 
 
 def _quotient(call: Call, a: Tensor, b: Tensor) -> Computed:
+    """Divide as floats, without rounding, whatever the operands' type."""
     if isinstance(a, np.ndarray):
         call.trace.check_stored(a)
     return call.trace.compute("divide", a, b)
@@ -50,6 +52,7 @@ def _divide(call: Call, a: Tensor, b: Tensor) -> Computed:
 
 
 def _remainder(call: Call, a: Tensor, b: Tensor) -> Any:
+    """Record a Mod. The result has the dividend's sign with `fmod`, and else the divisor's."""
     if a.dtype == FLOAT:
         if not call.get("fmod"):
             raise ValueError("it takes remainders of floats with the divisor's sign")
@@ -61,6 +64,7 @@ def _remainder(call: Call, a: Tensor, b: Tensor) -> Any:
 
 
 def power(call: Call, base: Tensor, exponent: Any) -> Computed:
+    """Record a power. A single stored exponent avoids the C library's slow pow where it can."""
     if base.dtype != FLOAT:
         raise ValueError("it takes powers of integers")
     if isinstance(base, Computed) and not isinstance(exponent, Computed) and np.size(exponent) == 1:
@@ -84,6 +88,7 @@ _QUICK_POWERS: dict[float, Callable[[Computed], Computed]] = {
 
 
 def _where(call: Call, condition: Tensor, yes: Tensor, no: Tensor) -> Computed:
+    """Record a Where. With a stored condition it only moves ids."""
     if isinstance(condition, Computed):
         return choose(condition, yes, no, yes.dtype)
     call.trace.afford(np.broadcast_shapes(condition.shape, yes.shape, no.shape))
@@ -163,6 +168,7 @@ def _cosh(x: Computed) -> Computed:
 
 
 def _applying(operation: str) -> Entry:
+    """Make the entry of an operator that is one instruction with no operand."""
     return lambda call, x: x.apply(operation)
 
 
@@ -173,10 +179,10 @@ ARITHMETIC: dict[str, Entry] = {
     "Div": _divide,
     "Mod": _remainder,
     "Pow": power,
-    "Sum": _symmetric("add"),
-    "Mean": lambda call, *inputs: _symmetric("add")(call, *inputs) / len(inputs),
-    **dict.fromkeys(["Max", "Or"], _symmetric("maximum")),
-    **dict.fromkeys(["Min", "And"], _symmetric("minimum")),
+    "Sum": _variadic("add"),
+    "Mean": lambda call, *inputs: _variadic("add")(call, *inputs) / len(inputs),
+    **dict.fromkeys(["Max", "Or"], _variadic("maximum")),
+    **dict.fromkeys(["Min", "And"], _variadic("minimum")),
     "Xor": lambda call, a, b: 1 - equal(call, a, b),
     "Not": lambda call, x: 1 - x,
     "Equal": equal,
@@ -225,6 +231,8 @@ ARITHMETIC: dict[str, Entry] = {
 
 
 def _broadcasting(function: Callable[..., Any]) -> Entry:
+    """Make an entry of a NumPy function on stored arrays, which first checks the result's size."""
+
     def entry(call: Call, *inputs: Array) -> Any:
         call.trace.afford(np.broadcast(*inputs).shape)
         return function(*inputs)
@@ -237,7 +245,8 @@ def _cast_stored(_call: Call, x: Array, dtype: np.dtype[Any]) -> Array | None:
     return x.astype(dtype) if {x.dtype, dtype} <= {FLOAT, BOOL, *WIDE_INTEGERS} else None
 
 
-# What shapes and loop counters are computed by. Asking ONNX Runtime would take 30 times as long.
+# Entries for nodes whose inputs are all stored, as in the arithmetic of shapes and loop counters.
+# Asking ONNX Runtime would take 30 times as long.
 ON_STORED: dict[str, Entry] = {
     "Add": _broadcasting(operator.add),
     "Sub": _broadcasting(operator.sub),

@@ -1,4 +1,4 @@
-"""What an operator's entry in the planner's table is given."""
+"""Defines what an operator's entry in the planner's tables is given."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -9,13 +9,13 @@ import onnx_ir as ir
 from seqkern._adapter_api import Array
 from seqkern.onnx._plan.trace import Computed, Tensor, Trace
 
-# It takes a Call and then the node's inputs, and gives a value or a tuple of several. A value is a
-# tensor, or for ONNX's sequences a list of them.
+# An entry takes a Call and then the node's inputs, and gives a value or a tuple of several. A value
+# is a tensor, or for ONNX's sequences a list of them.
 Entry: TypeAlias = Callable[..., Any]
 
 
 class Call(NamedTuple):
-    """One node, each time that the walk passes it."""
+    """A node as its entry sees it: with its attributes, and the trace to record in."""
 
     node: ir.Node
     attributes: dict[str, Any]
@@ -40,12 +40,14 @@ class Call(NamedTuple):
 
 
 def constant(tensor: Any, role: str) -> Array:
+    """Give a stored tensor's array. A computed one raises a ValueError that names its role."""
     if not isinstance(tensor, np.ndarray):
         raise ValueError(f"the data, and not only its shape, decides its {role}")
     return tensor
 
 
 def axis_of(axis: int, rank: int) -> int:
+    """Check an axis, and count it from the front."""
     if not -rank <= axis < rank:
         raise ValueError(f"its axis {axis} is out of range for rank {rank}")
     return axis % rank

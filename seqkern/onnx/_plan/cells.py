@@ -1,4 +1,4 @@
-"""ONNX's GRU and LSTM nodes, as forward recurrences."""
+"""Records ONNX's GRU and LSTM nodes as forward recurrences."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from seqkern.onnx._plan.trace import FLOAT, Computed, Tensor
 _BIAS, _LENGTHS, _FIRST_STATE = 3, 4, 5  # among a node's inputs
 
 
-def _recur(call: Call, layer: Any, x: Array, states: Array, has_bias: bool) -> Array:
+def _record_layer(call: Call, layer: Any, x: Array, states: Array, has_bias: bool) -> Array:
     """Record a layer on (time, sequences, inputs). Returns the outputs, then a last cell state."""
     (length, sequences, _), trace = x.shape, call.trace
     trace.count_multiply_adds(length * sequences * sum(each.size for each in layer.weights[:2]))
@@ -62,7 +62,7 @@ def _cell(call: Call, *given: Tensor | None) -> tuple[Computed, ...]:
         for direction, layer in enumerate(layers):
             order = slice(steps - 1, None, -1) if layer.reverse else slice(steps)
             states = first[:, direction][:, rows]
-            result = _recur(call, layer, x[order, rows], states, inputs[_BIAS] is not None)
+            result = _record_layer(call, layer, x[order, rows], states, inputs[_BIAS] is not None)
             y[:, direction][order, rows] = result[:steps]
             last[:, direction][:, rows] = result[steps - 1 :]
     outputs = y.transpose(2, 0, 1, 3) if call.get("layout") else y, *map(time_major, last)

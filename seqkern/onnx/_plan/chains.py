@@ -1,4 +1,7 @@
-"""Writes a chain as an elementwise step, in the layout that needs the least work."""
+"""Writes a chain as an elementwise step, in the layout that needs the least work.
+
+A layout deals the chain's results out to vectors: it says which element of which vector has each.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,8 +13,8 @@ from seqkern.onnx._plan.gathers import (
     UNUSED,
     are_single_numbers,
     cut_into_vectors,
-    cycles_to_fetch,
-    fetch,
+    cycles_to_gather,
+    gather_missing,
 )
 from seqkern.onnx._plan.operations import RARE_FUNCTIONS, Chain, Reduction, is_ids
 from seqkern.onnx._plan.ports import Addresses
@@ -23,30 +26,31 @@ _CYCLES = {
     **dict.fromkeys(["sigmoid", "tanh", "exp", "log", "erf", "softplus"], 10),
     **dict.fromkeys(RARE_FUNCTIONS, 200),
 }
-_CYCLES_PER_STEP = 30
+_CYCLES_PER_STEP = 30  # a rough cost of starting one
+# For each reduction, the instruction that combines the elements of one vector.
 _ACROSS_A_VECTOR = {"add": "vector_sum", "maximum": "vector_maximum"}
 # A layout that reads everything in place is taken at once if its vectors are this full.
 _FULL_ENOUGH = 0.7
-# How many operands' orders in memory are tried as the result's.
+# How many operands' orders in memory are tried as the result's. Each try adds to planning time.
 _FOLLOWED_OPERANDS = 2
 
 
 class _Layout(NamedTuple):
     """Which of a chain's results each vector computes, and the vectors that it then reads.
 
-    Those are addresses or stored numbers, of shape (terms or 1, vectors, numbers in a vector).
+    Those are addresses or stored numbers, of shape (terms or 1, vectors, elements).
     """
 
     dealt: Array  # positions in the result, or UNUSED
     reduced: list[Array]  # the terms, and any factors
     operands: list[Array]
-    last_reduction: list[str]  # the instruction that combines the numbers of a vector, if any
+    last_reduction: list[str]  # the instruction that combines a vector's elements, if any
     cycles: float
-    is_good: bool
+    is_good: bool  # it needs no gather and its vectors are full enough, so the search can stop
 
 
 def _in_vectors(numbers: Array, dealt: Array) -> Array:
-    """Arrange the last axis as `dealt` says. Unused stored numbers repeat a harmless one."""
+    """Arrange the last axis as `dealt` says. Unused stored elements repeat their vector's first."""
     if is_ids(numbers):
         return np.where(dealt == UNUSED, UNUSED, numbers[:, dealt.clip(0)])
     if numbers.size == 1:
@@ -54,8 +58,8 @@ def _in_vectors(numbers: Array, dealt: Array) -> Array:
     return numbers[:, np.where(dealt == UNUSED, dealt[:, :1], dealt)]
 
 
-class _Choice:
-    """The layouts that one chain could have."""
+class _LayoutSearch:
+    """Tries the layouts that one chain could have."""
 
     def __init__(self, chain: Chain, addresses: Addresses, vlen: int) -> None:
         self.chain, self.vlen, self.size = chain, vlen, chain.result.size
@@ -73,6 +77,7 @@ class _Choice:
         self.work = 1 + sum(_CYCLES.get(each.operation, 1) for each in chain.instructions)
 
     def best(self) -> _Layout:
+        """Give the first layout that is good, or else the cheapest."""
         tried: list[_Layout] = []
         for layout in self._layouts():
             if layout.is_good:
@@ -81,6 +86,7 @@ class _Choice:
         return min(tried, key=lambda layout: layout.cycles)
 
     def _layouts(self) -> Iterator[_Layout]:
+        """Yield each distinct layout, with its cost."""
         reduction, seen = self.chain.reduction, set()
         terms = len(reduction.terms) if reduction else 0
         if reduction and reduction.operation in _ACROSS_A_VECTOR and 4 * terms >= self.vlen:
@@ -92,7 +98,11 @@ class _Choice:
                 yield self._costed(dealt, reduced, [])
 
     def _dealings(self) -> Iterator[Array]:
-        """Follow an operand's order in memory, with its gaps or without; or follow an axis."""
+        """Yield ways to deal the results out to vectors.
+
+        They follow an operand's order in memory, with its gaps or without, then the result's own
+        order, and then each long enough axis.
+        """
         terms = [each[i] for each in self.reduced[:1] for i in (len(each) // 2, -1)]
         computed = [*terms, *(each[0] for each in self.operands if is_ids(each))]
         followed, positions = 0, np.arange(self.size)
@@ -112,6 +122,7 @@ class _Choice:
                 yield self._dealt(order, positions % size == 0)
 
     def _dealt(self, order: Array, breaks: Array) -> Array:
+        """Deal results out to vectors in that order, with a new one wherever `breaks` is true."""
         dealt = cut_into_vectors(breaks, self.vlen)
         return np.where(dealt == UNUSED, UNUSED, order[dealt.clip(0)])
 
@@ -129,20 +140,21 @@ class _Choice:
         return self._costed(dealt, reduced, [_ACROSS_A_VECTOR[reduction.operation]])
 
     def _costed(self, dealt: Array, reduced: list[Array], last_reduction: list[str]) -> _Layout:
+        """Complete a layout with its operands' vectors, and estimate its cycles."""
         operands = [_in_vectors(each, dealt) for each in self.operands]
-        fetching = sum(cycles_to_fetch(each) for each in reduced + operands if is_ids(each))
+        gathering = sum(cycles_to_gather(each) for each in reduced + operands if is_ids(each))
         work = self.work + sum(map(len, reduced)) + sum(map(_CYCLES.__getitem__, last_reduction))
         if last_reduction:
             is_full = self.size == 1
         else:
             is_full = len(dealt) == 1 or self.size >= _FULL_ENOUGH * dealt.size
-        cycles = fetching + work * len(dealt)
-        return _Layout(dealt, reduced, operands, last_reduction, cycles, is_full and not fetching)
+        cycles = gathering + work * len(dealt)
+        return _Layout(dealt, reduced, operands, last_reduction, cycles, is_full and not gathering)
 
 
 def write_chain(program: Program, addresses: Addresses, chain: Chain) -> None:
     """Add a chain's step, after any that gather its operands."""
-    layout = _Choice(chain, addresses, program.vlen).best()
+    layout = _LayoutSearch(chain, addresses, program.vlen).best()
     count, terms = len(layout.dealt), len(layout.reduced)
     sources, tables = _locate(program, layout.reduced + layout.operands, count)
     instructions = []
@@ -173,6 +185,7 @@ def write_chain(program: Program, addresses: Addresses, chain: Chain) -> None:
 
 
 def _encoded(operation: str, first: str = "vector", second: str = "vector") -> tuple[int, ...]:
+    """Give an instruction's three words: its operation, and the sources of two operands."""
     sources = OPERAND_SOURCES
     return OPERATIONS[operation], sources[first], sources[second]
 
@@ -184,11 +197,11 @@ def _locate(program: Program, operands: list[Array], count: int) -> tuple[list[s
         for each in operands
     ]
     wanted = [each for each, source in zip(operands, sources, strict=True) if source == "vector"]
-    fetched = fetch(program, np.concatenate(wanted)) if wanted else np.empty(0)
+    found = gather_missing(program, np.concatenate(wanted)) if wanted else np.empty(0)
     tables = []
     for each, source in zip(operands, sources, strict=True):
         if source == "vector":
-            table, fetched = fetched[: len(each)], fetched[len(each) :]
+            table, found = found[: len(each)], found[len(each) :]
         else:
             table = program.store_vectors(each) if source == "stored" else each[..., 0]
         tables.append(np.broadcast_to(table, (len(each), count)))

@@ -1,4 +1,4 @@
-"""Holds a new plan against ONNX Runtime, on seeded noise."""
+"""Checks a new plan against ONNX Runtime, on seeded noise."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,14 +11,17 @@ from seqkern.onnx._options import load_plainly, quiet_options
 from seqkern.onnx._plan.planner import Frame, Plan
 from seqkern.onnx._plan.trace import FLOAT
 
-# Of an output's largest number. Rounding stays far below it, and a misread operator far above.
+# A share of an output's largest number. Rounding stays far below, and a misread operator far above.
 _TOLERANCE = 1e-3
 # ONNX Runtime's sigmoid and tanh are about this far off near their limits.
 _LEAST_TOLERANCE = 1e-6
 
 
 def _trials(feeds: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-    """Yield positive noise, which roots and logarithms can take, and then noise of both signs."""
+    """Yield feeds of positive noise, which roots and logarithms can take, and then of both signs.
+
+    Integer and boolean feeds keep their values.
+    """
     rng = np.random.default_rng(0)
     for low in 0.1, -1:
         yield {
@@ -65,7 +68,11 @@ def check_plan(plan: Plan, model: bytes) -> None:
 
 
 def _agree(trials: list[tuple[Array, Array]]) -> bool:
-    """Compare one output. Runtimes differ in where a NaN ends, so it need only lack it once."""
+    """True if the plan and ONNX Runtime agree on one output, over all trials.
+
+    Runtimes differ in how far a NaN spreads. So NaNs are not compared, and a number fails for one
+    only if the plan alone gives NaN there in every trial.
+    """
     ours, theirs = trials[0]
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False

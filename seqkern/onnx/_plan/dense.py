@@ -8,8 +8,8 @@ from seqkern.onnx._plan.trace import FLOAT, Computed, Tensor
 
 # Groups with fewer outputs than this would leave a product's vectors nearly empty.
 _LEAST_GROUP_OUTPUTS = 4
-# A smaller product does not repay the steps that fold its inputs.
-_LEAST_FOLDED_DEPTH, _LEAST_FOLDED_OUTPUTS = 64, 32
+# A smaller product does not repay the steps that pair its inputs in _by_symmetry.
+_LEAST_PAIRED_DEPTH, _LEAST_PAIRED_OUTPUTS = 64, 32
 
 
 def multiply(left: Computed, right: Tensor, bias: Array | None = None) -> Computed:
@@ -27,11 +27,12 @@ def multiply(left: Computed, right: Tensor, bias: Array | None = None) -> Comput
     elif depth <= DEEPEST_WITH_BIAS:
         return _by_products(left, right, bias)
     else:
-        y = (groups == 1 and _folded(left[0], right[0])) or _by_products(left, right, None)
+        y = (groups == 1 and _by_symmetry(left[0], right[0])) or _by_products(left, right, None)
     return y if bias is None else y + bias[:, None]
 
 
 def _by_products(left: Computed, right: Array, bias: Array | None) -> Computed:
+    """Record a Product for each group, or for as many narrow groups as fill a vector."""
     trace, (groups, rows, _), outputs = left.trace, left.shape, right.shape[1]
     trace.spend(left.shape)
     trace.count_multiply_adds(left.size * outputs)
@@ -50,14 +51,14 @@ def _by_products(left: Computed, right: Array, bias: Array | None) -> Computed:
     return Computed(trace, np.concatenate(results))
 
 
-def _folded(left: Computed, weight: Array) -> Computed | None:
-    """Halve the work of filters that are each even or odd about their middle, if all are.
+def _by_symmetry(left: Computed, weight: Array) -> Computed | None:
+    """Multiply with half the work if each filter is even or odd about its middle, or give None.
 
-    So are a windowed Fourier transform's, and linear-phase filters. Two inputs that meet equal or
-    opposite weights are added or subtracted first.
+    That holds for a windowed Fourier transform, and for linear-phase filters. Two inputs that meet
+    equal or opposite weights are added or subtracted first.
     """
     outputs, depth = weight.shape
-    if depth < _LEAST_FOLDED_DEPTH or outputs < _LEAST_FOLDED_OUTPUTS:
+    if depth < _LEAST_PAIRED_DEPTH or outputs < _LEAST_PAIRED_OUTPUTS:
         return None
     for first in 0, 1:  # under a periodic window, the first input has no partner
         early = np.arange(first, first + (depth - first) // 2)
@@ -81,7 +82,10 @@ def _folded(left: Computed, weight: Array) -> Computed | None:
 
 
 def _parities(weight: Array, early: Array, late: Array) -> Array | None:
-    """Which rows are even, if the others are odd, to within the rounding of the largest weight."""
+    """Mark the even rows, or give None if a row is neither even nor odd.
+
+    Weights count as equal to within the rounding of the largest one.
+    """
     if not np.isfinite(rounding := np.abs(weight).max() * np.float32(2**-24)):
         return None
     a, b = weight[:, early].astype(float), weight[:, late]

@@ -25,7 +25,7 @@ from seqkern.onnx._plan.operations import (
 _SWAPPED = {name: name for name in ("add", "multiply", "maximum", "minimum", "equal")}
 for _pair in ("subtract", "subtract_from"), ("divide", "divide_into"), ("less", "greater"):
     _SWAPPED |= dict([_pair, _pair[::-1]])
-_NOBODY = -1  # makes id 0
+_NOBODY = -1  # the maker of id 0, which no operation computes
 
 
 class Flow:
@@ -38,6 +38,7 @@ class Flow:
             self.makers[operation.result] = index
 
     def makers_of(self, *operands: Array) -> set[int]:
+        """Give the indices of the operations that make those ids."""
         found: set[int] = set()
         for ids in filter(np.size, operands):
             makers = self.makers[ids]
@@ -128,7 +129,7 @@ def _append_to_maker(flow: Flow, index: int, chain: Chain, readers: list[int]) -
 
 
 def _order_of(ids: Array, made: Array) -> Array | None:
-    """Where each of `made` is among `ids`, if those are the same ids."""
+    """Find where each of `made` is among `ids`, or give None unless those are the same ids."""
     if ids.size != made.size:
         return None
     order = np.arange(ids.size)

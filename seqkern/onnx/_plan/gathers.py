@@ -10,7 +10,8 @@ from seqkern._adapter_api import Array
 from seqkern.onnx._plan.program import ZERO, Program, rows_as_bytes
 
 UNUSED = -2
-# Rough costs in cycles. A vector's picks and a square's transposition each have their own.
+# Rough costs in cycles: of a step, of a gathered vector and each of its picks, and of each vector
+# of a transposed square.
 _PER_STEP, _PER_VECTOR, _PER_PICK, _PER_TRANSPOSED_VECTOR = 30, 2, 1.5, 4
 
 
@@ -25,14 +26,14 @@ def cut_into_vectors(breaks: Array, vlen: int) -> Array:
 
 
 def are_in_place(wanted: Array) -> Array:
-    """Whether each vector's numbers are neighbours already."""
+    """Mark the vectors whose numbers already lie in order in memory, and so need no gather."""
     first = wanted[..., :1]
     follows = (wanted - first == np.arange(wanted.shape[-1])) | (wanted == UNUSED)
     return follows.all(-1) & (first[..., 0] >= 0)  # type: ignore[no-any-return]
 
 
 def are_single_numbers(wanted: Array) -> bool:
-    """Whether every vector repeats one number in memory."""
+    """True if every vector repeats one number in memory."""
     first = wanted[..., :1]
     return bool(((wanted == first) | (wanted == UNUSED)).all() and first.min() >= 0)
 
@@ -46,14 +47,14 @@ def _picked_vectors(wanted: Array) -> tuple[Array, Array]:
 
 
 def _distinct(wanted: Array) -> tuple[Array, Array]:
-    """The distinct rows in order of appearance, and each row's place among them."""
+    """Give the distinct rows in order of appearance, and each row's place among them."""
     seen: dict[bytes, int] = {}
     places = np.array([seen.setdefault(row, len(seen)) for row in rows_as_bytes(wanted)])
     return np.frombuffer(b"".join(seen), np.int64).reshape(len(seen), -1), places
 
 
-def cycles_to_fetch(wanted: Array) -> float:
-    """Estimate what fetch() would add, or nothing if the executor can repeat single numbers."""
+def cycles_to_gather(wanted: Array) -> float:
+    """Estimate the cycles of gather_missing, or 0 if the executor can repeat single numbers."""
     missing = wanted[~are_in_place(wanted)]
     if not len(missing) or are_single_numbers(wanted):
         return 0
@@ -62,8 +63,8 @@ def cycles_to_fetch(wanted: Array) -> float:
     return float(_PER_STEP + (_PER_VECTOR + _PER_PICK * picks).sum())
 
 
-def fetch(program: Program, wanted: Array) -> Array:
-    """Get an address for each vector, and gather those that are not in place."""
+def gather_missing(program: Program, wanted: Array) -> Array:
+    """Gather the vectors that are not in place, and give every wanted vector's address."""
     addresses, missing = wanted[..., 0].copy(), ~are_in_place(wanted)
     if missing.any():
         rows, places = _distinct(wanted[missing])

@@ -15,12 +15,13 @@ from seqkern.onnx._plan.program import BLOCK, Binder, Program
 # From this many weights up, a product may go to integers or BLAS, which need contiguous rows.
 # Copying them is then a small part of its work.
 _LEAST_FOR_PLAIN_ROWS = 6144
-# Rough costs in cycles. A multiply-add of vectors takes half of one, or waits four for the last.
+# Rough costs in cycles. A multiply-add of vectors takes about half a cycle, unless it must wait
+# _LATENCY for the one before. _PER_GATE is for each vector of a cell's gates.
 _PER_PRODUCT, _PER_MULTIPLY_ADD, _LATENCY, _PER_GATE = 60, 0.6, 4, 12
 
 
 def _strides_of(addresses: Array, must_be_plain: bool) -> tuple[int, int] | None:
-    """The strides along the rows and the depth, if a product can read the matrix in place."""
+    """Give the strides along the rows and the depth, if a product can read the matrix in place."""
     (rows, depth), first = addresses.shape, int(addresses[0, 0])
     row_stride = int(addresses[1, 0]) - first if rows > 1 else depth
     depth_stride = int(addresses[0, 1]) - first if depth > 1 else 1
@@ -57,7 +58,7 @@ class LayerWriter:
         """Add a product's step. Returns the address of its rows, and their order there."""
         program, left = self._program, self._addresses.of(product.left)
         (rows, depth), weight, bias = left.shape, product.weight, product.bias
-        # The inputs are summed in their order in memory, and so are fewer runs to gather.
+        # The inputs are summed in their order in memory, which leaves fewer runs to gather.
         inputs = np.argsort(left[rows // 2], kind="stable")
         left, order = left[:, inputs], np.arange(rows)
         must_be_plain = weight.size >= _LEAST_FOR_PLAIN_ROWS
@@ -88,6 +89,7 @@ class LayerWriter:
         return block, order
 
     def write_recurrence(self, recurrence: Recurrence) -> None:
+        """Add a product for all the inputs, a gather of the first states, and the recurrence."""
         program, (length, sequences, width) = self._program, recurrence.x.shape
         weights: list[Any] = recurrence.weights
         name = name_of(recurrence.node)
@@ -105,6 +107,7 @@ class LayerWriter:
 
         def bind(asked: Precision) -> Any:
             precision = finer_of(asked, recurrence.coarsest)
+            # The layer has no inputs, since their product and its bias are a step of their own.
             own = [weights[0][:, :0], weights[1], None, *weights[3:]]
             layer = recurrence.cell(*own, **recurrence.options | {"precision": precision})
             return bound_directions(layer)[0]

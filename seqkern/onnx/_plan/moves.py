@@ -1,4 +1,4 @@
-"""Operators that only move or index numbers. They run on ids as on stored arrays, for free."""
+"""Runs the operators that only move or index numbers. On ids, most cost a frame nothing."""
 
 import functools
 import math
@@ -18,7 +18,10 @@ _OPEN_ENDS = 2**31 - 1, 2**63 - 1
 
 
 def _moving(move: Entry, data: Sequence[int] | None = (0,)) -> Entry:
-    """Make an entry of a function on arrays. `data` lists the inputs that it moves, or is all."""
+    """Make an entry of a function on arrays, which is given ids if any moved input is computed.
+
+    `data` lists the positions of the inputs that it moves, or is None for all of them.
+    """
 
     def entry(call: Call, *inputs: Any) -> Any:
         arrays, sample = list(inputs), None
@@ -71,6 +74,7 @@ def _take(call: Call, x: Array, indices: Array) -> Any:
 
 
 def _gather(call: Call, x: Tensor, indices: Tensor) -> Any:
+    """Record a Gather. Computed indices into a stored array are a lookup; stored ones only move."""
     if isinstance(x, Computed) or not isinstance(indices, Computed):
         return _moving(_take)(call, x, indices)
     axis, trace = axis_of(call.get("axis", 0), x.ndim), call.trace
@@ -91,6 +95,7 @@ def _concat(call: Call, *parts: Array) -> Array:
 
 
 def _cut(x: Array, sizes: Sequence[int], axis: int) -> list[Array]:
+    """Split an axis into pieces of those sizes."""
     if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise ValueError(f"it cannot split {x.shape[axis]} into {sizes}")
     before, ends = (slice(None),) * axis_of(axis, x.ndim), np.cumsum(sizes).tolist()
@@ -142,6 +147,7 @@ def _pad(call: Call, x: Array, pads: Any = None, value: Any = None, axes: Any = 
 
 
 def _pad_with_value(call: Call, x: Tensor, *others: Any) -> Any:
+    """Record a Pad, whose filler is an input, or in earlier opsets an attribute."""
     if "value" in call.attributes:
         others = None, np.array(call.get("value"), x.dtype)
     return _moving(_pad, data=(0, 2))(call, x, *others)
@@ -167,6 +173,7 @@ def _scatter_nd(call: Call, x: Array, indices: Array, updates: Array) -> Array:
 
 
 def _scatter_or_add(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Any:
+    """Record a ScatterND: a move, or a sum of each place's updates if its reduction is "add"."""
     if call.get("reduction") != "add":
         return _moving(_scatter_nd, data=(0, 2))(call, x, indices, updates)
     places = np.arange(x.size).reshape(x.shape)
@@ -183,6 +190,7 @@ def _scatter_or_add(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> 
 
 
 def _refuse_unless(call: Call, name: str, planned: str) -> None:
+    """Raise unless an attribute is absent or has the one value that plans support."""
     if (given := call.get(name, planned)) != planned:
         raise ValueError(f"its {name} is {given!r}, and only {planned!r} is planned")
 
@@ -225,7 +233,7 @@ def _constant_of_shape(call: Call, shape: Tensor) -> Array:
     return np.broadcast_to(value.numpy().reshape(()) if value else np.float32(0), sizes)
 
 
-# These take stored inputs too.
+# These entries serve stored inputs too, whereas COMPUTED_MOVES needs a computed one.
 MOVES: dict[str, Entry] = {
     "Identity": lambda call, x: x,
     "Dropout": _dropout,

@@ -1,4 +1,4 @@
-"""What is left of a graph at fixed shapes: a few kinds of operation on numbered numbers.
+"""Defines what is left of a graph at fixed shapes: a few kinds of operation on ids.
 
 Every number that a frame reads or computes has an id, and id 0 is zero. An operand is an array of
 ids (int64) or of stored numbers (float32). Nothing here says where a number lies in memory.
@@ -62,6 +62,7 @@ class Chain:
 
     @property
     def is_rare(self) -> bool:
+        """True if it applies one of the RARE_FUNCTIONS, which always directly follows the load."""
         return any(each.operation in RARE_FUNCTIONS for each in self.instructions[1:2])
 
     def reads(self) -> list[Array]:
@@ -72,14 +73,14 @@ class Chain:
 
 @dataclass(eq=False)
 class Product:
-    """bias + left @ weight.T, for a matrix of ids."""
+    """Computes bias + left @ weight.T, where `left` is a matrix of ids."""
 
     result: Array
     left: Array
     weight: Array
     bias: Array | None
     node: ir.Node
-    coarsest: Precision  # that it may run in
+    coarsest: Precision  # the coarsest format that it may run in
     has_blocks: bool = False  # whether zero weights keep some of the model's products apart
 
     @property
@@ -124,7 +125,7 @@ class Lookup:
     result: Array
     indices: Array
     table: Array
-    complaint: str  # if an index is out of range
+    complaint: str  # the error's message if an index is out of range
 
     def reads(self) -> list[Array]:
         return [self.indices]

@@ -22,7 +22,7 @@ from seqkern._adapter_api import (
 from seqkern.onnx._accuracy import Values, Work, coarsest_formats, finer_of
 from seqkern.onnx._plan.chains import write_chain
 from seqkern.onnx._plan.fusion import Flow, fuse
-from seqkern.onnx._plan.gathers import UNUSED, fetch
+from seqkern.onnx._plan.gathers import UNUSED, gather_missing
 from seqkern.onnx._plan.layers import LayerWriter
 from seqkern.onnx._plan.operations import Chain, Input, Lookup, Product, Recurrence
 from seqkern.onnx._plan.ports import Addresses, Output, spread_prefetches, write_outputs
@@ -31,13 +31,13 @@ from seqkern.onnx._plan.trace import FLOAT, Computed, Limits, Trace
 from seqkern.onnx._plan.walk import NodeError, Walk
 from seqkern.onnx._products import precision_for_weights
 
-# A group's memory should stay in the second cache, beside some weights.
+# A group's memory should stay in the level 2 cache, beside some weights.
 _GROUP_BYTES = 768 << 10
 # More streams than this no longer speed a product up.
 _LARGEST_GROUP = 48
-# Ctrl-C is heard between groups.
+# Ctrl-C is noticed only between groups, so a group must not run for long.
 _MOST_GROUP_CYCLES = 1e8
-_CYCLES_PER_NANOSECOND = 3.5
+_CYCLES_PER_NANOSECOND = 3.5  # an assumed clock rate, for the rough costs
 
 
 @dataclass
@@ -45,8 +45,8 @@ class Frame:
     """What a walk found that a frame computes."""
 
     trace: Trace
-    nodes: int  # that a runtime would run for it
-    numbers: int  # in those nodes' results
+    nodes: int  # how many a runtime would run for it
+    numbers: int  # how many those nodes' results hold
     inputs: dict[str, Array]  # the feeds whose numbers it reads, but for the states
     fixed: dict[str, Array]  # the feeds whose values decide its shapes or branches
     states: dict[str, Array]
@@ -58,6 +58,7 @@ class Frame:
         return np.concatenate([np.empty(0, FLOAT), *(feeds[name].ravel() for name in self.states)])
 
     def split_state(self, state: Array) -> list[Array]:
+        """Cut a state vector into one array for each state, as the inverse of state_of."""
         ends = np.cumsum([each.size for each in self.states.values()])
         pairs = zip(self.states.values(), ends, strict=True)
         return [state[end - each.size : end].reshape(each.shape) for each, end in pairs]
@@ -96,6 +97,10 @@ def _walk_frame(
     fixed: set[str],
     walk: Walk,
 ) -> Frame:
+    """Walk a model once, with the `fixed` feeds as stored values.
+
+    The ports are numbered in this order: the inputs, the outputs, and one for all the states.
+    """
     graph, trace = model.graph, walk.trace
     inputs = {name: a for name, a in feeds.items() if name not in fixed and name not in states}
     results = [value.name or "" for value in graph.outputs]
@@ -161,6 +166,7 @@ def _limit_precisions(model: ir.Model, walk: Walk, states: Mapping[str, str]) ->
 
 
 def _read_input(trace: Trace, name: str, array: Array, port: int, offset: int) -> Computed:
+    """Record a feed as an input, with a check of its range if it holds wide integers."""
     if array.dtype != FLOAT and (array.dtype.kind not in "biu"):
         raise ValueError(f"its input {name!r} is {array.dtype}, not float32")
     ids = trace.record(Input(trace.new_ids(array.shape), name, port, offset))
@@ -251,7 +257,7 @@ def count_rows(prepared: dict[Hashable, Any]) -> list[Count]:
 
 def _write_lookup(program: Program, addresses: Addresses, lookup: Lookup) -> None:
     (rows, width), count = lookup.table.shape, len(lookup.indices)
-    indices = fetch(program, _one_a_vector(addresses.of(lookup.indices), program.vlen))
+    indices = gather_missing(program, _one_a_vector(addresses.of(lookup.indices), program.vlen))
     stride = program.padded(width)
     block = program.new_block(count * stride) if width else 0
     table = program.store_table(lookup.table)
@@ -261,7 +267,10 @@ def _write_lookup(program: Program, addresses: Addresses, lookup: Lookup) -> Non
 
 
 def _one_a_vector(addresses: Array, vlen: int) -> Array:
-    """Want each number in a vector of its own. Only a zero, which has no address, is gathered."""
+    """Ask for each number as a vector's first element.
+
+    Only a zero, which has no address, then needs a gather.
+    """
     wanted = np.full((len(addresses), vlen), UNUSED)
     wanted[:, 0] = addresses
     return wanted

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from seqkern._adapter_api import MEMORY_PORT, Array
-from seqkern.onnx._plan.gathers import UNUSED, cut_into_vectors, fetch
+from seqkern.onnx._plan.gathers import UNUSED, cut_into_vectors, gather_missing
 from seqkern.onnx._plan.operations import Input
 from seqkern.onnx._plan.program import LINE, ZERO, Program, Step
 
-_NOT_LOADED = -3
+_NOT_LOADED = -3  # in place of an address; below ZERO and UNUSED
 # A smaller input is loaded whole. Of a larger one, such as a cache of past frames, steps often read
 # a small part.
 _LOADED_WHOLE = 1024
-_CYCLES_PER_RUN = 6
-# A cache line of the state is prefetched by this share of the time at which a step needs it.
+_CYCLES_PER_RUN = 6  # a rough cost of starting to copy one
+# A cache line of the state is prefetched within this share of the time until a step needs it. The
+# rest is left for it to arrive.
 _LEAD = 0.85
-_CYCLES_PER_BURST = 400
+_CYCLES_PER_BURST = 400  # see _time_to_prefetch
 
 
 class Output(NamedTuple):
@@ -29,7 +30,7 @@ class Output(NamedTuple):
 
 
 def _runs_of(breaks: Array) -> tuple[Array, Array]:
-    """The starts and lengths of the runs that begin where `breaks` is true."""
+    """Give the starts and lengths of the runs that begin where `breaks` is true."""
     starts = np.flatnonzero(breaks)
     return starts, np.diff(starts, append=len(breaks))
 
@@ -53,6 +54,7 @@ class Addresses:
         self._addresses[ids] = addresses
 
     def of(self, ids: Array) -> Array:
+        """Give the addresses of ids, after adding steps to load any input's that are not loaded."""
         addresses = self._addresses[ids]
         if addresses.min() > _NOT_LOADED:
             return np.asarray(addresses)
@@ -81,6 +83,8 @@ class Addresses:
 
 
 class _Move(NamedTuple):
+    """A run of numbers that is copied from port to port, bypassing the stream's memory."""
+
     source_port: int
     source: int
     target_port: int
@@ -95,7 +99,10 @@ def write_outputs(
     outputs: Sequence[Output],
     port_sizes: Sequence[int],
 ) -> None:
-    """Add the last steps. No port is written before them, since a state is updated in place."""
+    """Add the last steps, which write the outputs and the next states.
+
+    No port is written before them, since a state is updated in place.
+    """
     outputs = [each for each in outputs if each.ids.size]
     moves = _in_safe_order(
         [m for each in outputs for m in _moves_to(each, inputs, program.vlen)], port_sizes
@@ -165,14 +172,17 @@ def _in_safe_order(moves: list[_Move], port_sizes: Sequence[int]) -> list[_Move]
 def _staged_runs(
     program: Program, addresses: Addresses, output: Output, left: Array
 ) -> list[Array]:
-    """Bring the numbers at the positions `left` into runs in memory, in the output's order."""
+    """Bring an output's numbers at the positions `left` into runs in memory, in its order.
+
+    Returns the runs' sources, targets and lengths.
+    """
     breaks = np.r_[True, np.diff(left) != 1]
     # Vectors that begin with each row are alike, so that a transposition can make them.
     if (row := [1, *(size for size in output.ids.shape if size > 1)][-1]) >= program.vlen:
         breaks |= left % row == 0
     dealt = cut_into_vectors(breaks, program.vlen)
     own = addresses.of(output.ids.ravel()[left])
-    sources = fetch(program, np.where(dealt == UNUSED, UNUSED, own[dealt.clip(0)]))
+    sources = gather_missing(program, np.where(dealt == UNUSED, UNUSED, own[dealt.clip(0)]))
     targets, lengths = output.offset + left[dealt[:, 0]], (dealt != UNUSED).sum(1)
     follows = (np.diff(sources) == lengths[:-1]) & (np.diff(targets) == lengths[:-1])
     starts = np.flatnonzero(np.r_[True, ~follows])
@@ -180,14 +190,17 @@ def _staged_runs(
 
 
 def _time_to_prefetch(step: Step) -> float:
-    """Most steps prefetch in one burst, which must be short however long they then run."""
+    """Give the cycles of a step that count as time for prefetching.
+
+    Most steps prefetch in one burst, which must be short however long they then run.
+    """
     if step.kind == "copy":
         return 0
     return step.cycles if step.kind == "recurrence" else min(step.cycles, _CYCLES_PER_BURST)
 
 
 def spread_prefetches(program: Program, port_sizes: Sequence[int]) -> list[Array]:
-    """List for each step some cache lines of the state, in the order that copies need them."""
+    """List the state's cache lines for each step to prefetch, in the order copies need them."""
     state, needed_by = len(port_sizes) - 1, np.full(-(-port_sizes[-1] // LINE), len(program.steps))
     for index, step in reversed(list(enumerate(program.steps))):
         for side in (side for side in (0, 1) if step.kind == "copy" and step.words[side] == state):
@@ -199,7 +212,7 @@ def spread_prefetches(program: Program, port_sizes: Sequence[int]) -> list[Array
     deadlines = _LEAD * elapsed[needed_by[lines]]
     counts = np.arange(1, len(lines) + 1)
     times = counts * np.minimum.accumulate((deadlines / counts)[::-1])[::-1]
-    fetched_by = np.searchsorted(elapsed, times)
-    in_time = fetched_by < needed_by[lines]
-    ends = np.searchsorted(fetched_by[in_time], np.arange(len(program.steps)), "right")
+    prefetched_by = np.searchsorted(elapsed, times)
+    in_time = prefetched_by < needed_by[lines]
+    ends = np.searchsorted(prefetched_by[in_time], np.arange(len(program.steps)), "right")
     return np.split(LINE * lines[in_time], ends)[:-1]

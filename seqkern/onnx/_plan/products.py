@@ -1,4 +1,4 @@
-"""Matrix products in all their spellings, and Fourier transforms as products."""
+"""Records matrix products in all their spellings, and Fourier transforms as products."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -20,7 +20,7 @@ class _Labelled(NamedTuple):
     labels: list[Hashable]
 
     def arranged(self, *parts: Sequence[Hashable]) -> Any:
-        """Give it one axis for each list of labels."""
+        """Transpose and reshape the tensor, to one axis for each list of labels."""
         order = [[self.labels.index(label) for label in part] for part in parts]
         sizes = [math.prod(self.tensor.shape[axis] for axis in axes) for axes in order]
         return self.tensor.transpose([axis for axes in order for axis in axes]).reshape(sizes)
@@ -72,7 +72,7 @@ def _contract(call: Call, operands: list[_Labelled], result: list[Hashable]) -> 
 
 
 def _leading_labels(count: int) -> list[Hashable]:
-    """Labels for axes that broadcast from the right."""
+    """Make labels for batch axes, which broadcast from the right."""
     return list(range(-count, 0))
 
 

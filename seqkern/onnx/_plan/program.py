@@ -1,4 +1,4 @@
-"""A plan's steps as they are written, and the placing of their blocks in a stream's memory.
+"""Collects a plan's steps as they are written, and places their blocks in a stream's memory.
 
 Until all steps are known, an address names a block and a place in it. So blocks can then share
 memory by their lifetimes, and nothing in two blocks can pass for neighbours.
@@ -14,20 +14,23 @@ from seqkern._adapter_api import Array, Precision, vector_length
 
 BLOCK = 1 << 32  # block k begins at the address k * BLOCK, from k = 1
 ZERO = -1  # the address of id 0, which is nowhere in memory
-LINE = 16  # numbers in a cache line
+LINE = 16  # float32 numbers in a 64-byte cache line
 
 
 class Binder(NamedTuple):
     """Prepares a step's weights. Steps with equal keys, as in a loop, can share the result."""
 
     key: Hashable
-    name: str  # for users
-    weights: int
+    name: str  # as formats() shows it
+    weights: int  # how many
     prepare: Callable[[Precision], Any]
 
 
 class Step(NamedTuple):
-    """_engine/frames/steps.pxd and _simd/plan_table.pxd give the words of each kind."""
+    """One step of the executor, as its kind and a list of integers, its words.
+
+    _engine/frames/steps.pxd and _simd/plan_table.pxd give the words of each kind.
+    """
 
     kind: str
     words: Array
@@ -57,6 +60,7 @@ class Program:
         return -(-count // self.vlen) * self.vlen
 
     def new_block(self, size: int) -> int:
+        """Reserve room for that many numbers, in whole vectors, and give its address."""
         self._block_sizes.append(self.padded(size))
         return (len(self._block_sizes) - 1) * BLOCK
 
@@ -66,7 +70,7 @@ class Program:
         self.cycles += cycles
 
     def store(self, piece: bytes) -> int:
-        """Add whole vectors to the stored numbers, unless they are there already."""
+        """Add whole vectors to the stored numbers, unless already there, and give their address."""
         if (address := self._stored.get(piece)) is None:
             address = self._stored[piece] = self._stored_size
             self._stored_size += len(piece) // 4
@@ -113,7 +117,7 @@ class Program:
 
 
 class _Gaps:
-    """The free stretches of a memory without end. The lowest that fits is taken."""
+    """The free stretches of an unbounded memory. `take` uses the lowest that fits."""
 
     def __init__(self) -> None:
         self._gaps = [(0, BLOCK)]

@@ -1,4 +1,4 @@
-"""Operators that combine numbers along axes: reductions, softmax and the normalisations."""
+"""Records operators that combine numbers along axes: reductions, softmax and normalisations."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -42,12 +42,15 @@ def _log_sum_exp(x: Computed, axes: Iterable[int]) -> Computed:
 
 
 def _without_axes(call: Call, result: Computed, axes: Iterable[int]) -> Computed:
+    """Drop the reduced axes, unless the node's `keepdims` keeps them."""
     if call.get("keepdims", 1):
         return result
     return result.moved(result.ids.squeeze(tuple({axis % result.ndim for axis in axes})))
 
 
 def _reducing(function: Callable[[Computed, Any], Computed]) -> Entry:
+    """Make the entry of a Reduce operator from a function of a tensor and its axes."""
+
     def entry(call: Call, x: Computed, given: Tensor | None = None) -> Computed:
         axes = call.integers("axes", given, [])
         if not axes and not call.get("noop_with_empty_axes"):
@@ -57,8 +60,8 @@ def _reducing(function: Callable[[Computed, Any], Computed]) -> Entry:
     return entry
 
 
-def _finding(operation: str) -> Entry:
-    """ArgMax or ArgMin: the least or greatest of the positions that hold the extreme."""
+def _finding_index(operation: str) -> Entry:
+    """Make the entry of ArgMax or ArgMin: the first or last position that holds the extreme."""
 
     def entry(call: Call, x: Computed) -> Computed:
         axis, last = axis_of(call.get("axis", 0), x.ndim), call.get("select_last_index")
@@ -73,6 +76,7 @@ def _finding(operation: str) -> Entry:
 
 
 def _cumulative_sum(call: Call, x: Computed, axis: Tensor) -> Computed:
+    """Record a CumSum as a separate sum for each result, with zeros for the terms it lacks."""
     (along,) = call.integers("axis", axis)
     ids = np.moveaxis(x.ids, along, 0)
     call.trace.afford([len(ids), *ids.shape])
@@ -83,7 +87,7 @@ def _cumulative_sum(call: Call, x: Computed, axis: Tensor) -> Computed:
 
 
 def _shifted_scores(call: Call, x: Computed) -> tuple[Computed, Any]:
-    """The scores less their maximum, and the axes of a softmax. Before opset 13 it has several."""
+    """Give the scores less their maximum, and a softmax's axes: several before opset 13."""
     axis = axis_of(call.get("axis", -1 if call.opset >= 13 else 1), x.ndim)
     axes = [axis] if call.opset >= 13 else range(axis, x.ndim)
     return x - reduce("maximum", x, axes), axes
@@ -105,7 +109,7 @@ def _inverse_rms(call: Call, x: Computed, axes: Iterable[int]) -> Computed:
 
 
 def _standardised(call: Call, x: Computed, axes: Iterable[int]) -> tuple[Computed, ...]:
-    """x at mean 0 and variance 1, its mean, and the inverse of its deviation."""
+    """Give x at mean 0 and variance 1, its mean, and the inverse of its standard deviation."""
     mean = _mean(x, axes)
     centred = x - mean
     inverse = _inverse_rms(call, centred, axes)
@@ -117,6 +121,7 @@ def _last_axes(call: Call, x: Tensor) -> range:
 
 
 def _by_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    """Reshape a parameter to broadcast against x from axis 1, the channels, on."""
     return parameter.reshape(parameter.shape + (1,) * (x.ndim - 1 - parameter.ndim))
 
 
@@ -166,8 +171,8 @@ REDUCTIONS: dict[str, Entry] = {
     "ReduceL2": _reducing(lambda x, axes: _norm(x, axes, 2)),
     "ReduceLogSum": _reducing(lambda x, axes: _sum(x, axes).apply("log")),
     "ReduceLogSumExp": _reducing(_log_sum_exp),
-    "ArgMax": _finding("maximum"),
-    "ArgMin": _finding("minimum"),
+    "ArgMax": _finding_index("maximum"),
+    "ArgMin": _finding_index("minimum"),
     "CumSum": _cumulative_sum,
     "GlobalAveragePool": lambda call, x: _mean(x, range(2, x.ndim)),
     "GlobalMaxPool": lambda call, x: reduce("maximum", x, range(2, x.ndim)),

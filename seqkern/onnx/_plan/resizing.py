@@ -1,4 +1,4 @@
-"""Resize and Upsample: the nearest input, or a weighted sum of two along each axis."""
+"""Records Resize and Upsample, as the nearest input or a weighted sum of two along each axis."""
 
 import math
 from collections.abc import Callable
@@ -48,6 +48,7 @@ def _resize(call: Call, x: Computed, *others: Any) -> Any:
 
 
 def _interpolated(x: Computed, axis: int, places: Array) -> Computed:
+    """Interpolate linearly along an axis, at fractional positions."""
     low = places.astype(np.int64)
     ids, part = np.moveaxis(x.ids, axis, -1), places - low
     terms = np.stack([ids[..., low], ids[..., np.minimum(low + 1, ids.shape[-1] - 1)]])

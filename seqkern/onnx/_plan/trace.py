@@ -1,4 +1,4 @@
-"""The values of a graph while it is walked, and the operations that arithmetic on them records."""
+"""Holds a graph's values while it is walked, and records the arithmetic on them as operations."""
 
 import math
 from collections.abc import Sequence
@@ -60,6 +60,7 @@ class Computed:
         return self.ids.size
 
     def moved(self, ids: Any) -> "Computed":
+        """Make a tensor of this type from other ids. It records nothing."""
         return Computed(self.trace, ids, self.dtype)
 
     def reshape(self, shape: Sequence[int]) -> "Computed":
@@ -72,6 +73,7 @@ class Computed:
         return self.moved(self.ids[key])
 
     def apply(self, operation: str, *others: Any) -> "Computed":
+        """Record one instruction on this tensor. The result keeps its type."""
         return self.trace.compute(operation, self, *others, dtype=self.dtype)
 
     def __add__(self, other: Any) -> "Computed":
@@ -108,6 +110,7 @@ Tensor: TypeAlias = Array | Computed
 
 
 def operand_of(tensor: Any) -> Array:
+    """Give a computed tensor's ids, or a stored one's numbers as float32."""
     if isinstance(tensor, Computed):
         return tensor.ids
     return np.asarray(tensor, np.float32)
@@ -123,7 +126,7 @@ class Trace:
         self.nodes = self.numbers = self.stored_numbers = self.multiply_adds = 0
         self.weighted_terms = 0  # the multiply-adds that are not in layers
         self._tables: dict[tuple[int, int], tuple[Array, Array]] = {}
-        # of the node that is being walked
+        # The node that is being walked, and the coarsest format that its products may take.
         self.node: Any = None
         self.node_name = ""
         self.coarsest: Precision = "full"
@@ -150,6 +153,7 @@ class Trace:
             raise TooLargeError(f"its constants have over {MOST_COMPUTED_NUMBERS:,} numbers")
 
     def count_evaluation(self) -> None:
+        """Count one node that ONNX Runtime evaluates towards the limit on nodes."""
         self.count_nodes(_NODES_PER_EVALUATION)
 
     def count_multiply_adds(self, count: int) -> None:
@@ -163,6 +167,7 @@ class Trace:
         return np.arange(first, self.id_count, dtype=np.int64).reshape(shape)
 
     def record(self, operation: Operation) -> Array:
+        """Add an operation, unless its result is empty, and give its result's ids."""
         if operation.result.size:
             self.operations.append(operation)
         return operation.result
@@ -226,7 +231,7 @@ class Trace:
         return Computed(self, operand) if is_ids(operand) else operand
 
     def as_type(self, ids: Array, dtype: np.dtype[Any]) -> Computed:
-        """Give newly computed whole numbers, or any floats, their type."""
+        """Give newly computed numbers their type. Integers must be whole, and are range-checked."""
         if dtype in WIDE_INTEGERS:
             self.check_range(ids)
         elif dtype not in (FLOAT, BOOL):

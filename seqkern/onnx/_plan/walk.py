@@ -55,6 +55,7 @@ class Walk:
         return list(map(self._value_of, graph.outputs))
 
     def _value_of(self, value: ir.Value | None) -> Any:
+        """Give a value that a visited node has made, or read a stored one."""
         if value is None:
             return None
         if value not in self.values:
@@ -65,6 +66,7 @@ class Walk:
         return self.values[value]
 
     def _visit(self, node: ir.Node) -> None:
+        """Record one node. Any failure but a passed limit or a lack of memory is a NodeError."""
         self.trace.count_nodes(1)
         inputs: list[Any] = []
         try:
@@ -96,6 +98,7 @@ class Walk:
         return array
 
     def _results(self, call: Call, inputs: list[Any]) -> Any:
+        """Run a node's entry, or fold the node if it has no computed input."""
         operator = operator_of(call.node)
         if operator in _CONTROL:
             return tuple(_CONTROL[operator](self, call, *inputs))
@@ -125,6 +128,7 @@ class Walk:
         return tuple(next(results) if value.name else () for value in node.outputs)
 
     def stacked(self, call: Call, rounds: Sequence[Any], axis: int = 0) -> Any:
+        """Stack the values that a loop's rounds gave, along a new axis."""
         if not rounds:
             raise ValueError("it takes no round, so the shapes of its outputs are open")
         stacking = call._replace(attributes={"axis": axis, "new_axis": True})
@@ -132,11 +136,13 @@ class Walk:
 
 
 def _if(walk: Walk, call: Call, condition: Any) -> list[Any]:
+    """Walk the branch that a stored condition takes."""
     branch = "then_branch" if constant(condition, "branch").item() else "else_branch"
     return walk.run(call.get(branch))
 
 
 def _loop(walk: Walk, call: Call, most: Any, goes_on: Any, *carried: Any) -> list[Any]:
+    """Unroll a Loop, whose count and conditions must be stored."""
     (rounds,) = call.integers("count of rounds", most, [None])
     body, goes_on = call.get("body"), np.array(True) if goes_on is None else goes_on
     scanned: list[list[Any]] = [[] for _ in body.outputs[1 + len(carried) :]]
@@ -151,6 +157,7 @@ def _loop(walk: Walk, call: Call, most: Any, goes_on: Any, *carried: Any) -> lis
 
 
 def _scan(walk: Walk, call: Call, *inputs: Any) -> list[Any]:
+    """Unroll a Scan."""
     if call.opset < 9:
         raise ValueError("it is from before opset 9")
     body, count = call.get("body"), call.get("num_scan_inputs")

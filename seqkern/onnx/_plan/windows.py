@@ -1,4 +1,4 @@
-"""Convolutions and pooling, in any number of dimensions, as windows of ids."""
+"""Records convolutions and pooling, in any number of dimensions, as windows of ids."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ _PADDING, _BEYOND = -1, -2
 
 
 class _Axis(NamedTuple):
+    """One spatial axis: the input's size, the kernel along it, and the padding at each end."""
+
     size: int
     taps: int
     stride: int
@@ -39,6 +41,7 @@ def _axes_of(call: Call, sizes: tuple[int, ...], kernel: tuple[int, ...]) -> lis
 
 
 def _padded_by(call: Call, axis: _Axis, total: int) -> _Axis:
+    """Split padding between an axis's ends. An odd one goes last only for SAME_UPPER."""
     before = total // 2 if call.get("auto_pad") == "SAME_UPPER" else total - total // 2
     return axis._replace(before=before, after=total - before)
 
@@ -48,7 +51,7 @@ def _pads_to_same(call: Call) -> bool:
 
 
 def _window_indices(call: Call, axis: _Axis) -> Array:
-    """Which input each tap of each window meets, as (windows, taps)."""
+    """Give the input that each tap of each window meets, as (windows, taps)."""
     if _pads_to_same(call):
         covered = (-(-axis.size // axis.stride) - 1) * axis.stride + axis.span
         axis = _padded_by(call, axis, max(0, covered - axis.size))
@@ -67,7 +70,10 @@ def _window_indices(call: Call, axis: _Axis) -> Array:
 
 
 def _windows(call: Call, ids: Array, indices: list[Array]) -> Array:
-    """Index the last axes of ids by (windows, taps) each, to (..., *windows, all taps)."""
+    """Cut the last axes of ids into windows, as (..., *windows, all taps).
+
+    `indices` has a (windows, taps) array for each axis. _PADDING and _BEYOND pass into the result.
+    """
     rank = len(indices)
     call.trace.afford([*ids.shape[:-rank], *(each.size for each in indices)])
     grids = [
@@ -113,7 +119,7 @@ def _conv(call: Call, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Compu
 
 
 def _source_indices(call: Call, axis: _Axis, extra: int, wanted: int | None) -> Array:
-    """For a transposed convolution, which input reaches each output by each tap."""
+    """Give the input that reaches each output of a transposed convolution, as (outputs, taps)."""
     whole = (axis.size - 1) * axis.stride + axis.span + extra
     if wanted is None and _pads_to_same(call):
         wanted = min(whole, axis.size * axis.stride)
@@ -174,6 +180,7 @@ def _col2im(call: Call, x: Computed, image: Tensor, block: Tensor) -> Computed:
 
 
 def _pooled_terms(call: Call, x: Computed) -> Array:
+    """Give the ids in each pooling window, with the taps on the first axis."""
     axes = _axes_of(call, x.shape[2:], tuple(call.get("kernel_shape")))
     indices = [_window_indices(call, axis) for axis in axes]
     return np.moveaxis(_windows(call, x.ids, indices), -1, 0)
