@@ -106,7 +106,7 @@ def bound_directions(model: Model) -> tuple[BoundLayer, ...]:
 
 
 def network_of(model: Model) -> Network:
-    """Give what runs a recurrent model, and counts its rows."""
+    """Give the compiled network, which runs a recurrent model and counts its rows."""
     return model._network
 
 

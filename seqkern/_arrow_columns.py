@@ -13,18 +13,22 @@ _NUMBER_TYPE_IDS = frozenset(pa.from_numpy_dtype(np.dtype(code)).id for code in 
     pa.null().id
 }
 _PLAIN_TYPE_IDS = _NUMBER_TYPE_IDS | {pa.list_(pa.null(), size).id for size in (-1, 1)}
-# Extension types that say more than their storage: a shape, or that its numbers are only codes.
-_MEANINGFUL = "arrow.fixed_shape_tensor", "arrow.opaque", "pandas."
+# Extension types that cannot be read as their storage: they add a shape, or its numbers are codes.
+_KEEP_WRAPPED = "arrow.fixed_shape_tensor", "arrow.opaque", "pandas."
 
 
 class _BadEntryError(Exception):
-    """On its way up, each level makes `position` that of its own entry that holds the fault."""
+    """An entry of a column holds a fault, such as a null.
+
+    As the error passes up through the levels, each sets `position` to its own entry that holds it.
+    """
 
     def __init__(self, position: int, fault: str) -> None:
         self.position, self.fault = position, fault
 
 
 def read_batch(source: Any) -> Ragged:
+    """Turn a column of lists or tensors into a ragged batch, with a sequence for each entry."""
     column = source
     if not isinstance(column, pa.Array):
         column = source if isinstance(source, pa.ChunkedArray) else pa.chunked_array(source)
@@ -51,7 +55,7 @@ def read_batch(source: Any) -> Ragged:
 
 
 def _from_tensors(column: Any) -> Ragged:
-    """Each tensor is a sequence along its first axis."""
+    """Make a batch in which each tensor is a sequence along its first axis."""
     try:
         tensors = _to_array(column)
     except _BadEntryError as bad:
@@ -62,7 +66,7 @@ def _from_tensors(column: Any) -> Ragged:
 
 
 def _to_array(column: Any) -> Array:
-    """One row for each entry."""
+    """Convert a column to an array with one row for each entry."""
     column, kind = _decoded(column)
     if column.null_count:
         raise _BadEntryError(_first_null(column), "a null")
@@ -98,13 +102,14 @@ def _numbers(column: Any) -> Array:
 
 
 def _fixed_items(column: Any, width: int) -> Any:
+    """Return the items of all the fixed-size lists, end to end."""
     if isinstance(column, pa.Array):  # flatten() is a compute call, and several times slower
         return _part(column.values, column.offset * width, len(column) * width)
     return pa.chunked_array([chunk.flatten() for chunk in column.chunks], column.type.value_type)
 
 
 def _variable_items(column: Any) -> tuple[Any, Int64Array]:
-    """The items of all the lists end to end, and the lists' offsets into them."""
+    """Return the items of all the lists end to end, and the lists' offsets into them."""
     if isinstance(column, (pa.ListArray, pa.LargeListArray)) and len(column):
         bounds = column.offsets.to_numpy()
         offsets, start = bounds.astype(np.int64), bounds.item(0)
@@ -136,7 +141,7 @@ def _decoded(column: Any) -> tuple[Any, Any]:
         return column, kind
     if pa.types.is_decimal(kind):
         return _decoded(_from_decimals(column))
-    if isinstance(kind, pa.BaseExtensionType) and not kind.extension_name.startswith(_MEANINGFUL):
+    if isinstance(kind, pa.BaseExtensionType) and not kind.extension_name.startswith(_KEEP_WRAPPED):
         stored = _storage(column)
         return _decoded(stored.cast(pa.bool_()) if kind.extension_name == "arrow.bool8" else stored)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
@@ -158,13 +163,13 @@ def _from_decimals(column: Any) -> Any:
 
 
 def _expanded(array: Any) -> Any:
-    """Give each entry its own copy of its value. A cast does that for only some types of value."""
+    """Decode a dictionary or run-end array. A cast does that for only some types of value."""
     if isinstance(array, pa.DictionaryArray):
         values, positions = array.dictionary, array.indices
     else:
         rows = np.arange(array.offset, array.offset + len(array))
         values, positions = array.values, array.run_ends.to_numpy().searchsorted(rows, "right")
-    # Arrow cannot take from runs.
+    # Arrow's take() refuses run-end encoded values.
     return (_expanded(values) if pa.types.is_run_end_encoded(values.type) else values).take(
         positions
     )

@@ -1,4 +1,4 @@
-"""Whether a fork left this process an OpenMP pool without its threads.
+"""Finds out whether a fork may have left this process an OpenMP pool without its threads.
 
 It is imported before anything that could load an OpenMP runtime for seqkern's own use.
 """

@@ -14,7 +14,10 @@ Count: TypeAlias = tuple[str, Precision, dict[Precision, int]]
 
 
 def shares_of(counts: Iterable[Count]) -> Formats:
-    """Add up the counts of each name. A product with none gives its first format."""
+    """Add up the counts of each name, and turn them into shares.
+
+    A product that has counted no rows gives its first format a share of 1.
+    """
     firsts: dict[str, Precision] = {}
     rows: dict[str, Counter[Precision]] = {}
     for name, first, taken in counts:

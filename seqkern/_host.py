@@ -1,4 +1,4 @@
-"""The CPU quota of the container that this process runs in."""
+"""Finds the CPU quota of the container that this process runs in."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _CGROUP_MOUNT = r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S* (\S+)$"
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:
-    """The tightest CPU quota on this process's control groups, in whole CPUs rounded up."""
+    """Find the tightest CPU quota on this process's control groups, in whole CPUs rounded up."""
     quotas = []
     for folder in _cpu_group_folders(root):
         # cgroup v2 has the first file, and v1 the other two.
@@ -22,7 +22,7 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
 
 
 def _cpu_group_folders(root: Path) -> Iterator[Path]:
-    """The folders of this process's CPU control groups, and of their visible ancestors."""
+    """Yield the folders of this process's CPU control groups, and of their visible ancestors."""
     groups = {}  # by the type of their file system
     memberships = _read(root / "proc/self/cgroup")
     for controllers, path in re.findall(r"^\d+:(.*?):(.*)", memberships, re.MULTILINE):
@@ -41,7 +41,7 @@ def _cpu_group_folders(root: Path) -> Iterator[Path]:
 
 
 def _unescape(path: str) -> str:
-    """The mount table writes spaces and backslashes in octal."""
+    """Decode a path from the mount table, which writes spaces and backslashes in octal."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), path)
 
 

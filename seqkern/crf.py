@@ -1,9 +1,9 @@
 """A linear-chain conditional random field over a ragged batch.
 
 A path gives each row of a sequence a tag. Its score is the sum of ``emissions[row, tag]`` over the
-rows, of ``transitions[from, to]`` over the moves, and of `start` and `end` at its first and last
-tags. Its probability is proportional to the exponential of that. A score of -inf forbids a tag or
-a move, and one of +inf counts as NaN.
+rows, of ``transitions[from, to]`` over neighbouring rows, and of `start` and `end` at its first and
+last tags. Its probability is proportional to the exponential of that. A score of -inf forbids a tag
+or a transition, and one of +inf counts as NaN.
 
 `transitions` sets the type of the arithmetic. A sequence whose scores are too far apart for that
 type is redone in float64, and if need be in logarithms, which is slower but as accurate. Its
@@ -181,6 +181,6 @@ def _loss_grad(
     start: ArrayLike | None = None,
     end: ArrayLike | None = None,
 ) -> Gradients:
-    """What `vjp`'s backward gives, for an autograd that keeps the arguments itself."""
+    """Compute what `vjp`'s backward gives, for an autograd that keeps the arguments itself."""
     scores = _core.TagScores(emissions, offsets, transitions, start, end).with_labels(tags)
     return Gradients(*scores.gradients(grad))

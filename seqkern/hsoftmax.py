@@ -285,7 +285,8 @@ def class_vectors(batches: Iterable[tuple[ArrayLike, ArrayLike]], num_classes: i
         raise ValueError("batches holds no samples")
     mean = sums.sum(axis=0) / counts.sum()
     variances, axes = np.linalg.eigh(squares / counts.sum() - np.outer(mean, mean))
-    # Whitening would divide by the square root. The floor keeps unused directions from growing.
+    # Half whitening divides by the variance's fourth root, where whitening would take its square
+    # root. The floor keeps unused directions from growing.
     scales = (variances + (1e-3 * variances.sum() / max(1, len(mean)) or 1)) ** -0.25
     sums -= counts[:, None] * mean
     vectors = sums @ (axes * scales @ axes.T)

@@ -20,7 +20,7 @@ __all__ = ["SGD", "Adagrad", "Adam"]
 
 
 def _as_list(items: Iterable[Any], name: str) -> list[Any]:
-    """Iterating over one array would give its rows, and over a dict its keys."""
+    """List the items, but refuse one array or a dict, which would give its rows or its keys."""
     if isinstance(items, np.ndarray | SparseRows | Mapping) or not isinstance(items, Iterable):
         raise TypeError(
             f"{name} must be a list with an entry for each parameter, not {type(items).__name__}"
@@ -29,6 +29,7 @@ def _as_list(items: Iterable[Any], name: str) -> list[Any]:
 
 
 def _read_saved(saved: Any, name: str, like: Array, signed: bool) -> Array:
+    """Check an array of a saved state against `like`. Only if `signed` may it be negative."""
     array = np.asarray(saved)
     if array.shape != like.shape or array.dtype.newbyteorder("=") != like.dtype:
         raise ValueError(
@@ -52,6 +53,7 @@ class _Optimizer:
         "eps": math.inf,
         "weight_decay": math.inf,
     }
+    # The settings that states and pickles from before weight decay lack.
     _NO_DECAY: ClassVar[Mapping[str, float]] = {"weight_decay": 0}
 
     def __init__(self, params: Iterable[Array], **settings: float) -> None:
@@ -62,6 +64,7 @@ class _Optimizer:
         self._stepper = self._new_stepper(self._settings)
 
     def _rule(self, settings: Mapping[str, float]) -> str:
+        """Name the rule that `_core.Stepper` applies with these settings."""
         raise NotImplementedError
 
     def _new_stepper(self, settings: Mapping[str, float]) -> _core.Stepper:
@@ -103,7 +106,7 @@ class _Optimizer:
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
         keys = {"optimizer", *self._settings, "steps", "means", "squares"}
-        if isinstance(state, Mapping):  # one from before weight decay leaves that as it is
+        if isinstance(state, Mapping):  # an older state lacks weight decay, so keep ours
             state = {name: self._settings[name] for name in self._NO_DECAY} | dict(state)
         if not isinstance(state, Mapping) or set(state) != keys:
             found = sorted(map(str, state)) if isinstance(state, Mapping) else type(state).__name__

@@ -108,7 +108,8 @@ _matmul = _choose_matmul()
 _pool_released = False
 if _matmul == "blas":
     matrix.use_only_blas()
-# As OpenMP reads it: a list is for nested regions, and anything else is ignored.
+# Read OMP_NUM_THREADS as OpenMP does: of a list only the first number counts here, since the rest
+# are for nested regions, and a malformed value is ignored.
 if _asked := re.match(r"\s*([1-9][0-9]*)\s*(,|$)", os.environ.get("OMP_NUM_THREADS", "")):
     parallel.set_pool_default(min(int(_asked[1]), parallel.MOST_THREADS))
 else:

@@ -11,12 +11,12 @@ __all__ = ["CodeTree", "Paths", "_tables_of"]
 
 
 class CodeTree(code_tree.CodeTree):
-    """Those pickles call a builder of this class, and get a plain `seqkern.CodeTree`."""
+    """The class whose builders those pickles call. The builders give a plain `seqkern.CodeTree`."""
 
     def __new__(cls) -> Self:
         return cast(Self, object.__new__(code_tree.CodeTree))
 
     @classmethod
     def huffman(cls, counts: ArrayLike) -> Self:
-        """Weights were trained on this tree, so it is rebuilt however many counts are zero."""
+        """Rebuild a Huffman tree however many counts are zero, since weights were trained on it."""
         return cls._wrap(_core.huffman_tree(counts, any_zeros=True))

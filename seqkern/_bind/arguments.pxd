@@ -55,7 +55,7 @@ cdef inline char* data_of(ndarray array) noexcept:
 
 
 cdef inline bint is_blank(ndarray array) noexcept:
-    """Whether this is what an empty list becomes, which says nothing of type or row shape."""
+    """True for shape (0,): what an empty list becomes, which says nothing of type or row shape."""
     return array.ndim == 1 and array.shape[0] == 0
 
 
@@ -68,20 +68,24 @@ cdef inline cnp.dtype native_dtype(ndarray array):
 
 
 cdef inline bint is_plain(ndarray array) except -1:
+    """True if the array is in C order and native byte order."""
     return cnp.PyArray_IS_C_CONTIGUOUS(array) and is_native(array)
 
 
 cdef inline bint is_ready(ndarray array, int kind) except -1:
+    """True if the engine can read the array as it is: plain, aligned and of type `kind`."""
     return cnp.PyArray_TYPE(array) == kind and is_plain(array) and cnp.PyArray_ISALIGNED(array)
 
 
 cdef inline ndarray as_type(ndarray array, int kind):
+    """Convert an array so that is_ready() holds. One that is ready already is not copied."""
     if is_ready(array, kind):
         return array
     return converted(array, kind)
 
 
 cdef inline Indices indices_of(ndarray integers) noexcept:
+    """Describe an array from as_integers() to the engine."""
     return Indices(PyArray_BYTES(integers), cnp.PyArray_ITEMSIZE(integers) == 8)
 
 
@@ -101,5 +105,6 @@ cdef inline void* release_gil_for(double nanoseconds) noexcept:
 
 
 cdef inline void take_gil(void* released) noexcept:
+    """Take the GIL back, if the release_gil_for() that returned `released` let it go."""
     if released:
         PyEval_RestoreThread(released)

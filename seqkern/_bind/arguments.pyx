@@ -1,4 +1,8 @@
-"""Turns what users pass into arrays and values that the engine can trust."""
+"""Turns what users pass into arrays and values that the engine can trust.
+
+Throughout `_bind`, `kind` is a NumPy type number, such as NPY_FLOAT32, and `name` is what an error
+message calls the argument.
+"""
 
 import contextlib
 import numbers
@@ -29,6 +33,7 @@ cdef dict ACTIVATION_NUMBERS = {name: number for number, name in enumerate(ACTIV
 
 
 cpdef int refuse_masked(value, str name) except -1:
+    """Raise if `value` is a masked array, or holds one in lists or tuples at any depth."""
     masked = sys.modules.get("numpy.ma")  # without that import, no masked array exists
     level = [value]
     while masked is not None:
@@ -43,7 +48,10 @@ cpdef int refuse_masked(value, str name) except -1:
 
 
 cdef int refuse_results(value, str name) except -1:
-    """NumPy would stack the arrays of a Ragged, say, whenever their shapes happened to agree."""
+    """Raise if `value` is one of our named tuples, or a PackedSequence, in place of an array.
+
+    NumPy would stack the arrays of a Ragged, say, whenever their shapes happened to agree.
+    """
     if isinstance(value, tuple) and type(value).__module__.startswith("seqkern."):
         raise TypeError(f"{name} is a whole {type(value).__name__}({', '.join(value._fields)}); "
                         "pass one of its fields, or unpack it with *")
@@ -54,7 +62,10 @@ cdef int refuse_results(value, str name) except -1:
 
 
 cdef ndarray fit_integers(value, ndarray array, str name, too_large):
-    """NumPy turns listed integers that share no type into floats or objects. Undo that."""
+    """Make int64 of a list of integers that NumPy has turned into the floats or objects `array`.
+
+    NumPy does that when they share no integer type. If any is not an integer, return `array`.
+    """
     items = np.asarray(value, object)
     if not all([isinstance(item, (int, np.integer)) for item in items.flat]):
         return array
@@ -65,7 +76,10 @@ cdef ndarray fit_integers(value, ndarray array, str name, too_large):
 
 
 cdef object widened(value):
-    """NumPy lacks PyTorch's bfloat16 and float8 types, whose values float32 holds exactly."""
+    """Convert a tensor of bfloat16 or float8 to float32, and return anything else unchanged.
+
+    NumPy lacks those types, and float32 holds their values exactly.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, getattr(torch, "Tensor", ())):
         if value.is_floating_point() and value.element_size() < 4 and value.dtype != torch.float16:
@@ -74,7 +88,7 @@ cdef object widened(value):
 
 
 cdef ndarray as_array(value, str name, too_large=None):
-    """A view that only we hold, so its shape and type stay as they were checked.
+    """Convert `value` to a view that only we hold, so its shape and type stay as checked.
 
     Where integers are wanted, `too_large` is the error for one past 64 bits.
     """
@@ -82,7 +96,10 @@ cdef ndarray as_array(value, str name, too_large=None):
 
 
 cdef ndarray callers_array(value, str name, too_large=None):
-    """Quicker than as_array(), but other code may reshape it whenever Python runs."""
+    """Convert `value` to an array, which may be the caller's own object.
+
+    This is quicker than as_array(), but other code may reshape the array whenever Python runs.
+    """
     cdef ndarray array
     if cnp.PyArray_CheckExact(value):
         array = <ndarray>value
@@ -106,13 +123,14 @@ cdef ndarray callers_array(value, str name, too_large=None):
 
 
 cdef ndarray as_plain(ndarray array):
-    """C order and native byte order, for loops that only copy."""
+    """Put an array in C order and native byte order, which is enough for loops that only copy."""
     if is_plain(array):
         return array
     return np.asarray(array, native_dtype(array), order="C")
 
 
 cdef ndarray converted(ndarray array, int kind):
+    """Cast an array to type `kind`, aligned and in C order. This is the slow path of as_type()."""
     try:
         return cnp.PyArray_FROM_OTF(array, kind, cnp.NPY_ARRAY_IN_ARRAY | cnp.NPY_ARRAY_FORCECAST)
     except ValueError:  # as in new_array(); a broadcast array can be that large
@@ -120,7 +138,7 @@ cdef ndarray converted(ndarray array, int kind):
 
 
 cdef int arithmetic_type(ndarray array, str name) except -1:
-    """The float type that `array` computes in."""
+    """Choose the float type that `array` computes in, or raise unless it holds real numbers."""
     cdef int kind = cnp.PyArray_TYPE(array)
     if kind == NPY_FLOAT32 or kind == cnp.NPY_FLOAT16:
         return NPY_FLOAT32
@@ -132,24 +150,25 @@ cdef int arithmetic_type(ndarray array, str name) except -1:
 
 
 cdef int common_type(ndarray first, str first_name, ndarray second, str second_name) except -1:
-    # NPY_FLOAT64 is the larger number.
+    """Choose the wider of two arrays' arithmetic types. NPY_FLOAT64 is the larger number."""
     return max(arithmetic_type(first, first_name), arithmetic_type(second, second_name))
 
 
 cdef ndarray as_real(ndarray array, str name, int kind):
+    """Convert an array to the float type `kind`, or raise unless it holds real numbers."""
     arithmetic_type(array, name)
     return as_type(array, kind)
 
 
 cdef str entry(ndarray array, str name, Py_ssize_t position):
-    """Such as 'index[3, 1] = 7', for messages."""
+    """Describe the item at a flat position for a message, as in 'index[3, 1] = 7'."""
     where = np.unravel_index(position, shape_of(array))
     brackets = f"[{', '.join(map(str, where))}]" if where else ""
     return f"{name}{brackets} = {array[where]}"
 
 
 cdef ndarray as_integers(ndarray array, str name, too_large):
-    """int32 or int64. `too_large` is the error for a value that fits neither."""
+    """Convert integers to int32 or int64. `too_large` is the error for one that fits neither."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     if not cnp.PyArray_ISINTEGER(array):
         # An empty list arrives as float64.
@@ -168,7 +187,7 @@ cdef ndarray read_integers(value, str name, too_large):
 
 
 cdef ndarray as_column(ndarray array, str name, str rows, str hint=""):
-    """The (n,) view of an (n,) or (n, 1) array."""
+    """Return the (n,) view of an (n,) or (n, 1) array. `rows` is what a message calls n."""
     if array.ndim == 2 and array.shape[1] == 1:
         return array[:, 0]
     if array.ndim != 1:
@@ -179,6 +198,7 @@ cdef ndarray as_column(ndarray array, str name, str rows, str hint=""):
 
 
 cdef Py_ssize_t find_outside(ndarray integers, int64_t low, int64_t stop) noexcept:
+    """Find the flat position of the first integer outside [low, stop), or -1 if there is none."""
     cdef Indices indices = indices_of(integers)
     cdef Py_ssize_t count = cnp.PyArray_SIZE(integers), position
     cdef void* python = release_gil_for(count / 4.0)
@@ -195,7 +215,10 @@ cdef int check_range(ndarray integers, str name, int64_t low, int64_t stop, str 
 
 
 cdef ndarray checked_copy(ndarray integers, str name, int64_t stop, str unit):
-    """Integers in [0, stop) as int64, which nothing else can change after their check."""
+    """Copy integers to int64, and check that they are in [0, stop).
+
+    The check is of the copy, so nothing else can change them after it.
+    """
     cdef ndarray copy = cnp.PyArray_FROM_OTF(
         integers, NPY_INT64, cnp.NPY_ARRAY_CARRAY | cnp.NPY_ARRAY_ENSURECOPY
     )
@@ -204,12 +227,12 @@ cdef ndarray checked_copy(ndarray integers, str name, int64_t stop, str unit):
 
 
 cdef ndarray own_copy(ndarray converted, ndarray given):
-    """A conversion of the caller's array, copied unless converting did so."""
+    """Copy `converted`, a conversion of the caller's `given`, unless converting copied it."""
     return converted.copy() if PyArray_BYTES(converted) == PyArray_BYTES(given) else converted
 
 
 cdef ndarray frozen_copy(ndarray array, str name, int kind):
-    """A copy that cannot be made writable again, since its memory belongs to a bytes object."""
+    """Make a copy that can never be made writable, since its memory belongs to a bytes object."""
     array = as_real(array, name, kind)
     return np.frombuffer(array.tobytes(), array.dtype).reshape(shape_of(array))
 
@@ -242,6 +265,7 @@ cdef int read_axis(value, int ndim) except -1:
 
 
 cpdef int read_activation(value, str name, bint numbered) except -1:
+    """Return the number of a named activation. If `numbered`, accept Paddle's numbers too."""
     if isinstance(value, str):
         if value in ACTIVATION_NUMBERS:
             return ACTIVATION_NUMBERS[value]
@@ -263,6 +287,7 @@ cpdef bint read_flag(value, str name) except -1:
 
 
 cdef double read_clip(value) except -1:
+    """Read preactivation_clip. None becomes infinity."""
     if value is None:
         return INFINITY
     if not isinstance(value, numbers.Real) or type(value) is bool or not value > 0:

@@ -1,4 +1,7 @@
-"""Paddle's bit-code kernels: walks along paths, of which the hierarchical softmax's loss is one."""
+"""Binds Paddle's bit-code kernels, which walk along paths as the softmax's loss does.
+
+An *entry* is one (node, bit) pair of the paths, which lie end to end.
+"""
 
 import numpy as np
 
@@ -35,7 +38,7 @@ from seqkern._bind.results cimport (
     new_vector,
     raise_for,
     read_apart,
-    read_real,
+    read_as_target,
 )
 from seqkern._engine.ragged cimport layout
 from seqkern._engine.ragged.batch cimport ragged_batch
@@ -66,7 +69,7 @@ cdef ndarray check_weight(ndarray weight):
 
 
 cdef ndarray check_x(ndarray x, Py_ssize_t samples, ndarray weight):
-    """`samples` is -1 for any number."""
+    """Check that x has `samples` rows, or any number for -1, each as wide as a row of `weight`."""
     if is_blank(x):
         x = x.reshape(0, weight.shape[1])
     if x.ndim != 2 or x.shape[1] != weight.shape[1] or samples >= 0 and x.shape[0] != samples:
@@ -83,7 +86,11 @@ cdef ndarray check_vec(ndarray vec, PathLists paths):
 
 
 cdef tuple node_tables(PathLists paths, int kind, ndarray weight, ndarray bias):
-    """Paths, weight and bias for a walk. If a table needs converting, only its touched rows are."""
+    """Convert the weight and bias for a walk, and return (paths, weight, bias).
+
+    If a table needs converting and has more rows than the paths have entries, only the touched rows
+    are converted. The paths that are returned then index those rows.
+    """
     if (weight is not None and not is_ready(weight, kind) and paths.entries < len(weight)
             or bias is not None and not is_ready(bias, kind) and paths.entries < len(bias)):
         rows, paths = paths.compacted()
@@ -102,6 +109,7 @@ cdef Classifier classifier_of(int kind, ndarray weight, ndarray bias, ndarray x)
 cdef Walk tmat_walk(
     Operation operation, PathLists paths, ndarray tmat, ndarray weight, ndarray vec, ndarray x
 ) noexcept:
+    """Describe a walk that reads or updates tmat, and computes in its type."""
     return Walk(
         operation=operation, paths=paths.paths,
         classifier=classifier_of(cnp.PyArray_TYPE(tmat), weight, vec, x), tmat=PyArray_BYTES(tmat),
@@ -140,7 +148,7 @@ def bitcode_sum(tmat, PathLists paths not None, scale):
 def bitcode_mul(tmat, PathLists paths not None, weight, x):
     cdef ndarray t = check_tmat(as_real_target(tmat, "tmat"), paths)
     cdef ndarray w = check_weight(read_apart(weight, "weight", t, "tmat"))
-    cdef ndarray rows = check_x(read_real(x, "x", t, "tmat"), t.shape[0], w)
+    cdef ndarray rows = check_x(read_as_target(x, "x", t, "tmat"), t.shape[0], w)
     paths.check_rows(w.shape[0], "weight")
     paths, w, _ = node_tables(paths, cnp.PyArray_TYPE(t), w, None)
     walk(tmat_walk(bitcode.ADD_PRODUCTS, paths, t, w, None, rows))
@@ -148,7 +156,7 @@ def bitcode_mul(tmat, PathLists paths not None, weight, x):
 
 def bitcode_mul_grad_error(x, PathLists paths not None, tmat, weight):
     cdef ndarray rows = as_real_target(x, "x")
-    cdef ndarray t = check_tmat(read_real(tmat, "tmat", rows, "x"), paths)
+    cdef ndarray t = check_tmat(read_as_target(tmat, "tmat", rows, "x"), paths)
     cdef ndarray w = check_weight(read_apart(weight, "weight", rows, "x"))
     check_x(rows, t.shape[0], w)
     paths.check_rows(w.shape[0], "weight")
@@ -159,7 +167,7 @@ def bitcode_mul_grad_error(x, PathLists paths not None, tmat, weight):
 
 
 cdef ndarray on_paths(ndarray tmat, PathLists paths):
-    """The entries of tmat that lie on the paths, end to end."""
+    """Copy the numbers of tmat that lie on the paths, end to end."""
     cdef ndarray entries = new_vector(paths.entries, tmat.descr)
     cdef Rearrangement job = Rearrangement(
         ragged_batch(paths.paths.offsets, paths.paths.samples, paths.width),
@@ -179,6 +187,8 @@ cdef ndarray sample_of_each_entry(PathLists paths):
 
 
 cdef inline bint may_drift(const Scatter* job, PathLists paths) noexcept:
+    """True if the root's float32 sum, which has a term for every sample, is too long for one run.
+    """
     return job.kernels.itemsize == 4 and paths.paths.samples > RUN
 
 
@@ -196,7 +206,7 @@ cdef int add_at_nodes(ndarray target, Scatter job, PathLists paths) except -1:
 
 
 cdef ndarray sums_at_nodes(const Shape* shape, Scatter job, PathLists paths):
-    """The same, into new zeros."""
+    """Do add_at_nodes() into a new array of zeros."""
     if not may_drift(&job, paths):
         return scatter_into_zeros(shape, job)
     cdef Scatter no_columns = job  # it adds nothing, but gets the pages ready for that many rows
@@ -207,7 +217,7 @@ cdef ndarray sums_at_nodes(const Shape* shape, Scatter job, PathLists paths):
 
 
 cdef Scatter weight_scatter(Selection nodes, ndarray x, ndarray samples, ndarray factors) noexcept:
-    """Adds factors[e] * x[samples[e]] to the row of entry e's node."""
+    """Describe a scatter-add of factors[e] * x[samples[e]] to the row of entry e's node."""
     cdef Scatter job = plain_scatter(nodes, x.shape[1], x)
     job.source_rows, job.factors = int64_data(samples), PyArray_BYTES(factors)
     return job
@@ -215,13 +225,13 @@ cdef Scatter weight_scatter(Selection nodes, ndarray x, ndarray samples, ndarray
 
 def bitcode_add_grad(vec, PathLists paths not None, tmat):
     cdef ndarray v = check_vec(as_real_target(vec, "vec"), paths)
-    cdef ndarray values = on_paths(check_tmat(read_real(tmat, "tmat", v, "vec"), paths), paths)
+    cdef ndarray values = on_paths(check_tmat(read_as_target(tmat, "tmat", v, "vec"), paths), paths)
     cdef Selection nodes = select_rows(paths.nodes, paths.entries, v.shape[0])
     add_at_nodes(v, plain_scatter(nodes, 1, values), paths)
 
 
 cdef ndarray places_in(rows, PathLists paths, ndarray values):
-    """Where each entry's node is listed in the rows of a SparseRows."""
+    """Check the `rows` of a SparseRows, and find the place of each entry's node among them."""
     cdef ndarray listed = read_integers(rows, "weight.rows", IndexError)
     if shape_of(listed) != (values.shape[0],):
         raise ValueError(f"weight.rows must have shape ({values.shape[0]},) to match "
@@ -239,8 +249,8 @@ cdef ndarray places_in(rows, PathLists paths, ndarray values):
 
 def bitcode_mul_grad_weight(weight, listed_rows, PathLists paths not None, tmat, x):
     cdef ndarray w = check_weight(as_real_target(weight, "weight")), nodes = paths.nodes
-    cdef ndarray t = check_tmat(read_real(tmat, "tmat", w, "weight"), paths)
-    cdef ndarray rows = check_x(read_real(x, "x", w, "weight"), t.shape[0], w)
+    cdef ndarray t = check_tmat(read_as_target(tmat, "tmat", w, "weight"), paths)
+    cdef ndarray rows = check_x(read_as_target(x, "x", w, "weight"), t.shape[0], w)
     if listed_rows is None:
         paths.check_rows(w.shape[0], "weight")
     else:

@@ -15,7 +15,10 @@ cnp.import_array()
 
 
 cdef Network borrowed_network(str cell, int directions, list weights, precision=None):
-    """PyTorch's layers, from five arrays each, unprepared. Without a precision, for one pass."""
+    """Make an unprepared network of PyTorch's layers, from five weights for each direction.
+
+    A weight that a layer lacks is None. Without a precision, the network serves only one pass.
+    """
     if directions not in (1, 2) or not weights or len(weights) % (5 * directions):
         raise ValueError(f"{len(weights)} weights do not make layers of {directions} directions")
     cdef Precision chosen = FULL if precision is None else <Precision>read_precision(precision)
@@ -30,6 +33,7 @@ cdef Network borrowed_network(str cell, int directions, list weights, precision=
 
 
 cdef int prepare_network(Network network, bint in_place) except -1:
+    """Prepare each layer, and refresh the network's own copy of it."""
     cdef BoundLayer bound
     network.row_nanoseconds = 0
     for i, bound in enumerate(network.bound):
@@ -53,9 +57,10 @@ cdef tuple one_for_each_state(Network network, states, str name):
 
 
 def run_borrowed(str cell, int directions, weights, x, offsets, states, out, bint save):
-    """Run PyTorch's layers on weights that may change after the call. Returns the saved rows.
+    """Run PyTorch's layers on weights that may change after the call.
 
-    `out` has new arrays for y and each final state.
+    The results go to `out`, which has new arrays for y and each final state. If `save` is set,
+    return the saved rows that backward_borrowed() needs.
     """
     cdef Network network = borrowed_network(cell, directions, list(weights))
     cdef Call call = network.read_sequences(
@@ -72,7 +77,7 @@ def run_borrowed(str cell, int directions, weights, x, offsets, states, out, bin
 def backward_borrowed(
     str cell, int directions, weights, x, offsets, states, saved, grad_y, grad_states, bint for_x
 ):
-    """The gradients of x, the states and the weights, for the arguments of a run_borrowed()."""
+    """Compute the gradients of the states, the weights and, if `for_x`, x of a run_borrowed()."""
     cdef Tape tape = Tape.__new__(Tape)
     cdef Network network = borrowed_network(cell, directions, list(weights))
     tape.network = network

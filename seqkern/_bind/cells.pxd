@@ -12,8 +12,8 @@ cdef class BoundLayer:
     cdef int kind
     cdef bint owns_memory
     cdef object kept  # whatever else the layer points into
-    cdef Py_ssize_t vocabulary
-    cdef readonly tuple weights  # by Parameter
+    cdef Py_ssize_t vocabulary  # the number of tokens, if it takes them
+    cdef readonly tuple weights  # indexed by Parameter
 
     cdef int read_options(self, gate_activation, activation, clip, bint numbered) except -1
     cdef int prepare(self, bint in_place) except -1

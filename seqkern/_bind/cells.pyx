@@ -1,4 +1,4 @@
-"""One layer's weights and options, checked and prepared."""
+"""Checks and prepares the weights and options of one recurrent layer."""
 
 cimport cython
 cimport numpy as cnp
@@ -62,7 +62,7 @@ cdef tuple WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weig
 
 @cython.final
 cdef class BoundLayer:
-    """Owns a layer of the engine. Only the functions below make one."""
+    """Owns a layer of the engine. Only new_layer() makes one."""
 
     def __dealloc__(self):
         if self.owns_memory:
@@ -77,7 +77,7 @@ cdef class BoundLayer:
         return self.layer.cell.layout.hidden
 
     def options(self):
-        """The options that all cells have, as plain Python values."""
+        """Return the options that all cells have, as plain Python values."""
         cdef const CellLayout* layout = &self.layer.cell.layout
         return {
             "gate_activation": ACTIVATIONS[layout.gate_activation],
@@ -88,7 +88,7 @@ cdef class BoundLayer:
         }
 
     cdef int read_options(self, gate_activation, activation, clip, bint numbered) except -1:
-        """Once the cell is described."""
+        """Check and set the activations and the clip. The cell must be described first."""
         cdef CellLayout* layout = &self.layer.cell.layout
         layout.gate_activation = <Activation>read_activation(
             gate_activation, "gate_activation", numbered
@@ -98,6 +98,7 @@ cdef class BoundLayer:
         return 0
 
     cdef int prepare(self, bint in_place) except -1:
+        """Pack the weights for the products, or with `in_place` let BLAS read them as they are."""
         cdef void* python = release_gil_for(0 if in_place else largest_matrix(&self.layer) / 4.0)
         self.owns_memory = prepare_layer(&self.layer, in_place)
         take_gil(python)
@@ -113,7 +114,7 @@ cdef BoundLayer new_layer(int kind, Py_ssize_t inputs):
 
 
 cdef list read_arrays(list weights):
-    """Views of the weights, by Parameter."""
+    """List views of the weights, indexed by Parameter, with None for those not given."""
     return [
         None if i >= len(weights) or i > WEIGHT_HH and weights[i] is None
         else as_array(weights[i], WEIGHT_NAMES[i])
@@ -129,16 +130,20 @@ cdef int check_shape(list arrays, Parameter parameter, tuple shape) except -1:
     return 0
 
 
-cdef BoundLayer layer_for(list arrays, Py_ssize_t outputs, Precision precision):
-    """Checks what all cells have, given the rows of weight_hh, and converts the arrays."""
+cdef BoundLayer layer_for(list arrays, Py_ssize_t gate_rows, Precision precision):
+    """Check the weights that all cells have, and make a layer whose cell is not yet described.
+
+    `gate_rows` is the number of rows of weight_hh. The entries of `arrays` are replaced by their
+    conversions to one float type.
+    """
     cdef ndarray w = arrays[WEIGHT_IH], projection = arrays[WEIGHT_HR]
     cdef int kind = common_type(w, "weight_ih", arrays[WEIGHT_HH], "weight_hh"), i
     if projection is not None:
         kind = max(kind, arithmetic_type(projection, "weight_hr"))
-    if w.ndim != 2 or w.shape[0] != outputs:
-        raise ValueError(f"weight_ih must have shape ({outputs}, E), not {shape_of(w)}")
-    check_shape(arrays, BIAS_IH, (outputs,))
-    check_shape(arrays, BIAS_HH, (outputs,))
+    if w.ndim != 2 or w.shape[0] != gate_rows:
+        raise ValueError(f"weight_ih must have shape ({gate_rows}, E), not {shape_of(w)}")
+    check_shape(arrays, BIAS_IH, (gate_rows,))
+    check_shape(arrays, BIAS_HH, (gate_rows,))
     for i in range(<int>PARAMETERS):
         if arrays[i] is not None:
             arrays[i] = as_real(arrays[i], WEIGHT_NAMES[i], kind)
@@ -184,7 +189,7 @@ cdef int attach(BoundLayer bound, list arrays) except -1:
     bound.weights = tuple(arrays)
     for i in range(<int>PARAMETERS):
         if arrays[i] is not None:
-            arrays[i] = as_type(arrays[i], bound.kind)  # integers begin from float32
+            arrays[i] = as_type(arrays[i], bound.kind)  # integer precisions need float32
         data[i] = data_of(arrays[i])
     bound.kept = arrays
     point_at_arrays(&bound.layer, data)
@@ -193,6 +198,7 @@ cdef int attach(BoundLayer bound, list arrays) except -1:
 
 
 cdef BoundLayer finish(BoundLayer bound, list arrays, gate_activation, activation, clip, reverse):
+    """Set a described layer's options, give it its own copy of the weights, and prepare it."""
     bound.read_options(gate_activation, activation, clip, False)
     bound.layer.reverse = read_flag(reverse, "reverse")
     attach(bound, [
@@ -207,7 +213,7 @@ def make_gru(
     list weights not None, *, reset_after, update_keeps_state, gate_activation, activation,
     preactivation_clip, reverse, precision,
 ):
-    """A layer with its own copy of the weights."""
+    """Make a prepared GRU layer with its own copy of the weights."""
     cdef list arrays = read_arrays(weights)
     cdef BoundLayer bound = read_gru(
         arrays, <Precision>read_precision(precision), read_flag(reset_after, "reset_after"),
@@ -219,14 +225,14 @@ def make_gru(
 def make_lstm(
     list weights not None, *, gate_activation, activation, preactivation_clip, reverse, precision
 ):
-    """A layer with its own copy of the weights."""
+    """Make a prepared LSTM layer with its own copy of the weights."""
     cdef list arrays = read_arrays(weights)
     cdef BoundLayer bound = read_lstm(arrays, <Precision>read_precision(precision))
     return finish(bound, arrays, gate_activation, activation, preactivation_clip, reverse)
 
 
 cdef BoundLayer borrowed_layer(str cell, list weights, Precision precision):
-    """PyTorch's cell on the caller's weights, not yet prepared."""
+    """Make an unprepared layer of PyTorch's cell that reads the caller's own weights."""
     cdef list arrays = read_arrays(weights)
     cdef BoundLayer bound
     if cell == "lstm":
@@ -240,7 +246,10 @@ cdef BoundLayer borrowed_layer(str cell, list weights, Precision precision):
 
 
 def saved_size(str cell, Py_ssize_t layers, Py_ssize_t hidden, Py_ssize_t projection, rows):
-    """How many numbers run_borrowed() saves. `rows` may be symbolic."""
+    """Count the numbers that run_borrowed() saves.
+
+    `rows` may be symbolic, so this repeats the rounding of saved_numbers() in Python's arithmetic.
+    """
     cdef Cell described
     if cell == "lstm":
         describe_lstm(&described, KERNELS32, hidden, projection, False)
@@ -251,7 +260,7 @@ def saved_size(str cell, Py_ssize_t layers, Py_ssize_t hidden, Py_ssize_t projec
 
 
 def embedding_table(BoundLayer bound not None, table):
-    """A checked, private copy of the embeddings that feed a layer."""
+    """Check the embeddings that feed a layer, and return a private copy."""
     cdef ndarray given = as_array(table, "table")
     cdef Py_ssize_t inputs = bound.layer.inputs
     if is_blank(given):
@@ -263,9 +272,10 @@ def embedding_table(BoundLayer bound not None, table):
 
 
 def embedded_layer(BoundLayer bound not None, ndarray table not None, first_format):
-    """Make the same layer take ids into a table from embedding_table().
+    """Make a layer like `bound` that takes ids into a table from embedding_table().
 
-    `first_format` is the one that its input product begins in, as part of its network.
+    Every token's input product is computed here. `first_format` is the format that this product
+    tries first in the layer's network, which may be finer than the layer's own.
     """
     cdef BoundLayer result = new_layer(bound.kind, bound.layer.inputs)
     cdef Py_ssize_t tokens = table.shape[0], columns = bound.layer.input.columns
@@ -289,7 +299,10 @@ def embedded_layer(BoundLayer bound not None, ndarray table not None, first_form
 cdef States as_states(
     ndarray states, str name, Py_ssize_t layers, Py_ssize_t sequences, Py_ssize_t width
 ) except *:
-    """One state per sequence, or one for all. `layers` is 0 if there is no axis for them."""
+    """Check an array of one state per sequence, or one for all, and describe it to the engine.
+
+    `layers` is 0 if the array has no axis of layers.
+    """
     cdef int lead = layers > 0
     cdef bint each = states.ndim == lead + 2
     cdef Py_ssize_t size = width * cnp.PyArray_ITEMSIZE(states)

@@ -30,7 +30,7 @@ cdef inline bint same_row_shape(ndarray a, ndarray b) noexcept:
 
 
 cdef tuple join_tokens(list sequences):
-    """For lists of Python integers, else None."""
+    """Join lists of Python integers quickly. Return None for anything else, or for no tokens."""
     cdef ndarray offsets = new_vector(len(sequences) + 1, INT64)
     cdef int64_t* bounds = int64_data(offsets)
     cdef Py_ssize_t i, row = 0
@@ -55,7 +55,7 @@ cdef tuple join_tokens(list sequences):
 
 
 cdef tuple join_alike(list sequences):
-    """For contiguous arrays of numbers with one type and row shape, else None."""
+    """Join plain arrays of numbers with one type and row shape. Return None for anything else."""
     cdef ndarray offsets = new_vector(len(sequences) + 1, INT64), part
     cdef ndarray starts = new_vector(len(sequences), INT64), first = sequences[0]
     cdef const char** start_data = <const char**>PyArray_BYTES(starts)
@@ -77,7 +77,10 @@ cdef tuple join_alike(list sequences):
 
 
 cdef object unboxed(sequence):
-    """Data frames give nested lists as arrays of objects, and Arrow as scalars. Make them lists."""
+    """Turn a sequence from a data frame or from Arrow into an array, or a list of rows.
+
+    Data frames give nested lists as arrays of objects, and Arrow gives them as scalars.
+    """
     if type(sequence).__module__.startswith("pyarrow") and hasattr(sequence, "as_py"):
         values = getattr(sequence, "values", None)
         return sequence.as_py() if values is None else unboxed(values.to_numpy(False))
@@ -99,6 +102,7 @@ cdef ndarray as_sequence(sequence, str name, Py_ssize_t number):
 
 
 cdef tuple join_any(list sequences, str name):
+    """Join sequences of any form by NumPy, or say what is wrong. This is the slow path."""
     cdef ndarray lengths = new_vector(len(sequences), INT64), part, first = None
     cdef list parts = []
     cdef bint all_integers = True

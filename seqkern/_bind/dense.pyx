@@ -1,4 +1,4 @@
-"""A dense layer's weights, checked and prepared, and its calls."""
+"""Checks and prepares a dense layer's weights, and runs it forward and backward."""
 
 import numpy as np
 
@@ -52,12 +52,12 @@ from seqkern._simd.table cimport FULL, Precision, Strided
 
 cnp.import_array()
 
-# In int16, products that take this share of all products' time cost a model under 5% more.
+# Products that do up to this share of a model's work may stay in int16, for under 5% more time.
 cdef double MINOR_SHARE = 0.06
 
 
 def integers_repay(Py_ssize_t depth, Py_ssize_t columns):
-    """Whether a matrix of that size is multiplied in integers, where those are asked for."""
+    """True if a matrix of that size is multiplied in integers, where those are asked for."""
     return repay(depth, columns)
 
 
@@ -94,7 +94,7 @@ cdef class BoundDense:
         cdef ndarray w = as_array(weight, "weight")
         cdef ndarray b = None if bias is None else as_array(bias, "bias")
         cdef int kind = arithmetic_type(w, "weight")
-        cdef Activation curve = <Activation>read_activation(activation, "activation", False)
+        cdef Activation function = <Activation>read_activation(activation, "activation", False)
         cdef Precision chosen = <Precision>read_precision(precision)
         if w.ndim != 2 or w.shape[0] == 0:
             raise ValueError(f"weight must have shape (out, in) with out >= 1, not {shape_of(w)}")
@@ -104,7 +104,7 @@ cdef class BoundDense:
             w = frozen_copy(w, "weight", kind)
             b = None if b is None else frozen_copy(b, "bias", kind)
         self.weights, self.kind = (w, b), kind if chosen == FULL else NPY_FLOAT32
-        self.activation, self.precision = ACTIVATIONS[curve], PRECISIONS[chosen]
+        self.activation, self.precision = ACTIVATIONS[function], PRECISIONS[chosen]
         w, b = as_type(w, self.kind), None if b is None else as_type(b, self.kind)
         cdef Py_ssize_t outputs = w.shape[0], inputs = w.shape[1], size = cnp.PyArray_ITEMSIZE(w)
         cdef Strided rows = Strided(data=data_of(w), depth_stride=size, column_stride=inputs * size)
@@ -116,7 +116,7 @@ cdef class BoundDense:
         take_gil(python)
         if not prepared:
             raise MemoryError("no memory for the prepared weights")
-        self.layer.activation, self.kept = curve, w
+        self.layer.activation, self.kept = function, w
 
     def __dealloc__(self):
         release_dense(&self.layer)
@@ -129,7 +129,10 @@ cdef class BoundDense:
         return count_rows(&self.layer.matrix)
 
     cdef ndarray read_x(self, ndarray given, Shape* result):
-        """Converts x, and gives the shape of y. Other code may reshape x at any time after."""
+        """Check and convert x, and set `result` to the shape of y.
+
+        Other code may reshape x at any time after, so count its rows from `result`.
+        """
         cdef Py_ssize_t inputs = self.layer.matrix.depth
         cdef ndarray x = as_real(given, "x", self.kind)
         if is_blank(x) and inputs:
@@ -161,7 +164,7 @@ cdef class BoundDense:
         return y if out is None else out
 
     def record(self, x):
-        """Returns y and the tape."""
+        """Run the layer, and return y and the tape for its backward pass."""
         if self.precision != "full":
             raise ValueError(
                 f"vjp needs precision 'full', not {self.precision!r}; train with_precision('full')"
@@ -178,7 +181,7 @@ cdef class BoundDense:
 
 @cython.final
 cdef class DenseTape:
-    """What a backward pass needs."""
+    """Keeps what a dense layer's backward pass needs."""
 
     cdef BoundDense dense
     cdef ndarray x, y

@@ -1,4 +1,4 @@
-"""The calls of a frame plan: on one frame's named arrays, or on the rows of many streams."""
+"""Runs a frame plan on one frame's named arrays, or on the rows of many streams."""
 
 import math
 
@@ -42,7 +42,7 @@ from seqkern._engine.frames.streams cimport run_frame, run_frames
 
 cnp.import_array()
 
-# To copy a state for each of so few rows is quicker than to find the distinct streams.
+# Up to this many rows, backing up a state for each is quicker than finding the distinct streams.
 cdef Py_ssize_t FEW_ROWS = 32
 
 
@@ -71,11 +71,13 @@ cdef class FrameTensor:
             append(&self.shape, size)
 
     cdef bint describes(self, given) except -1:
+        """True if `given` is an array of this tensor's shape and dtype."""
         if not cnp.PyArray_Check(given) or not has_shape(given, &self.shape):
             return False
         return (<ndarray>given).descr is self.dtype or (<ndarray>given).descr == self.dtype
 
     cdef bint holds(self, given) except -1:
+        """True if `given` has this tensor's shape and dtype, and the bits it was planned with."""
         if not self.describes(given):
             return False
         cdef ndarray plain = as_type(given, self.dtype.type_num)
@@ -84,7 +86,7 @@ cdef class FrameTensor:
         )
 
     cdef ndarray new_result(self, Py_ssize_t rows):
-        """Allocate float32 for that many frames, or for -1 one frame with no axis of rows."""
+        """Allocate a float32 result for `rows` frames. For -1, it has no axis of rows."""
         cdef Shape shape
         if rows < 0:
             return new_array(&self.shape, FLOAT32)
@@ -93,6 +95,10 @@ cdef class FrameTensor:
         return new_array(&shape, FLOAT32)
 
     cdef object in_own_type(self, ndarray result):
+        """Convert a float32 result to this tensor's dtype.
+
+        For any dtype but float32, numbers that are not finite become 0.
+        """
         if self.dtype.type_num == NPY_FLOAT32:
             return result
         if np.isfinite(result).all():
@@ -140,9 +146,9 @@ cdef Port* new_ports(BoundPlan bound) except NULL:
 cdef class FrameRunner:
     """Gives a plan's ports their names and shapes: the inputs, the outputs, and then the state.
 
-    `inputs` and `fixed` map names to the arrays that the plan was made for. It reads the first, and
-    holds only for the very values of the second. `outputs` are (name, dtype, shape), and
-    `complaints` says by step what is wrong if a lookup fails.
+    `inputs` and `fixed` map names to the arrays that the plan was made for. The plan reads
+    `inputs`, and is valid only for the very values in `fixed`. `outputs` are (name, dtype, shape).
+    `complaints` maps a lookup's step to the message for an index out of range.
     """
 
     cdef BoundPlan bound
@@ -164,7 +170,7 @@ cdef class FrameRunner:
             raise ValueError("the plan has other ports than these")
 
     def with_defaults(self, dict feeds not None):
-        """Make a runner of the same plan whose inputs, if a step leaves them out, are those."""
+        """Make a runner of the same plan that takes from `feeds` any input that a call omits."""
         cdef FrameTensor each
         return FrameRunner(
             self.bound, {each.name: feeds[each.name] for each in self.inputs},
@@ -177,7 +183,7 @@ cdef class FrameRunner:
         return [(<FrameTensor>each).name for each in self.fixed]
 
     def fits(self, dict feeds not None):
-        """Whether the feeds are arrays of the planned names, types and shapes, and no others."""
+        """True if the feeds are just the planned arrays: names, types, shapes and fixed values."""
         cdef FrameTensor tensor
         if len(feeds) != len(self.inputs) + len(self.fixed):
             return False
@@ -229,7 +235,7 @@ cdef class FrameRunner:
         return results if numbers is None else [results[number] for number in numbers]
 
     cdef list numbers_of(self, names):
-        """The places of some outputs, or none unless `names` lists distinct ones."""
+        """List the places of the named outputs, or [] unless `names` lists distinct outputs."""
         if not isinstance(names, (list, tuple)):
             return []
         numbers = [self.output_numbers.get(name) if isinstance(name, str) else None
@@ -249,7 +255,7 @@ cdef class FrameRunner:
         return array
 
     cdef int check_others(self, dict given, Py_ssize_t rows) except -1:
-        """Check the given inputs that the plan does not read."""
+        """Check that each given input that the plan does not read has its fixed value."""
         cdef dict fixed = {(<FrameTensor>each).name: each for each in self.fixed}
         cdef list names = [(<FrameTensor>each).name for each in self.inputs]
         cdef FrameTensor tensor
@@ -299,7 +305,10 @@ cdef class FrameRunner:
         }
 
     cdef int advance(self, list arrays, list strides, ndarray states, ndarray streams) except -1:
-        """Run the frames, whose inputs and outputs are `arrays`. If one fails, no state changes."""
+        """Run the frames, whose inputs and outputs are `arrays`.
+
+        If an index is out of range, restore the states and raise. Other errors restore nothing.
+        """
         cdef Py_ssize_t rows = streams.shape[0], count = len(arrays), i
         cdef const int64_t* places = int64_data(streams)
         cdef int64_t failure = -1

@@ -1,4 +1,4 @@
-"""Gathers, their gradients, and scatter_add."""
+"""Binds the gathers, their gradients, and scatter_add."""
 
 import sys
 
@@ -50,7 +50,7 @@ from seqkern._bind.results cimport (
     new_zeros_if_free,
     output,
     raise_for,
-    read_real,
+    read_as_target,
 )
 from seqkern._engine.ragged cimport scatter, zeros
 from seqkern._engine.ragged.gather cimport Gather, gather_rows
@@ -72,7 +72,7 @@ cdef Py_ssize_t MOST_ROWS_PER_INDEX = 256
 cdef Py_ssize_t BYTES_PER_UPDATE = 65536
 # Threads share a sum of wider rows than this, so they need one fixed copy of the indices.
 cdef Py_ssize_t NARROW_ROW_BYTES = 16
-# Beside the copy of a larger result, the cost of a call no longer matters.
+# The largest result of take_few(). Beside the copy of a larger one, a call's overhead is small.
 cdef double FEW_BYTES = 65536
 
 
@@ -91,9 +91,13 @@ cdef class Lookup:
     cdef int axis
     cdef Selection selection
     cdef int64_t failures
-    cdef Py_ssize_t blocks, width  # the numbers of items before and after those axes
+    cdef Py_ssize_t blocks, width  # the products of the sizes before and after those axes
 
     cdef int finish(self, int axis, int depth, int index_axes) except -1:
+        """Work out the selection and the shape of the result.
+
+        The first `index_axes` axes of the index take the place of the table's indexed axes.
+        """
         cdef npy_intp* dims = self.table.dims
         cdef int after = axis + depth
         self.axis = axis
@@ -113,6 +117,7 @@ cdef class Lookup:
         return 0
 
     cdef int make_private(self) except -1:
+        """Replace the caller's indices by checked row numbers that only we hold."""
         if self.rows is None:
             self.rows = row_numbers(&self.selection)
             self.check()
@@ -120,6 +125,7 @@ cdef class Lookup:
         return 0
 
     cdef int check(self) except -1:
+        """Raise if a loop has met an index that is out of range."""
         if not self.failures:
             return 0
         cdef Py_ssize_t position = first_unresolvable(&self.selection), axis
@@ -139,13 +145,13 @@ cdef Py_ssize_t product(const npy_intp* dims, int count) noexcept:
 
 
 cdef Selection select_rows(ndarray rows, Py_ssize_t count, Py_ssize_t table_rows) noexcept:
-    """A selection of private int64 row numbers that are known to be in range."""
+    """Make a selection of private int64 row numbers that are known to be in range."""
     return Selection(indices=indices_of(rows), count=count, depth=1, sizes=NULL, rows=table_rows,
                      failures=NULL, kernels=NULL)
 
 
 cdef inline void* release_gil_for_rows(Py_ssize_t rows, Py_ssize_t size) noexcept:
-    """For moving that many listed rows, of `size` bytes in all."""
+    """Release the GIL if moving that many listed rows, of `size` bytes in all, repays it."""
     return release_gil_for(rows + size / 16.0)
 
 
@@ -189,7 +195,7 @@ cdef Lookup along_leading_axes(index, const npy_intp* dims, int ndim):
 
 
 cdef bint merge_axes(ndarray array, int first, int stop, Py_ssize_t* stride) noexcept:
-    """Whether one stride steps through all these axes in order."""
+    """True if one stride steps through the axes [first, stop) in order. It is put in `stride`."""
     cdef Py_ssize_t covered = 1
     cdef int axis
     stride[0] = 0
@@ -203,7 +209,10 @@ cdef bint merge_axes(ndarray array, int first, int stop, Py_ssize_t* stride) noe
 
 
 cdef bint read_in_place(Gather* job, ndarray x, int axis, int after) noexcept:
-    """Point the job at x, whose axes [axis, after) are indexed, if three strides describe it."""
+    """Point the job at x, whose axes [axis, after) are indexed.
+
+    Return False unless one stride each describes those axes, the ones before and the ones after.
+    """
     job.source = PyArray_BYTES(x)
     return (merge_axes(x, 0, axis, &job.block_stride)
             and merge_axes(x, axis, after, &job.row_stride)
@@ -211,6 +220,7 @@ cdef bint read_in_place(Gather* job, ndarray x, int axis, int after) noexcept:
 
 
 cdef object take(ndarray x, Lookup lookup, int depth, out):
+    """Gather from x by the engine, or by NumPy if the engine cannot read x where it lies."""
     cdef ndarray target = output(out, &lookup.result, native_dtype(x))
     if out is not None:
         check_apart(target, "out", x, "x")
@@ -244,7 +254,7 @@ cdef object take(ndarray x, Lookup lookup, int depth, out):
 
 
 cdef ndarray take_few(ndarray x, ndarray index, Py_ssize_t axis):
-    """A short gather of plain arrays, in half the time. None if it is any other, or is wrong.
+    """Do a short gather of plain arrays in half the time. Return None for any other, or a bad one.
 
     No Python runs and the GIL is kept, so the arrays cannot change and need no private views.
     """
@@ -291,7 +301,7 @@ def gather_nd(x, index, out):
 
 
 cdef Scatter plain_scatter(Selection selection, Py_ssize_t width, ndarray source) noexcept:
-    """A scatter-add of one block and no factors, with its target still to be set."""
+    """Describe a scatter-add of one block and no factors, with its target still to be set."""
     return Scatter(kernels=kernels_for(cnp.PyArray_TYPE(source)), selection=selection, blocks=1,
                    width=width, target=NULL, source=PyArray_BYTES(source), source_rows=NULL,
                    factors=NULL, scale=1)
@@ -324,7 +334,7 @@ cdef ndarray scatter_into_zeros(const Shape* shape, Scatter job):
 
 
 cdef tuple unique_rows(const Selection* selection):
-    """The sorted rows that a private selection names, and each entry's place among them."""
+    """Return the sorted rows that a private selection names, and each entry's place among them."""
     if selection.rows // MOST_ROWS_PER_INDEX > selection.count:
         return unique_by_sorting(row_numbers(selection))
     cdef ndarray bitmap = np.zeros((selection.rows + 63) // 64 * 2, INT64)
@@ -343,7 +353,10 @@ cdef tuple unique_rows(const Selection* selection):
 
 
 cdef tuple unique_by_sorting(ndarray rows):
-    """It turns `rows` into the ranks. np.unique takes 20 µs for even one row."""
+    """Do unique_rows() by sorting, and overwrite `rows` with the places.
+
+    np.unique would take 20 µs for even one row.
+    """
     cdef ndarray order = as_type(rows.argsort(), NPY_INT64)
     cdef Py_ssize_t count = rank_sorted(int64_data(rows), int64_data(order), rows.shape[0])
     return order[:count].copy(), rows
@@ -376,6 +389,7 @@ cdef int read_shape(Shape* shape, value) except -1:
 
 
 cdef object gradient_of(grad, Lookup lookup, bint sparse):
+    """Compute a gather's gradient: an array, or (rows, values) if `sparse`."""
     cdef ndarray updates = as_array(grad, "grad")
     updates = read_updates(as_type(updates, arithmetic_type(updates, "grad")), "grad", lookup)
     if sparse or lookup.width * cnp.PyArray_ITEMSIZE(updates) > NARROW_ROW_BYTES:
@@ -413,7 +427,7 @@ def scatter_add(target, index, updates, axis, scale):
     cdef Lookup lookup = along_axis(index, table.shape, table.ndim, axis)
     check_apart(table, "target", lookup.given, "index")
     lookup.make_private()
-    cdef ndarray source = read_real(updates, "updates", table, "target")
+    cdef ndarray source = read_as_target(updates, "updates", table, "target")
     cdef Scatter job = plain_scatter(
         lookup.selection, lookup.width, read_updates(source, "updates", lookup)
     )

@@ -1,4 +1,4 @@
-"""The calls that rearrange a ragged batch: splitting, reversal, padding and time-major order."""
+"""Binds the rearrangements of a ragged batch: splitting, reversal, padding, time-major order."""
 
 import numpy as np
 
@@ -88,7 +88,8 @@ def sequence_reverse(x, offsets, out):
 
 
 cdef ndarray repeated_fill(fill, ndarray values):
-    """A run of `fill` in the type of `values`, or None if it is all zero bytes."""
+    """Repeat `fill` in the type of `values` to FILL_BYTES. Return None if its bytes are all zero.
+    """
     if type(fill) is int and fill == 0:
         return None
     dtype = values.dtype
@@ -166,7 +167,7 @@ def unpad(padded, lengths, mask):
 
 
 cdef ndarray read_mask(mask, ndarray padded):
-    """A private, contiguous copy whose bytes are 0 and 1."""
+    """Check a mask, and return a private, contiguous copy whose bytes are 0 and 1."""
     cdef ndarray given = as_array(mask, "mask")
     if is_blank(given) and padded.shape[0] == 0:
         given = given.reshape(0, padded.shape[1])
@@ -185,6 +186,7 @@ cdef ndarray read_mask(mask, ndarray padded):
 
 
 cdef tuple keep_masked(ndarray padded, ndarray keep):
+    """Copy each run of rows that `keep` marks, and return (values, offsets)."""
     cdef ndarray source = as_plain(padded), offsets = new_vector(keep.shape[0] + 1, INT64)
     cdef Mask mask = Mask(
         keep=<const uint8_t*>PyArray_BYTES(keep), sequences=keep.shape[0], steps=keep.shape[1]
@@ -205,6 +207,11 @@ cdef tuple keep_masked(ndarray padded, ndarray keep):
 
 
 cdef ndarray join_pieces(const char** starts, Batch pieces, ndarray like, int row_axis):
+    """Copy runs of rows end to end into a new array.
+
+    Run i begins at starts[i] and is as long as sequence i of `pieces`. A row has the dtype of
+    `like`, and its axes from `row_axis` on.
+    """
     cdef Shape shape
     shape_with_rows(&shape, pieces.rows, like, row_axis)
     cdef Rearrangement job = Rearrangement(
@@ -219,7 +226,7 @@ cdef ndarray join_pieces(const char** starts, Batch pieces, ndarray like, int ro
 
 
 def transpose_batch(values, str name, offsets, bint to_time_major):
-    """Into or out of the time-major layout. Returns (values, step_offsets, order)."""
+    """Move rows into or out of the time-major layout. Return (values, step_offsets, order)."""
     cdef ndarray source = as_rows(values, name)
     if has_wide_strided_rows(source):
         rows, *rest = transpose_batch(np.arange(source.shape[0]), name, offsets, to_time_major)

@@ -7,7 +7,8 @@ from seqkern._engine.ragged.batch cimport Batch
 
 @cython.final
 cdef class Offsets:
-    cdef ndarray given, array, step_offsets
+    cdef ndarray given  # the caller's, kept to check that no output overlaps it
+    cdef ndarray array, step_offsets  # what `batch` points into
     cdef Batch batch
 
 

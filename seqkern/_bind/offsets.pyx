@@ -19,7 +19,10 @@ cdef class Offsets:
 
 
 cdef ndarray as_counts(ndarray array, value, str name):
-    """Numbers of rows, from `value`. They may be whole floats, such as the sums of a mask."""
+    """Convert `array`, which was made from `value`, to integer counts of rows.
+
+    They may be whole floats, such as the sums of a mask, unless so large as to have been rounded.
+    """
     if not cnp.PyArray_ISFLOAT(array) or cnp.PyArray_SIZE(array) == 0:
         return as_integers(array, name, ValueError)
     # A bfloat16 tensor has become float32 by now.
@@ -63,6 +66,7 @@ cdef ndarray as_rows(values, str name):
 
 
 cdef int shape_with_rows(Shape* shape, Py_ssize_t rows, ndarray like, int row_axis) except -1:
+    """Set `shape` to `rows`, followed by the axes of `like` from `row_axis` on."""
     shape.ndim = 0
     append(shape, rows)
     return extend(shape, like.shape + row_axis, like.ndim - row_axis)
@@ -81,7 +85,7 @@ def offsets_from_lengths(lengths):
 
 
 def time_major_offsets(batch_sizes):
-    """What a network takes in place of offsets, for rows that lie step by step."""
+    """Turn a PackedSequence's batch_sizes into Offsets for its rows, which lie step by step."""
     cdef ndarray steps = offsets_from_lengths(batch_sizes)
     cdef const int64_t* at = int64_data(steps)
     cdef Py_ssize_t count = steps.shape[0] - 1, step, rank = 0

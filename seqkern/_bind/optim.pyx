@@ -1,4 +1,4 @@
-"""An optimiser's step: it checks every gradient before it writes anything."""
+"""Binds an optimiser's step, which checks every gradient before it writes anything."""
 
 import numpy as np
 
@@ -91,14 +91,14 @@ cdef int check_disjoint(list params, list grads) except -1:
 
 
 cdef list read_params(list params):
-    """Private views of arrays that may be updated in place."""
+    """Check that the parameters can be updated in place, and return private views of them."""
     cdef list views = [as_real_target(param, f"params[{i}]") for i, param in enumerate(params)]
     check_disjoint(views, [])
     return views
 
 
 def read_setting(value, str name, double stop=INFINITY, bint positive=False):
-    """A number in [0, stop), which may have to be positive."""
+    """Read a number in [0, stop), or in (0, stop) if `positive`."""
     cdef double number = read_number(value, name)
     if not 0 <= number < stop or positive and number == 0:
         raise ValueError(f"{name} must be in {'(' if positive else '['}0, {stop:g}), not {value}")
@@ -126,6 +126,7 @@ cdef class Gradient:
         return 0
 
     cdef int read_sparse(self, sparse, ndarray param, bint to_dense) except -1:
+        """Read a SparseRows, and add up its repeated rows. With `to_dense`, make it dense."""
         if param.ndim == 0:
             raise ValueError(f"{self.name} has rows, but its parameter is a scalar")
         name, self.name = f"{self.name}.rows", f"{self.name}.values"
@@ -135,7 +136,7 @@ cdef class Gradient:
         cdef Shape shape
         shape_with_rows(&shape, count, param, 1)
         self.read_values(sparse.values, &shape, cnp.PyArray_TYPE(param))
-        if not to_dense and rises(int64_data(rows), count):
+        if not to_dense and rises_strictly(int64_data(rows), count):
             self.rows = rows
             return 0
         cdef Selection selection = select_rows(rows, count, param.shape[0])
@@ -149,6 +150,7 @@ cdef class Gradient:
         return 0
 
     cdef int refuse_not_finite(self) except -1:
+        """Raise if a number is not finite, as given or once converted and summed."""
         if np.isfinite(self.values).all():
             return 0
         finite = np.isfinite(self.given)
@@ -157,7 +159,7 @@ cdef class Gradient:
         raise ValueError(f"{self.name} is not finite as {self.values.dtype}: it is too large")
 
 
-cdef bint rises(const int64_t* rows, Py_ssize_t count) noexcept:
+cdef bint rises_strictly(const int64_t* rows, Py_ssize_t count) noexcept:
     cdef Py_ssize_t i
     for i in range(1, count):
         if rows[i] <= rows[i - 1]:
@@ -200,6 +202,7 @@ cdef class Stepper:
         return tuple([np.zeros(param.shape, param.dtype) for param in self.params])
 
     cdef Part part_for(self, Py_ssize_t i, Gradient gradient, Update update):
+        """Describe the update of parameter i. `update` has the settings that all share."""
         cdef ndarray param = self.params[i]
         cdef double step = int64_data(self.steps)[i] + 1.0, correction
         update.param, update.grad = PyArray_BYTES(param), PyArray_BYTES(gradient.values)
@@ -219,7 +222,7 @@ cdef class Stepper:
         self, list grads, double max_norm, double lr, double beta1, double beta2, double eps,
         double weight_decay, bint is_decoupled,
     ):
-        """Returns the norm of the gradients."""
+        """Update the parameters, and return the norm of the gradients before clipping."""
         if len(grads) != len(self.params):
             raise ValueError(f"grads has {len(grads)} entries, but params has {len(self.params)}; "
                              "give None for a parameter without a gradient")

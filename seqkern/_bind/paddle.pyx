@@ -1,4 +1,4 @@
-"""Paddle's GRU operators: their weight layouts, described to the engine without a copy."""
+"""Binds Paddle's GRU operators, describing their weight layouts to the engine without a copy."""
 
 cimport numpy as cnp
 from libc.string cimport memset
@@ -53,6 +53,7 @@ cdef void order_gates(Cell* cell, int reset, int update, int candidate) noexcept
 
 
 cdef ndarray run_once(BoundLayer bound, ndarray x, Batch batch, ndarray h0, ndarray saved):
+    """Prepare a layer for this batch alone, run it, and return y."""
     cdef Py_ssize_t hidden = bound.layer.cell.layout.hidden
     cdef Forward run
     memset(&run, 0, sizeof(run))
@@ -92,7 +93,7 @@ def search_grnn(x, offsets, wi, wh):
 
 
 cdef BoundLayer paddle_layer(weight, bias, gate_activation, activation, origin_mode):
-    """The layer of gru_unit and dynamic_gru, not yet prepared."""
+    """Make the unprepared layer of gru_unit and dynamic_gru."""
     cdef ndarray u = as_array(weight, "weight"), c = None
     cdef BoundLayer bound = new_layer(arithmetic_type(u, "weight"), 0)
     if u.ndim != 2 or u.shape[1] != 3 * u.shape[0] or u.shape[0] == 0:
@@ -138,6 +139,7 @@ def dynamic_gru(
 cdef void copy_slot(
     ndarray target, Py_ssize_t at, ndarray saved, const CellLayout* layout, int slot
 ) noexcept:
+    """Copy one slot of every saved row into `target`, from column `at` on."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(saved)
     copy_rows(PyArray_BYTES(target) + at * size, bytes_from(target, 1),
               PyArray_BYTES(saved) + layout.saved_at[slot] * size, bytes_from(saved, 1),

@@ -8,8 +8,8 @@ from seqkern._engine.trees.tree cimport Paths
 cdef class PathLists:
     cdef Paths paths
     cdef ndarray offsets, nodes  # what `paths` points into; each has more after its own numbers
-    cdef Py_ssize_t entries
-    cdef Py_ssize_t least_rows  # that a weight needs
+    cdef Py_ssize_t entries  # the (node, bit) pairs of all the paths
+    cdef Py_ssize_t least_rows  # the fewest rows that a weight may have
     cdef bint from_tree
     cdef readonly Py_ssize_t width
 

@@ -1,4 +1,4 @@
-"""The paths of a batch through a code tree, and the reading of those that users give."""
+"""Holds the paths of a batch through a code tree, and checks those that users give."""
 
 import numpy as np
 
@@ -42,14 +42,14 @@ cdef class PathLists:
         return self.nodes[self.entries + NODES_AHEAD:].view(UINT8)[:self.entries]
 
     def flat(self):
-        """Copies of the nodes and the bits."""
+        """Return copies of the nodes and the bits."""
         return self.nodes[:self.entries].copy(), self.bits().astype(INT64)
 
     def lengths(self):
         return np.diff(self.offsets[:self.paths.samples + 1])
 
     cdef tuple unique_nodes(self):
-        """The touched nodes, and each entry's place among them."""
+        """Return the sorted nodes on the paths, and each entry's place among them."""
         cdef Selection selection = select_rows(self.nodes, self.entries, self.least_rows)
         return unique_rows(&selection)
 
@@ -57,13 +57,14 @@ cdef class PathLists:
         return self.unique_nodes()[0]
 
     cdef tuple compacted(self):
-        """The touched nodes, and these paths with each node's place among them."""
+        """Return the sorted nodes on the paths, and a copy of the paths that indexes those."""
         cdef PathLists result = new_paths(self.offsets, self.paths.samples, self.width)
         rows, result.nodes[:self.entries] = self.unique_nodes()
         result.bits()[:] = self.bits()
         return rows, result
 
     cdef int check_rows(self, Py_ssize_t rows, str name) except -1:
+        """Raise unless a table with that many rows has one for every node."""
         if rows >= self.least_rows:
             return 0
         if self.from_tree:
@@ -75,7 +76,10 @@ cdef class PathLists:
 
 
 cdef PathLists new_paths(ndarray offsets, Py_ssize_t samples, Py_ssize_t width):
-    """The bits follow the nodes in one array, since allocating is most of a small call."""
+    """Allocate paths of the lengths in `offsets`, for the caller to fill.
+
+    The bits follow the nodes in one array, since allocating is most of a small call.
+    """
     cdef PathLists result = PathLists.__new__(PathLists)
     cdef Py_ssize_t entries = int64_data(offsets)[samples]
     result.offsets, result.width, result.entries = offsets, width, entries
@@ -88,7 +92,10 @@ cdef PathLists new_paths(ndarray offsets, Py_ssize_t samples, Py_ssize_t width):
 
 
 cdef PathLists read_paths(ndarray table, ndarray code, Batch rows, bint only_bits):
-    """Each row up to its first negative node. With `only_bits`, the code must be 0 or 1 there."""
+    """Copy each sample's path from `table` and `code`, up to its first negative node.
+
+    With `only_bits`, the code must be 0 or 1 on the path. Otherwise any value but 0 is a 1.
+    """
     cdef ndarray given = as_type(table, NPY_INT64), given_code = as_type(code, NPY_INT64)
     cdef const int64_t* node_data = int64_data(given)
     cdef const int64_t* code_data = int64_data(given_code)
@@ -143,6 +150,7 @@ def custom_paths(path_table, path_code):
 
 
 cdef PathLists read_class_paths(nodes, bits):
+    """Read the arguments of CodeTree.from_paths: lists of lists, or padded tables."""
     if not (isinstance(nodes, (list, tuple)) and isinstance(bits, (list, tuple))):
         return read_path_tables(nodes, "nodes", bits, "bits", True)
     flat_nodes, offsets = concat(nodes, "nodes")

@@ -1,4 +1,8 @@
-"""A frame plan, with every address checked once. The engine then trusts them."""
+"""Checks every address of a frame plan once, so that the engine can trust them.
+
+A step is a list of int32 *words*. Each kind of step has a function here that reads its words in the
+same order as the engine does.
+"""
 
 import numpy as np
 
@@ -52,12 +56,12 @@ cdef struct Words:
 
 
 def vector_length():
-    """The float32 numbers in a vector of the target in use."""
+    """Count the float32 elements in a vector of the target in use."""
     return kernels_for(NPY_FLOAT32).vlen
 
 
 def lane_layout(BoundLayer bound not None):
-    """The numbers in a layer's lane, and where each of its states begins there."""
+    """Return how many numbers a layer's lane holds, and where each of its states begins there."""
     cdef const Cell* cell = &bound.layer.cell
     places = [cell.layout.lane_at[cell.states[i]] for i in range(cell.state_count)]
     return cell.layout.lane_width, places
@@ -87,6 +91,7 @@ cdef int check_rows(
 
 
 cdef int check_addresses(Words* words, int64_t count, int64_t width, int64_t size) except -1:
+    """Read `count` addresses, and check that `width` numbers from each lie within `size`."""
     cdef const int32_t* addresses = take(words, count)
     cdef Py_ssize_t i
     for i in range(count):
@@ -152,6 +157,7 @@ cdef int check_transpose(BoundPlan bound, Words* words) except -1:
 
 
 cdef void make_room_for(BoundPlan bound, const Matrix* matrix, Py_ssize_t rows) noexcept:
+    """Enlarge the plan's workspace to suit a product of `rows` rows, or of the largest group."""
     rows = max(rows, bound.plan.largest_group)
     bound.plan.workspace = max(bound.plan.workspace, workspace_bytes(matrix, rows))
 
@@ -169,16 +175,16 @@ cdef int check_product(BoundPlan bound, Words* words, BoundDense dense) except -
     return 0
 
 
-cdef int check_recurrence(BoundPlan bound, Words* words, BoundLayer cells) except -1:
+cdef int check_recurrence(BoundPlan bound, Words* words, BoundLayer recurrent) except -1:
     cdef const Recurrence* step = <const Recurrence*>take(words, 1, sizeof(Recurrence))
-    cdef const Layer* layer = &cells.layer
+    cdef const Layer* layer = &recurrent.layer
     cdef int64_t vlen = bound.plan.kernels.vlen, memory = bound.plan.memory
     cdef int64_t rows = <int64_t>step.length * step.sequences
     cdef int64_t inputs = layer.cell.layout.input_width, lane = layer.cell.layout.lane_width
     cdef int64_t width = round_up(state_width(&layer.cell, 0), vlen)
     cdef int index
-    require(cells.kind == NPY_FLOAT32 and cells.owns_memory and step.length >= 1)
-    check_rows(step.inputs, rows, inputs, inputs + vlen, memory)  # a gate's last vector runs on
+    require(recurrent.kind == NPY_FLOAT32 and recurrent.owns_memory and step.length >= 1)
+    check_rows(step.inputs, rows, inputs, inputs + vlen, memory)  # the last vector may overrun
     check_rows(step.lanes, step.sequences, lane, lane, memory)
     check_rows(step.out, rows, width, width, memory)
     for index in range(layer.cell.stage_count):
@@ -205,6 +211,7 @@ cdef ndarray own_words(words):
 
 
 cdef Step read_step(BoundPlan bound, int kind, ndarray array, layer) except *:
+    """Check one step's words, and describe the step to the engine."""
     cdef Words words = Words(<const int32_t*>PyArray_BYTES(array), cnp.PyArray_SIZE(array))
     cdef Step step = Step(kind=engine.COPY, words=words.upcoming, layer=NULL, prefetched=NULL,
                           prefetched_count=0)

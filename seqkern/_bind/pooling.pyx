@@ -1,4 +1,4 @@
-"""Pooling and softmax over each sequence's rows, and their gradients."""
+"""Binds pooling and softmax over each sequence's rows, and their gradients."""
 
 import numpy as np
 
@@ -60,23 +60,27 @@ cdef ndarray read_grad(grad, const Shape* shape, int kind):
 cdef class Pool:
     """The checked arguments of a pooling."""
 
-    cdef ndarray values, index, weights, read_values, read_index
+    cdef ndarray values, index, weights
+    cdef ndarray job_values, job_index  # what `job` points into, after attach_values()
     cdef Offsets offsets
     cdef int kind
     cdef Shape result
     cdef Pooling job
 
-    cdef int read_rows(self) except -1:
-        """Point the job at the values, which are converted if they must be."""
-        self.read_values, self.read_index = self.values, self.index
+    cdef int attach_values(self) except -1:
+        """Point the job at the values, which are converted if they must be.
+
+        If a table needs converting and the index is shorter, only the indexed rows are converted.
+        """
+        self.job_values, self.job_index = self.values, self.index
         if (self.index is not None and self.index.shape[0] < self.values.shape[0]
                 and not is_ready(self.values, self.kind)):
-            self.read_values = self.values[self.index]
-            self.read_index = np.arange(self.index.shape[0], dtype=np.int64)
-        self.read_values = as_type(self.read_values, self.kind)
-        self.job.bags.values = PyArray_BYTES(self.read_values)
-        self.job.bags.last_value_row = self.read_values.shape[0] - 1
-        self.job.bags.index = <int64_t*>data_of(self.read_index)
+            self.job_values = self.values[self.index]
+            self.job_index = np.arange(self.index.shape[0], dtype=np.int64)
+        self.job_values = as_type(self.job_values, self.kind)
+        self.job.bags.values = PyArray_BYTES(self.job_values)
+        self.job.bags.last_value_row = self.job_values.shape[0] - 1
+        self.job.bags.index = <int64_t*>data_of(self.job_index)
         return 0
 
     cdef void* release_gil(self) noexcept:
@@ -86,7 +90,11 @@ cdef class Pool:
 
 
 cdef Pool read_pool(values, offsets, mode, weights, index, bint for_writing):
-    """An index that says where to write must be our own. The loops that read guard themselves."""
+    """Check the arguments of a pooling, or with `for_writing`, of its gradient.
+
+    An index that says where to write is copied, so that no other thread can change it after its
+    check. The loops that only read guard themselves.
+    """
     cdef Pool pool = Pool.__new__(Pool)
     if not isinstance(mode, str) or mode not in MODES:
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
@@ -123,7 +131,7 @@ cdef Pool read_pool(values, offsets, mode, weights, index, bint for_writing):
 
 def sequence_pool(values, offsets, mode, weights, index):
     cdef Pool pool = read_pool(values, offsets, mode, weights, index, False)
-    pool.read_rows()
+    pool.attach_values()
     cdef ndarray out = new_array(&pool.result, dtype_for(pool.kind))
     cdef char* target = PyArray_BYTES(out)
     cdef void* python = pool.release_gil()
@@ -134,11 +142,12 @@ def sequence_pool(values, offsets, mode, weights, index):
 
 
 cdef int spread(Pool pool, ndarray grad, ndarray grad_rows, ndarray grad_weights) except -1:
+    """Compute the gradients of the rows and of the weights of a sum or mean. Either may be None."""
     cdef Spreading spreading = Spreading(
         grad=PyArray_BYTES(grad), grad_rows=data_of(grad_rows), grad_weights=data_of(grad_weights)
     )
     if grad_weights is not None:
-        pool.read_rows()
+        pool.attach_values()
     cdef void* python = pool.release_gil()
     cdef Status status = pooling.spread(&pool.job, spreading)
     take_gil(python)
@@ -146,6 +155,7 @@ cdef int spread(Pool pool, ndarray grad, ndarray grad_rows, ndarray grad_weights
 
 
 cdef ndarray scatter_maxima(Pool pool, ndarray grad, ndarray target_rows, const Shape* shape):
+    """Compute the values' gradient for "max": each number goes to the row of its maximum."""
     cdef Py_ssize_t count = cnp.PyArray_SIZE(grad) if pool.job.batch.rows else 0
     cdef ndarray places = new_vector(count, INT64), amounts = new_vector(count, grad.descr)
     cdef Routing routing = Routing(
@@ -155,7 +165,7 @@ cdef ndarray scatter_maxima(Pool pool, ndarray grad, ndarray target_rows, const 
     cdef void* python
     cdef Status status
     if count:
-        pool.read_rows()
+        pool.attach_values()
         python = pool.release_gil()
         status = pooling.route_maxima(&pool.job, routing)
         take_gil(python)
@@ -165,6 +175,7 @@ cdef ndarray scatter_maxima(Pool pool, ndarray grad, ndarray target_rows, const 
 
 
 cdef ndarray scatter_sums(Pool pool, ndarray grad, ndarray target_rows, const Shape* shape):
+    """Compute the table's gradient for a sum or mean of the rows that an index names."""
     cdef Py_ssize_t rows = pool.job.batch.rows
     cdef ndarray sequences = new_vector(rows, INT64)
     pooling.label_rows(&pool.job.batch, int64_data(sequences))
@@ -179,7 +190,7 @@ cdef ndarray scatter_sums(Pool pool, ndarray grad, ndarray target_rows, const Sh
 
 
 def sequence_pool_grad(grad, values, offsets, mode, weights, index, sparse):
-    """Returns the gradients of the values and the weights, and the rows that the first is for."""
+    """Return the gradients of the values and the weights, and if `sparse`, the touched rows."""
     cdef Pool pool = read_pool(values, offsets, mode, weights, index, True)
     cdef ndarray given = read_grad(grad, &pool.result, pool.kind), target_rows = pool.index
     cdef ndarray grad_values, grad_weights = None, touched = None
@@ -207,7 +218,10 @@ def sequence_pool_grad(grad, values, offsets, mode, weights, index, sparse):
 
 
 def sequence_softmax(values, str name, offsets, grad, bint differentiate):
-    """The softmax of `values`; or the gradient of the softmax that they are."""
+    """Compute the softmax of `values`, or with `differentiate`, the gradient of a softmax.
+
+    In that case `values` is the softmax's result, and `grad` is that result's gradient.
+    """
     cdef ndarray source = as_rows(values, name), given = None
     cdef int kind = arithmetic_type(source, name)
     cdef Offsets bounds = read_offsets(offsets, source.shape[0], name)

@@ -14,30 +14,31 @@ from seqkern._engine.rnn.walk cimport States
 @cython.final
 cdef class State:
     cdef str name
-    cdef ndarray given, array
+    cdef ndarray given, array  # the caller's, and its conversion
     cdef States states
     cdef bint shared  # one state serves all sequences
 
 
 @cython.final
 cdef class Call:
-    cdef ndarray given_x, x
+    cdef ndarray given_x, x  # the caller's, and its conversion
     cdef Offsets offsets
     cdef Batch batch
     cdef int row_axes  # how many of x's axes count rows
     cdef npy_intp row_dims[2]
     cdef bint batched  # whether the states have an axis of sequences
-    cdef tuple initial  # a State or None for each of the cell's
+    cdef tuple initial  # a State or None for each of the cell's state arrays
 
 
 @cython.final
 cdef class Network:
-    cdef tuple bound
+    cdef tuple bound  # the BoundLayers, level by level
     cdef Stack stack
     cdef const Cell* cell
-    cdef Py_ssize_t state_layers, inputs, outputs, vocabulary
+    cdef Py_ssize_t state_layers  # the size of a state's axis of layers, or 0 if it has none
+    cdef Py_ssize_t inputs, outputs, vocabulary
     cdef double row_nanoseconds
-    cdef bint tokens, reversed
+    cdef bint tokens, reversed  # whether x holds token ids, and whether any layer is reversed
     cdef int kind
     cdef cnp.dtype dtype
     cdef object batch_first, pair_type

@@ -60,8 +60,8 @@ cdef dict PAIR_NAMES = {
 }
 
 
-cdef int spare_minor_products(Layer* layers, Py_ssize_t count) except -1:
-    """Have the input products that are a small part of a stack's work begin in int16."""
+cdef int put_minor_products_in_int16(Layer* layers, Py_ssize_t count) except -1:
+    """Have the input products that are a small part of a stack's work try int16, not int8."""
     cdef Py_ssize_t recurrent = 0, i
     work = []
     for i in range(count):
@@ -122,7 +122,7 @@ cdef class Network:
         self.tokens, self.vocabulary = first.layer.feed == TOKENS, first.vocabulary
         self.batch_first, self.pair_type = batch_first, pair_type
         if first.layer.precision == INT8:
-            spare_minor_products(layers, self.stack.layer_count)
+            put_minor_products_in_int16(layers, self.stack.layer_count)
 
     def __dealloc__(self):
         PyMem_Free(<void*>self.stack.layers)
@@ -133,7 +133,7 @@ cdef class Network:
         return self.outputs
 
     def count_rows(self):
-        """List each matrix under PyTorch's name for it, with what a dense layer's call gives."""
+        """List (PyTorch's name, first format, rows by format) for each weight matrix."""
         cdef const Layer* layer = self.stack.layers
         cdef Py_ssize_t level, direction, index
         counts = []
@@ -143,21 +143,26 @@ cdef class Network:
                 if layer.feed != TOKENS:
                     counts.append((f"weight_ih{suffix}", *count_rows(&layer.input)))
                 for index in range(layer.cell.stage_count):
+                    # A GRU that resets before the candidate's product has that in a second stage.
                     kind = "hr" if layer.cell.stages[index].weight != WEIGHT_HH else (
-                        "hn" if index else "hh"  # a reset before it sets the candidate's apart
+                        "hn" if index else "hh"
                     )
                     counts.append((f"weight_{kind}{suffix}", *count_rows(&layer.matrices[index])))
                 layer += 1
         return counts
 
     cdef str describe_x(self, tuple forms):
-        """Such as '(steps, 8) or (sequences, steps, 8)', for messages."""
+        """Describe x's shapes for a message, as in '(steps, 8) or (sequences, steps, 8)'."""
         row = () if self.tokens else (str(self.inputs),)
         shapes = [(*form, *row) for form in forms]
         return " or ".join([f"({', '.join(axes)}{',' * (len(axes) == 1)})" for axes in shapes])
 
     cdef Call read_x(self, x, tuple forms, str condition=""):
-        """`forms` names the axes that may count rows, fewest first."""
+        """Check and convert x, and begin a Call with it.
+
+        Each of `forms` names the axes that may count rows, and the shortest form comes first.
+        `condition` is added to the message for a wrong shape.
+        """
         cdef Call call = Call.__new__(Call)
         cdef int i
         call.given_x = call.x = callers_array(x, "x", IndexError if self.tokens else None)
@@ -179,7 +184,7 @@ cdef class Network:
         return call
 
     cdef tuple parts_of(self, state, str name):
-        """The arrays of a state, as the caller gave them."""
+        """Split a state into a tuple of its arrays, as the caller gave them."""
         if self.cell.state_count == 1:
             return (state,)
         if state is None:
@@ -192,13 +197,15 @@ cdef class Network:
         return tuple(state)
 
     cdef str name_of(self, str name, int index):
+        """Name array `index` of the state argument `name` for a message, as in 'state.c'."""
         return name if self.cell.state_count == 1 else PAIR_NAMES[name][index]
 
     cdef object as_state(self, tuple arrays):
+        """Undo parts_of(): return the one array, or the named pair."""
         return arrays[0] if self.cell.state_count == 1 else tuple.__new__(self.pair_type, arrays)
 
     cdef State read_state(self, value, str name, int index, Py_ssize_t sequences):
-        """One state per sequence, or one for all."""
+        """Check and convert one state array, with a state per sequence or one for all."""
         if value is None:
             return None
         cdef State state = State.__new__(State)
@@ -241,6 +248,7 @@ cdef class Network:
         return array.dtype.kind == "f" and last_axis == (state_width(self.cell, 0),)
 
     cdef Call read_sequences(self, x, offsets, tuple states):
+        """Check the arguments of a call on whole sequences, with or without offsets."""
         cdef Call call
         cdef tuple axes = ("steps", "sequences") if self.batch_first is False else (
             "sequences", "steps"
@@ -249,7 +257,7 @@ cdef class Network:
             try:
                 call = self.read_ragged(x, offsets)
             except (TypeError, ValueError) as error:
-                if not self.looks_like_state(offsets):  # which is where PyTorch takes one
+                if not self.looks_like_state(offsets):  # PyTorch's second argument is the state
                     raise
                 keyword = "h0=h0" if self.cell.state_count == 1 else "state=(h, c)"
                 raise type(error)(f"the second argument is offsets, but this looks like a state; "
@@ -264,6 +272,7 @@ cdef class Network:
         return call
 
     cdef Batch equal_sequences(self, Call call) except *:
+        """Describe the batch of a call without offsets, whose sequences have one length."""
         cdef Batch batch
         if not call.batched:
             return uniform_batch(1, call.row_dims[0])
@@ -285,6 +294,7 @@ cdef class Network:
         return append(shape, width)
 
     cdef int shape_state(self, Shape* shape, int index, bint each, Py_ssize_t sequences) except -1:
+        """Set `shape` to that of state array `index`, with an axis of sequences if `each`."""
         shape.ndim = 0
         if self.state_layers:
             append(shape, self.state_layers)
@@ -308,11 +318,12 @@ cdef class Network:
         return self.new_state(call, 0), self.new_state(call, 1)
 
     cdef States whole_states(self, ndarray array, int index, Py_ssize_t sequences) noexcept:
+        """Describe to the engine a contiguous array with a state for every layer and sequence."""
         cdef Py_ssize_t size = state_width(self.cell, index) * self.stack.layers.kernels.itemsize
         return States(data=data_of(array), layer_stride=sequences * size, stride=size, places=NULL)
 
     cdef Forward forward_over(self, Call call, ndarray y) noexcept:
-        """A pass that keeps no final state yet."""
+        """Describe the forward pass of a call. Its final states and saved rows are left unset."""
         cdef Py_ssize_t size = self.stack.layers.kernels.itemsize
         cdef Forward run
         cdef int i
@@ -358,6 +369,7 @@ cdef class Network:
         return self.as_state(final)
 
     cdef Call read_step(self, x, tuple forms, str name):
+        """Check x for a call that takes one step with each row. `name` is that call's."""
         if self.reversed and self.state_layers:
             raise ValueError(f"{name} needs a stack with no reversed layer, "
                              "since those begin at a sequence's end")
@@ -388,6 +400,7 @@ cdef class Network:
         return out if len(final) == 1 or type(out) is self.pair_type else self.as_state(parts)
 
     cdef ndarray target_of_step(self, Call call, int index, out):
+        """Check the `out` of step() for state array `index`, which it may overwrite in place."""
         cdef str name = self.name_of("out", index)
         if out is None:
             raise TypeError(f"{name} must be a NumPy array, not None")
@@ -398,7 +411,7 @@ cdef class Network:
         return target
 
     cdef ndarray stored_states(self, Call call, int index, value, Py_ssize_t streams):
-        """An array with a state for each of that many streams, or of any number for -1."""
+        """Check an array of step_streams(), with `streams` states, or any number for -1."""
         cdef str name = self.name_of("states", index)
         cdef ndarray array = as_real_target(value, name)
         cdef int axis = self.state_layers > 0
@@ -447,7 +460,10 @@ cdef class Network:
 cdef int check_fit(
     Py_ssize_t level, BoundLayer bound, BoundLayer first, Py_ssize_t inputs
 ) except -1:
-    """The engine trusts that each layer takes the level below, and has the first one's states."""
+    """Check that a layer takes `inputs` numbers a row, and has the first layer's states and dtype.
+
+    The engine trusts that all of a stack's layers do.
+    """
     cdef const Cell* cell = &bound.layer.cell
     cdef const Cell* wanted = &first.layer.cell
     if bound.layer.inputs != inputs:
@@ -466,6 +482,7 @@ cdef int check_fit(
 
 
 cdef int check_apart_from_inputs(ndarray target, str name, Call call, State allowed) except -1:
+    """Refuse a `target` that overlaps any input of the call, except the state `allowed`."""
     cdef State state
     check_apart(target, name, call.given_x, "x")
     for state in call.initial:

@@ -32,10 +32,11 @@ cdef ndarray output(out, const Shape* shape, cnp.dtype dtype, str name=*)
 cdef int check_apart(ndarray target, str name, ndarray source, str source_name) except -1
 cdef ndarray read_gradient(value, str name, const Shape* shape, int kind)
 cdef ndarray read_apart(value, str name, ndarray target, str target_name)
-cdef ndarray read_real(value, str name, ndarray target, str target_name)
+cdef ndarray read_as_target(value, str name, ndarray target, str target_name)
 
 
 cdef inline int raise_for(Status status) except -1:
+    """Turn the engine's status into an exception. With RAISED, one is already set."""
     if status == OUT_OF_MEMORY:
         raise MemoryError("no memory for scratch space")
     return -1 if status == RAISED else 0
@@ -56,7 +57,7 @@ cdef inline int append(Shape* shape, npy_intp size) except -1:
 
 
 cdef inline Py_ssize_t row_width(ndarray array) noexcept:
-    """The count of items in one row."""
+    """Count the items in one row."""
     return cnp.PyArray_MultiplyList(array.shape + 1, array.ndim - 1)
 
 

@@ -1,4 +1,4 @@
-"""What a call gives back: new arrays, the caller's own once checked, or the engine's failure."""
+"""Allocates results, and checks the arrays that a call writes into."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ cdef bint has_shape(ndarray array, const Shape* shape) noexcept:
 
 
 cdef Py_ssize_t bytes_from(ndarray array, int axis) noexcept:
-    """The size of one block of the axes from `axis` on."""
+    """Count the bytes in one block of the axes from `axis` on. For axis 1, that is a row."""
     cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
     cdef int i
     for i in range(axis, array.ndim):
@@ -47,17 +47,21 @@ cdef extern from "numpy/arrayobject.h":
 cdef ndarray new_array(const Shape* shape, cnp.dtype dtype):
     try:
         return new_empty(shape.ndim, shape.dims, dtype)
-    except ValueError:  # NumPy's word for a size past the address space
+    except ValueError:  # what NumPy raises for a size past the address space
         raise MemoryError(f"cannot allocate shape {as_tuple(shape)} of {dtype}") from None
 
 
 cdef ndarray new_zeros_if_free(const Shape* shape, cnp.dtype dtype):
-    """Zeros from FRESH_BYTES on. The caller's threads clear a smaller array faster."""
+    """Allocate a result. From FRESH_BYTES up it is zeroed, since fresh pages are zero anyway.
+
+    A smaller one is uninitialised. The caller must clear it, which its threads do faster.
+    """
     cdef ndarray array = new_array(shape, dtype)
     cdef Py_ssize_t size = cnp.PyArray_NBYTES(array)
     if size < FRESH_BYTES:
         return array
-    # Ends that lie outside whole huge pages take 512 small faults, a quarter of the time for 64 MB.
+    # Align to a huge page. An end that lies outside whole huge pages is faulted in small ones, and
+    # 512 such faults are a quarter of the time for 64 MB.
     array = np.zeros(size + 2 * HUGE_PAGE_BYTES, np.uint8)
     start = HUGE_PAGE_BYTES - <size_t>PyArray_BYTES(array) % HUGE_PAGE_BYTES
     return np.ndarray(as_tuple(shape), dtype, array, start)
@@ -76,7 +80,7 @@ cdef ndarray new_vector(Py_ssize_t size, cnp.dtype dtype):
 
 
 cdef ndarray as_target(value, str name):
-    """An array that a loop may write, never a copy."""
+    """Check that a loop may write into the caller's array, and return a view, never a copy."""
     if not cnp.PyArray_Check(value):
         raise TypeError(f"{name} must be a NumPy array, not {type(value).__name__}")
     cdef ndarray array = as_array(value, name)
@@ -88,7 +92,7 @@ cdef ndarray as_target(value, str name):
 
 
 cdef ndarray as_real_target(value, str name):
-    """An array to update in place. Its type is the type of the arithmetic."""
+    """Check a float array that is updated in place. Its type is the type of the arithmetic."""
     cdef ndarray array = as_target(value, name)
     cdef int kind = cnp.PyArray_TYPE(array)
     if kind != NPY_FLOAT32 and kind != NPY_FLOAT64 or not cnp.PyArray_ISNOTSWAPPED(array):
@@ -99,7 +103,7 @@ cdef ndarray as_real_target(value, str name):
 
 
 cdef ndarray output(out, const Shape* shape, cnp.dtype dtype, str name="out"):
-    """The array that receives a result: a new one, or the caller's `out` once checked."""
+    """Return the array that receives a result: a new one, or the caller's `out` once checked."""
     if out is None:
         return new_array(shape, dtype)
     cdef ndarray array = as_target(out, name)
@@ -127,7 +131,7 @@ cdef int check_apart(ndarray target, str name, ndarray source, str source_name) 
 
 
 cdef ndarray read_gradient(value, str name, const Shape* shape, int kind):
-    """Of a result with that shape and type, or None."""
+    """Check and convert the gradient of a result of that shape and type. None stays None."""
     if value is None:
         return None
     cdef ndarray array = as_real(as_array(value, name), name, kind)
@@ -137,12 +141,13 @@ cdef ndarray read_gradient(value, str name, const Shape* shape, int kind):
 
 
 cdef ndarray read_apart(value, str name, ndarray target, str target_name):
-    """A real input, not yet converted, of a call that updates `target` in place."""
+    """Check that an input is real and does not overlap `target`, but do not convert it yet."""
     cdef ndarray array = as_array(value, name)
     arithmetic_type(array, name)
     check_apart(target, target_name, array, name)
     return array
 
 
-cdef ndarray read_real(value, str name, ndarray target, str target_name):
+cdef ndarray read_as_target(value, str name, ndarray target, str target_name):
+    """Check an input as read_apart() does, and convert it to the type of `target`."""
     return as_type(read_apart(value, name, target, target_name), cnp.PyArray_TYPE(target))

@@ -1,4 +1,4 @@
-"""The hierarchical softmax: its loss and gradients, and its calls over all classes."""
+"""Binds the hierarchical softmax: its loss and gradients, and its calls over all classes."""
 
 import numpy as np
 
@@ -75,6 +75,7 @@ cdef class Softmax:
     """The checked arrays of one call, and what its backward pass needs."""
 
     cdef ndarray x, weight, bias
+    # Each loss's gradient with respect to the logits on its path, and to its row of x.
     cdef readonly ndarray slopes, unit_grad_x
     cdef int kind
     cdef Py_ssize_t weight_rows
@@ -91,7 +92,7 @@ cdef class Softmax:
         return grad
 
     cdef tuple scaled_by(self, ndarray grad):
-        """The gradient of x, and the slopes."""
+        """Return unit_grad_x and the slopes, with each sample's multiplied by its `grad`."""
         cdef ndarray grad_x = new_matrix(self.x.shape[0], self.x.shape[1], self.x.descr)
         cdef ndarray slopes = new_vector(self.paths.entries, self.x.descr)
         cdef Scaling rows = Scaling(
@@ -109,7 +110,7 @@ cdef class Softmax:
         return grad_x, slopes
 
     def backward(self, grad, sparse):
-        """The gradients of x, weight and bias, and the rows of the last two if sparse."""
+        """Return the gradients of x, weight and bias, and if `sparse`, the last two's rows."""
         cdef ndarray factors = self.slopes, samples = sample_of_each_entry(self.paths), rows = None
         cdef bint compact = read_flag(sparse, "sparse")
         if grad is None:
@@ -133,6 +134,7 @@ cdef class Softmax:
 
 
 cdef Softmax read_softmax(x, Py_ssize_t samples, weight, bias, bint keep_x):
+    """Check x, weight and bias. Only x is converted, and with `keep_x` it is a private copy."""
     cdef Softmax call = Softmax.__new__(Softmax)
     call.weight = as_array(weight, "weight")
     call.kind = arithmetic_type(call.weight, "weight")
@@ -154,6 +156,7 @@ cdef Softmax read_softmax(x, Py_ssize_t samples, weight, bias, bint keep_x):
 
 
 cdef Softmax read_softmax_for_tree(x, TreeTables tree, weight, bias):
+    """Check and convert the arguments of a call that may read any node of the tree."""
     cdef Softmax call = read_softmax(x, -1, weight, bias, False)
     if len(call.weight) < tree.classes - 1:
         raise ValueError(
@@ -166,7 +169,8 @@ cdef Softmax read_softmax_for_tree(x, TreeTables tree, weight, bias):
 
 
 def softmax_loss(x, PathLists paths not None, weight, bias, bint for_backward):
-    """The losses, and the object whose backward() gives their gradients."""
+    """Return the losses, and if `for_backward`, the Softmax whose backward() differentiates them.
+    """
     cdef Softmax call = read_softmax(x, paths.paths.samples, weight, bias, for_backward)
     paths.check_rows(call.weight.shape[0], "weight")
     cdef ndarray losses = new_vector(paths.paths.samples, call.x.descr)
@@ -184,7 +188,7 @@ def softmax_loss(x, PathLists paths not None, weight, bias, bint for_backward):
 
 
 def softmax_restored(x, PathLists paths not None, weight, bias, unit_grad_x, slopes):
-    """softmax_loss()'s object again, for an autograd that has kept its arguments and arrays."""
+    """Rebuild softmax_loss()'s Softmax, for an autograd that kept its arguments and arrays."""
     cdef Softmax call = read_softmax(x, paths.paths.samples, weight, bias, False)
     paths.check_rows(call.weight.shape[0], "weight")
     call.paths, call.slopes = paths, as_real(as_array(slopes, "slopes"), "slopes", call.kind)
@@ -236,7 +240,7 @@ def softmax_log_probs_grad(grad, x, TreeTables tree not None, weight, bias):
 
 
 cdef tuple read_exclusions(exclude, Py_ssize_t samples, Py_ssize_t classes, Exclusions* result):
-    """Returns the private copies that `result` points to."""
+    """Check topk's `exclude`, and fill `result`. Return the private copies that it points to."""
     # A list of two could as well be the histories of two samples.
     if not isinstance(exclude, tuple) or len(exclude) != 2:
         raise TypeError("exclude must be the tuple (labels, offsets); concat() makes it from one "
@@ -304,7 +308,7 @@ def softmax_sample(x, TreeTables tree not None, weight, bias, rng):
 
 
 def read_labelled_rows(x, labels, Py_ssize_t classes):
-    """Private copies: finite float64 rows, and a class for each."""
+    """Check a batch of class_vectors(). Return private copies of x, as float64, and the labels."""
     cdef ndarray given = as_array(x, "x")
     cdef ndarray rows = own_copy(as_real(given, "x", cnp.NPY_FLOAT64), given)
     labels = as_column(read_integers(labels, "labels", IndexError), "labels", "N")

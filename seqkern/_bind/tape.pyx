@@ -35,9 +35,14 @@ cnp.import_array()
 
 @cython.final
 cdef class Tape:
-    """What a backward pass needs: the call, and the saved rows."""
+    """Keeps what a backward pass needs: the network, the call, and the saved rows."""
 
     cdef object shaped_like_initial(self, ndarray gradient, int index):
+        """Give the gradient of initial state array `index` the shape that the caller gave it.
+
+        If all sequences shared one state, their gradients are summed. If none was given, it is
+        None.
+        """
         cdef State initial = self.call.initial[index]
         cdef Network network = self.network
         cdef Shape shape
@@ -52,7 +57,11 @@ cdef class Tape:
         return gradient.reshape(as_tuple(&shape))
 
     cdef tuple gradients(self, grad_y, tuple grad_final, bint for_x):
-        """Those of x and of each state array, and a list of each layer's by Parameter."""
+        """Run the backward pass, and return (grad_x, grad_initial, by_layer).
+
+        grad_x is None unless `for_x`. grad_initial has an entry for each state array, and by_layer
+        has a list for each layer, indexed by Parameter.
+        """
         cdef Network network = self.network
         cdef Call call = self.call
         cdef Py_ssize_t sequences = call.batch.sequences, layers = network.stack.layer_count, i
@@ -105,7 +114,7 @@ cdef class Tape:
 
 
 cdef bint blas_suits(layers, const Batch* batch) except -1:
-    """For weights that serve only this batch."""
+    """True if BLAS on the caller's weights beats packing them for this one batch."""
     cdef Py_ssize_t largest = 0
     for bound in layers:
         largest = max(largest, largest_matrix(&(<BoundLayer>bound).layer))
@@ -113,7 +122,7 @@ cdef bint blas_suits(layers, const Batch* batch) except -1:
 
 
 def record(Network network not None, x, offsets, state):
-    """Run a network on features. Returns y, the final state and the tape."""
+    """Run a network that takes features, and return y, the final state and the tape."""
     for bound in network.bound:
         if (<BoundLayer>bound).layer.precision != FULL:
             raise ValueError(
@@ -125,9 +134,9 @@ def record(Network network not None, x, offsets, state):
     cdef State initial
     cdef ndarray y = network.new_y(call, None)  # first: it refuses rows whose sizes would overflow
     cdef Py_ssize_t saved_size = network.saved_size(call)
-    # The caller may refill its arrays before the backward pass, so they are copied. x goes
-    # behind the saved rows: glibc returns freed memory to the system, to be faulted in again
-    # at the next step, once it is twice the largest block.
+    # The caller may refill its arrays before the backward pass, so they are copied. x shares one
+    # block with the saved rows: once the freed memory is twice the largest block, glibc returns it
+    # to the system, and the next training step would have to fault it in again.
     tape.saved = new_vector(saved_size + call.batch.rows * network.inputs, network.dtype)
     tape.saved[saved_size:] = call.x.ravel()
     call.x, call.given_x = tape.saved[saved_size:], None

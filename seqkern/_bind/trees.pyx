@@ -1,4 +1,7 @@
-"""Code trees: their tables, and the checks of each builder's arguments."""
+"""Holds the tables of code trees, and checks each builder's arguments.
+
+A *vertex* is a node's number, or ~label for a class.
+"""
 
 import numpy as np
 
@@ -67,7 +70,8 @@ cdef cnp.dtype UINT8 = np.dtype(np.uint8)
 
 @cython.final
 cdef class TreeTables:
-    """Built only by the functions below, which see that it is one full binary tree."""
+    """A tree's tables. Only the functions below make one, and check that it is a full binary tree.
+    """
 
     @property
     def depth(self):
@@ -78,7 +82,10 @@ cdef class TreeTables:
         return self.children is None
 
     cdef bytes link_bytes(self):
-        """The links that users see are a copy, since PyTorch writes even to a read-only array."""
+        """Return a cached copy of the links for users to see.
+
+        It is a copy since PyTorch writes even to a read-only array.
+        """
         if self.shown_links is None:
             children = heap_children(self.classes) if self.children is None else self.children
             self.shown_links = children.tobytes()
@@ -96,7 +103,7 @@ cdef class TreeTables:
         return hash(self.classes if self.children is None else self.link_bytes())
 
     cdef const Plan* plan(self) except NULL:
-        """Made on first use, since only a pass over all classes needs it."""
+        """Return the plan of a pass over all classes. Few calls need it, so the first makes it."""
         if self.splits is not None:
             return &self.whole_pass
         if self.classes > INT32_MAX:  # BLAS takes the stride of the results as a C int
@@ -145,6 +152,7 @@ def balanced_tree(num_classes):
 
 
 cdef ndarray heap_children(Py_ssize_t classes):
+    """Write out the links of a balanced tree, which stores none."""
     cdef Tree heap = heap_tree(classes)
     cdef ndarray children = new_matrix(classes - 1, 2, INT64)
     cdef int64_t* data = int64_data(children)
@@ -155,7 +163,7 @@ cdef ndarray heap_children(Py_ssize_t classes):
 
 
 cdef TreeTables linked_tree(ndarray children, int64_t root):
-    """Keeps `children`, which must hold every vertex but the root once."""
+    """Make a tree that keeps `children`, which must hold every vertex but the root once."""
     cdef Py_ssize_t classes = children.shape[0] // 2 + 1
     if is_heap(int64_data(children), classes):  # equal trees have one form, and compare quickly
         return balanced_tree(classes)
@@ -203,7 +211,7 @@ def tree_from_links(links):
 
 
 cdef ndarray read_counts(counts):
-    """A private float64 copy."""
+    """Check that counts are finite and not negative, and return a private float64 copy."""
     cdef ndarray given = as_array(counts, "counts")
     cdef ndarray copy = own_copy(as_real(given, "counts", NPY_FLOAT64), given)
     if copy.ndim != 1 or copy.shape[0] == 0:
@@ -217,6 +225,7 @@ cdef ndarray read_counts(counts):
 
 
 def huffman_tree(counts, bint any_zeros=False):
+    """Build a Huffman tree. `any_zeros` lifts the limit on zero counts, for old pickles."""
     cdef ndarray weights = read_counts(counts)
     cdef Py_ssize_t classes = weights.shape[0]
     zeros = classes - np.count_nonzero(weights)
@@ -246,7 +255,7 @@ cdef ndarray descending_order(ndarray counts):
 
 
 cdef ndarray read_vectors(vectors):
-    """A private float32 copy, scaled and centred so that float32 keeps their differences."""
+    """Return a private float32 copy, scaled and centred so that float32 keeps their differences."""
     cdef ndarray given = as_array(vectors, "vectors")
     if given.ndim != 2 or not 1 <= given.shape[0] <= INT32_MAX:
         raise ValueError("vectors must have shape (classes, D), with 1 to 2**31 - 1 classes, "
@@ -257,9 +266,9 @@ cdef ndarray read_vectors(vectors):
         raise ValueError(f"{entry(table, 'vectors', np.isfinite(table).argmin())} is not finite")
     with np.errstate(under="ignore"):
         table /= extent or 1
-        # The median of about a thousand rows, which an outlier cannot move.
-        spread = np.sort(table[::1 + len(table) // 1000], axis=0)
-        table -= spread[len(spread) // 2]
+        # Centre on the median of up to a thousand rows, which an outlier cannot move.
+        sampled = np.sort(table[::1 + len(table) // 1000], axis=0)
+        table -= sampled[len(sampled) // 2]
         return as_type(table, cnp.NPY_FLOAT32)
 
 

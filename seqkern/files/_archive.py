@@ -20,18 +20,19 @@ from seqkern._types import Array
 VERSION = 1
 _INDEX, _VALUE = "seqkern.json", "value.json"
 _ZIP_START = b"PK\x03\x04"
-_NAME_AT = 30  # in the header before each member
+_NAME_AT = 30  # where the name begins in the header before each member
 # Small enough to stay in the cache between its copy and its checksum.
 _CHUNK_BYTES = 1 << 18
-# What a file's models may take in memory. An embedded model keeps every token's gates, which for
-# 50 features and a two-way LSTM of 512 is 82 times its table.
-_FREE_BYTES, _MOST_GROWTH = 32 << 20, 128
+# By default a file's models may take a base amount of memory, plus a multiple of the file's size.
+# An embedded model keeps every token's gates, which for 50 features and a two-way LSTM of 512 is
+# 82 times its table.
+_BASE_BYTES, _MOST_GROWTH = 32 << 20, 128
 # What zipfile and json raise for bytes that they cannot parse.
 _PARSE_ERRORS = zipfile.BadZipFile, EOFError, OverflowError, RuntimeError, ValueError, struct.error
 
 
 class BadFileError(ValueError):
-    """Its message follows the name of the file."""
+    """A file cannot be loaded. `load` puts the file's name before the message."""
 
 
 def altered(reason: object) -> BadFileError:
@@ -72,11 +73,14 @@ def _bytes_of(array: Array) -> memoryview:
 
 
 class Reader:
-    """Gives each array once, so a file cannot ask for more memory than its own size."""
+    """Checks a saved file, and reads its description and arrays.
+
+    Each array can be read only once, so they cannot take more memory than the file's own size.
+    """
 
     def __init__(self, file: IO[bytes], max_bytes: float | None) -> None:
         self.size = file.seek(0, os.SEEK_END)
-        self._limit = _FREE_BYTES + _MOST_GROWTH * self.size if max_bytes is None else max_bytes
+        self._limit = _BASE_BYTES + _MOST_GROWTH * self.size if max_bytes is None else max_bytes
         self._spent = 0
         self._file: Any = file
         self._unread = {member.filename: member for member in _open_zip(file).infolist()}
@@ -92,7 +96,7 @@ class Reader:
         self.description = self._read_json(_VALUE)
 
     def spend(self, size: int) -> None:
-        """Count memory that a model is about to take."""
+        """Count memory that a model is about to take, and raise if that passes the limit."""
         self._spent += size
         if self._spent > self._limit:
             raise BadFileError(
@@ -136,7 +140,7 @@ class Reader:
             raise altered(error) from None
 
     def array(self, number: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
-        """The .npy header before the array's bytes is only for other readers."""
+        """Read an array as the description gives it. Its .npy header is only for other readers."""
         member = self._take(f"{number}.npy")
         size = math.prod(shape) * dtype.itemsize
         if not 0 <= size < member.file_size:
@@ -146,7 +150,10 @@ class Reader:
         return array
 
     def _read_end(self, member: zipfile.ZipInfo, data: memoryview) -> None:
-        """Fill `data` with a member's last bytes. ZipFile.open would copy them twice more."""
+        """Fill `data` with a member's last bytes, and check the whole member's checksum.
+
+        ZipFile.open would copy the bytes twice more.
+        """
         self._file.seek(member.header_offset + _NAME_AT - 4)
         sizes = self._file.read(4)  # of the name and of the extra field
         skipped = int.from_bytes(sizes[:2], "little") + int.from_bytes(sizes[2:], "little")

@@ -1,4 +1,4 @@
-"""Where `save` writes: a new file that replaces a path, or a file that is already open."""
+"""Provides the file that `save` writes: a new one that replaces a path, or one already open."""
 
 import errno
 import glob
@@ -16,7 +16,7 @@ if sys.platform != "win32":
     import fcntl
 
 _PARTIAL = ".seqkern-{}.partial"
-# Windows must close a file to rename it, so there an unlocked one is dead only once it is this old.
+# Windows must close a file to rename it, so there a closed one counts as dead only at this age.
 _SECONDS_TO_RENAME = 60
 # Each process lists a folder once, since it may hold a million files.
 _swept: set[tuple[int, str]] = set()
@@ -49,7 +49,7 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _partial_file(folder: str) -> Iterator[IO[bytes]]:
-    """Give a new file, locked to show that its save is alive, and remove it if it stays."""
+    """Give a new file, locked to show that its save is alive. Remove it unless it is renamed."""
     is_ours = False
     while not is_ours:
         name = os.path.join(folder, _PARTIAL.format(os.urandom(8).hex()))
@@ -66,6 +66,7 @@ def _partial_file(folder: str) -> Iterator[IO[bytes]]:
 
 
 def _remove_dead_saves(folder: str) -> None:
+    """Remove the partial files that crashed saves have left in a folder."""
     if (key := (os.getpid(), folder)) in _swept:
         return
     _swept.add(key)
@@ -81,7 +82,10 @@ def _remove_dead_saves(folder: str) -> None:
 
 
 def _copy_owner(path: str, descriptor: int) -> None:
-    """Only root may give a file away, but its owner may give it to any group of theirs."""
+    """Give an open file the group and the owner of `path`, as far as that is allowed.
+
+    They are set apart: only root may change the owner, but an owner may choose any group of theirs.
+    """
     if sys.platform != "win32":
         old = os.stat(path)
         for user, group in (-1, old.st_gid), (old.st_uid, -1):
@@ -117,7 +121,10 @@ def emptied(file: IO[bytes]) -> Any:
 
 
 def _appends_to_something(file: IO[bytes]) -> bool:
-    """Ask the system, since a compressor reports position 0 whatever its file holds."""
+    """True if the file is open for appending, and is not empty.
+
+    This asks the system, since a compressor reports position 0 whatever its file holds.
+    """
     if sys.platform != "win32":
         with suppress(AttributeError, OSError, ValueError):
             appends = fcntl.fcntl(file.fileno(), fcntl.F_GETFL) & os.O_APPEND

@@ -1,7 +1,7 @@
-"""The description of a saved value in JSON, and the way back.
+"""Describes a saved value in JSON, and rebuilds it from that description.
 
-Strings, numbers, None and lists stand for themselves. Anything else
-is an object with one key, its kind: ``{"dict": {...}}``, ``{"GRU": {its arguments}}``.
+Strings, numbers, None and lists stand for themselves. Anything else is an object with one key, its
+kind: ``{"dict": {...}}``, ``{"GRU": {its arguments}}``.
 """
 
 import inspect
@@ -45,12 +45,15 @@ _JSON_TYPES = frozenset({str, int, float, bool, type(None)})
 # Deeper than any real value, and well within Python's recursion limit.
 _MOST_LEVELS = 64
 _MOST_AXES = 64  # NumPy refuses more
-_WIDEST_VECTOR = 16  # numbers
+_WIDEST_VECTOR = 16  # elements, of float32 under AVX-512
 _EMBEDDABLE = recurrent.GRU, recurrent.GRUStack, recurrent.LSTM, recurrent.LSTMStack
 
 
 def describe(value: Any, arrays: list[Array], keys: tuple[str | int, ...]) -> Any:
-    """The JSON form of what lies at `keys` in the saved value. Its arrays join `arrays`."""
+    """Return the JSON form of `value`, and append its arrays to `arrays`.
+
+    `keys` lead to it from the top of what is being saved, for messages.
+    """
 
     def place() -> str:
         return "value" + "".join(f"[{key!r}]" for key in keys)
@@ -104,6 +107,8 @@ def describe(value: Any, arrays: list[Array], keys: tuple[str | int, ...]) -> An
 
 
 def rebuild(node: Any, reader: Reader, level: int) -> Any:
+    """Undo describe() for a node that is nested `level` deep."""
+
     def inner(item: Any) -> Any:
         return item if type(item) in _JSON_TYPES else rebuild(item, reader, level + 1)
 
@@ -149,6 +154,7 @@ def _rebuild_array(content: Any, reader: Reader) -> Array:
 
 
 def _build(kind: str, arguments: dict[str, Any], reader: Reader) -> Any:
+    """Make the model, tree or named tuple called `kind`, within the reader's memory limit."""
     if kind not in _BUILDERS:
         raise newer(f"it holds a {kind!r}, which this one lacks")
     builder = _BUILDERS[kind]

@@ -21,8 +21,6 @@ from seqkern.recurrent.lstm import (
     LSTMWeights,
 )
 
-Level = GRU | tuple[GRU, GRU]
-
 __all__ = [
     "GRU",
     "LSTM",

@@ -21,9 +21,9 @@ class Cell(NamedTuple):
     """What tells one kind of cell from another, and its classes."""
 
     phrase: str  # for messages
-    blocks: int  # of H rows in its matrices: one for each gate, and one for the candidate
+    blocks: int  # how many blocks of H rows its matrices have: the gates and the candidate
     state_count: int
-    state: type  # of a state that is several arrays
+    state: type  # the tuple type that holds a state of several arrays
     layer: type[Any]
     stack: type[Any]
     embedded: type[Any]
@@ -48,6 +48,7 @@ class Model(Immutable):
     def _connect(
         self, first: "Layer[Any]", levels: list[tuple[_core.BoundLayer, ...]], stacked: bool
     ) -> None:
+        """Make the network of these levels. `first` is the layer that gives sizes and options."""
         self._network = _core.Network(levels, stacked, first.batch_first, self._cell.state)
         self._levels = levels
         if first is not self:  # a cycle would keep the weights until the next collection
@@ -163,6 +164,7 @@ class Layer(Model, Generic[Weights]):
     _weights: Weights
 
     def _adopt(self, bound: _core.BoundLayer, batch_first: object, **flags: object) -> None:
+        """Finish a constructor with its prepared layer. `flags` are the cell's own options."""
         self._options = {name: bool(flag) for name, flag in flags.items()} | bound.options()
         self._options["batch_first"] = (
             None if batch_first is None else _core.read_flag(batch_first, "batch_first")
@@ -225,28 +227,29 @@ class Stack(Model, Generic[OneLayer, Weights]):
             )
         first = self._members[0][0]
         for i, level in enumerate(self._members):
-            if other := [c.batch_first for c in level if c.batch_first != first.batch_first]:
+            if other := [m.batch_first for m in level if m.batch_first != first.batch_first]:
                 raise ValueError(
                     f"layers[{i}] has batch_first {other[0]}, but needs {first.batch_first}"
                 )
-        levels = [tuple(cell._levels[0][0] for cell in level) for level in self._members]
+        levels = [tuple(layer._levels[0][0] for layer in level) for level in self._members]
         self._connect(first, levels, stacked=True)
 
     def _directions(self, layer: Any, name: str) -> tuple[OneLayer, ...]:
+        """Check one of the constructor's `layers`, and return its one or two directions."""
         kind = self._cell.layer
         pair = isinstance(layer, tuple | list) and len(layer) == 2
-        cells = tuple(layer) if pair else (layer,)
-        if not all(isinstance(cell, kind) for cell in cells):
+        members = tuple(layer) if pair else (layer,)
+        if not all(isinstance(each, kind) for each in members):
             raise TypeError(
                 f"{name} must be {self._cell.phrase} or a (forward, backward) pair of them, "
                 f"not {layer!r}"
             )
-        if pair and (cells[0].reverse or not cells[1].reverse):
+        if pair and (members[0].reverse or not members[1].reverse):
             raise ValueError(
                 f"{name} must be (forward, backward), but its {kind.__name__}s have "
-                f"reverse={cells[0].reverse} and reverse={cells[1].reverse}"
+                f"reverse={members[0].reverse} and reverse={members[1].reverse}"
             )
-        return cells
+        return members
 
     @property
     def layers(self) -> tuple[OneLayer | tuple[OneLayer, OneLayer], ...]:
@@ -258,15 +261,16 @@ class Stack(Model, Generic[OneLayer, Weights]):
     @property
     def weights(self) -> list[Weights]:
         """Each layer's read-only weights, in state order."""
-        return [cell.weights for level in self._members for cell in level]
+        return [layer.weights for level in self._members for layer in level]
 
     @property
     def input_size(self) -> int:
         """E, the width of an input row."""
         return self._first.input_size
 
-    def _with_members(self, cells: Iterable[OneLayer]) -> Self:
-        each = iter(cells)
+    def _with_members(self, members: Iterable[OneLayer]) -> Self:
+        """Make a stack of the same shape from other layers, given in state order."""
+        each = iter(members)
         return type(self)(
             next(each) if len(level) == 1 else (next(each), next(each)) for level in self._members
         )
@@ -289,13 +293,13 @@ class Stack(Model, Generic[OneLayer, Weights]):
         given = [tuple(each) for each in weights]
         if len(given) == 1 and all(isinstance(each, tuple) for each in given[0]):
             given = list(given[0])
-        cells: list[Any] = [cell for level in self._members for cell in level]
-        if len(given) != len(cells):
+        members: list[Any] = [layer for level in self._members for layer in level]
+        if len(given) != len(members):
             raise ValueError(
-                f"weights must be {len(cells)} tuples, one for each layer and direction, "
+                f"weights must be {len(members)} tuples, one for each layer and direction, "
                 f"not {len(given)}"
             )
-        return self._with_members(c.with_weights(*w) for c, w in zip(cells, given, strict=True))
+        return self._with_members(m.with_weights(*w) for m, w in zip(members, given, strict=True))
 
     def with_precision(self, name: Precision) -> Self:
         """Make a copy whose layers all compute at another precision.
@@ -306,7 +310,7 @@ class Stack(Model, Generic[OneLayer, Weights]):
         >>> stack.with_precision("int16").layers[0].precision
         'int16'
         """
-        return self._with_members(c.with_precision(name) for level in self._members for c in level)
+        return self._with_members(m.with_precision(name) for level in self._members for m in level)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"layers": self.layers}
@@ -327,6 +331,7 @@ class Embedded(Model, Generic[Inner]):
         first, *rest = model._levels
         self._model: Inner = model
         self._table = _core.embedding_table(first[0], table)
+        # An input product's first format depends on the whole network, and the table must match.
         formats = [own for name, own, _ in model._network.count_rows() if "_ih" in name]
         pairs = zip(first, formats, strict=False)
         levels = [tuple(_core.embedded_layer(each, self._table, own) for each, own in pairs), *rest]
