@@ -1,4 +1,4 @@
-"""Trained models from other frameworks.
+"""Converts trained models from other frameworks.
 
 A framework is imported only when the argument is one of its objects or files. Nothing is unpickled,
 and an option that seqkern cannot honour is refused by name.

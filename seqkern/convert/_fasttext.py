@@ -1,4 +1,4 @@
-"""fastText's hierarchical softmax."""
+"""Converts fastText's hierarchical softmax."""
 
 import importlib
 import os

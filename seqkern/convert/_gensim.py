@@ -1,4 +1,4 @@
-"""gensim's hierarchical softmax."""
+"""Converts gensim's hierarchical softmax."""
 
 from typing import Any
 
@@ -48,14 +48,14 @@ def from_gensim(model: Any) -> TreeModel:
     words, attributes = model.wv.index_to_key, model.wv.expandos
     # A word that was added to model.wv by hand has no entry here, or else the number 0.
     points = attributes["point"]
-    count = sum(np.ndim(point) for point in points)
+    count = sum(np.ndim(point) for point in points)  # of the words that have a path
     if strays := [words[i] for i in range(count) if not np.ndim(points[i])]:
         raise ValueError(
             f"model.wv has {listing(strays)} among the trained words, but they are not in the "
             "tree; convert the model before adding words or sorting them"
         )
     nodes = list(points[:count])
-    # gensim's code 1 has probability sigmoid(-z).
+    # gensim's code 1 has probability sigmoid(-z), so it is our bit 0.
     bits = [np.equal(code, 0) for code in attributes["code"][:count]]
     tree = CodeTree.from_paths(nodes, bits)
     return TreeModel(tree, np.array(model.syn1[: tree.num_nodes]))

@@ -1,4 +1,4 @@
-"""Keras's recurrent and dense layers: live ones, lists of their weights, and those in files."""
+"""Converts Keras's recurrent and dense layers: live ones, lists of weights, and those in files."""
 
 import os
 import sys
@@ -86,6 +86,7 @@ def from_keras(
 
 
 def _from_list(weights: Sequence[Any], choices: Choices) -> Any:
+    """Convert a get_weights() list, whose length and shapes show the kind of layer."""
     options = choices.options
     if len(weights) == 1 or (len(weights) == 2 and to_array(weights[1], "source[1]").ndim == 1):
         return make_dense(weights, options)
@@ -108,6 +109,7 @@ def _from_list(weights: Sequence[Any], choices: Choices) -> Any:
 
 
 def _from_layer(layer: Any, choices: Choices) -> Any:
+    """Convert a live Keras layer or cell."""
     name = getattr(layer, "name", "")
     while _kind(layer) == "TimeDistributed":
         layer = layer.layer
@@ -125,11 +127,12 @@ def _package(layer: object) -> str:
 
 
 def _kind(layer: object) -> str | None:
-    """The name of one of Keras's own classes. A subclass may compute anything, so it has none."""
+    """Get a layer's class name if Keras defines it, or None: a subclass may compute anything."""
     return type(layer).__name__ if _package(layer) in ("keras", "tf_keras") else None
 
 
 def _read_cells(layer: Any) -> list[Parts]:
+    """Read the weights and options of each cell in a recurrent layer."""
     inner = layer.cell if _kind(layer) in ("GRU", "LSTM", "RNN") else layer
     cells = inner.cells if _kind(inner) == "StackedRNNCells" else [inner]
     for cell in (each for each in cells if _kind(each) not in ("GRUCell", "LSTMCell")):
@@ -144,7 +147,7 @@ def _read_cells(layer: Any) -> list[Parts]:
 
 
 def _read_weights(layer: Any, owner: Any, activations: Sequence[str]) -> Parts:
-    """`owner` has the weights: it is the layer or its cell."""
+    """Read the weights of `owner`, which is `layer` or its cell, and the options of both."""
     if not owner.built:
         raise ValueError(f"layer {layer.name!r} is not built, so it has no weights")
     config = owner.get_config() | layer.get_config()
@@ -155,7 +158,10 @@ def _read_weights(layer: Any, owner: Any, activations: Sequence[str]) -> Parts:
 
 
 def _activation_name(owner: Any, option: str) -> Any:
-    """A config will not do: in Keras 2, it gives a user's function called tanh as "tanh"."""
+    """Name an activation by its function, or describe it if Keras does not define it.
+
+    The config cannot be trusted: Keras 2 records a user's function called tanh as "tanh".
+    """
     keras, function = sys.modules[_package(owner)], getattr(owner, option)
     name: str = getattr(function, "__name__", "")
     if function is not getattr(keras.activations, name, None):

@@ -1,7 +1,8 @@
 """Finds each layer's weights in Keras's newer format, of .keras and .weights.h5 files.
 
-A layer's group is the attribute that holds it, or in a list its class: dense, dense_1, and so on.
-Its own weights are vars/0, vars/1, in the order of their making. A shared layer is stored once.
+A layer's HDF5 group is named after the attribute that holds it or, in a list, after its class:
+dense, dense_1, and so on. Its own weights are vars/0, vars/1, in the order in which they were made.
+A shared layer is stored once.
 """
 
 import re
@@ -19,12 +20,13 @@ from seqkern.convert._keras_layers import (
     shape_of,
 )
 
+# The attributes in which each kind of wrapper holds its parts.
 _ATTRIBUTES = {
     "TimeDistributed": ["layer"],
     "RNN": ["cell"],
     "Bidirectional": ["forward_layer", "backward_layer"],
 }
-_LISTS = "layers", "cells"
+_LISTS = "layers", "cells"  # the attributes that hold a list of parts
 _AMBIGUOUS = (
     "it is shared, or follows a shared layer, and the file does not show which weights are its "
     "own; load the model in Keras, and convert the layer itself"
@@ -34,13 +36,13 @@ _NOT_DENSE = re.compile(r"p_re_lu|.*normalization|.*embedding")
 
 
 class _Store:
-    """The groups of a file. A path ends in a slash, except the root's, which is empty."""
+    """An index of a file's groups. A path ends in a slash, except the root's, which is empty."""
 
     def __init__(self, items: Mapping[str, Any]) -> None:
         self.arrays: dict[str, dict[str, Any]] = defaultdict(dict)
         self.children: dict[str, dict[str, None]] = defaultdict(dict)
         self.names: dict[str, str] = {}
-        self.with_arrays: set[str] = set()  # in them or below
+        self.with_arrays: set[str] = set()  # groups with arrays at any depth
         for spelled, item in items.items():
             # Some versions wrote Windows's separator. TensorFlow 2.13 had another word for layers.
             path = spelled.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
@@ -57,6 +59,7 @@ class _Store:
 
 
 def _by_role(arrays: Mapping[str, Any], kind: str) -> Weights:
+    """Name a layer's numbered arrays by role. An extra one keeps its name, such as vars/3."""
     roles = {"Embedding": ["embeddings"], "Dense": ["kernel", "bias"]}.get(kind)
     names = dict(zip("012", roles or ["kernel", "recurrent_kernel", "bias"], strict=False))
     return {names.get(number, f"vars/{number}"): array for number, array in arrays.items()}
@@ -87,6 +90,7 @@ def give_weights(model: SavedLayer, items: Mapping[str, Any], version: int) -> N
     stored: dict[Hashable, list[SavedLayer]] = defaultdict(list)  # by likeness
 
     def place(layer: SavedLayer, group: str | None) -> None:
+        """Give a layer and its parts the weights in `group`, which is None if it is unknown."""
         twins = stored[_likeness(layer)]
         if group not in store.with_arrays and layer.is_shared and len(twins) == 1:
             layer.parts, layer.weights = twins[0].parts, twins[0].weights
@@ -132,7 +136,7 @@ def give_weights(model: SavedLayer, items: Mapping[str, Any], version: int) -> N
 
 
 def _blame_owner(group: str, placed: Mapping[str, SavedLayer]) -> None:
-    """Have the layer that holds some unexplained weights refused."""
+    """Set a `problem` on the layer that holds `group`, whose weights no supported layer took."""
     words = group.split("/")
     above = ("".join(f"{word}/" for word in words[:n]) for n in range(len(words) - 1, -1, -1))
     start = next(each for each in above if each in placed)
@@ -146,7 +150,10 @@ def _blame_owner(group: str, placed: Mapping[str, SavedLayer]) -> None:
 
 
 def _likeness(layer: SavedLayer) -> Hashable:
-    """What each use of a shared layer has in common with its first, which Keras does not mark."""
+    """Make a key that is the same for every use of a shared layer.
+
+    Keras marks only the later uses as shared, so the first must be found by this key.
+    """
     return layer.kind, layer.name, str(layer.config.get("units")), *map(_likeness, layer.parts)
 
 
@@ -156,7 +163,10 @@ def guess_model(items: Mapping[str, Any]) -> SavedLayer:
 
 
 def _guess_layer(store: _Store, group: str, name: str, kind: str | None) -> SavedLayer | None:
-    """`kind` is the layer's class in snake case, where its group shows that."""
+    """Describe the layer or model in a group, or return None if it holds nothing of interest.
+
+    `kind` is the layer's class in snake case, where the group's name shows that.
+    """
     if re.fullmatch(r"conv_lstm\d_?d", kind or ""):
         return SavedLayer("ConvLSTM", name)
     parts: dict[str, SavedLayer] = {}
@@ -188,6 +198,7 @@ def _guess_layer(store: _Store, group: str, name: str, kind: str | None) -> Save
 
 
 def _guess_own(arrays: Mapping[str, Any], name: str, kind: str | None) -> SavedLayer | None:
+    """Describe a layer by the arrays directly in its group, if they are like any that convert."""
     if kind == "embedding":
         return guess_layer(name, _by_role(arrays, "Embedding"))
     layer = guess_layer(name, _by_shape(arrays))

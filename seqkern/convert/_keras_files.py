@@ -19,9 +19,11 @@ from seqkern.convert._keras_hdf5 import decoded
 from seqkern.convert._keras_layers import SavedLayer, read_model
 
 _MEMBERS = "config.json", "metadata.json", "model.weights.h5"
-# What a file may unpack to. Keras compresses nothing, and trained weights hardly compress at all.
+# A file may unpack to _FREE_BYTES plus _MOST_GROWTH times its size. That is ample: Keras compresses
+# nothing, and trained weights hardly compress at all.
 _FREE_BYTES, _MOST_GROWTH = 4 << 20, 16
-# Parsed JSON is many times its text. This is the most that still lets any uncompressed file pass.
+# The charge for each byte of JSON, which takes many times its size once parsed. This is the highest
+# charge that lets any uncompressed file be opened.
 _JSON_GROWTH = _MOST_GROWTH
 # What h5py, zipfile and json raise for a broken file, and our own walk for a malformed config.
 _READ_ERRORS = (
@@ -46,7 +48,10 @@ class Allowance:
 
 
 class SavedModel:
-    """An open file. One of weights alone has no config, and may not record Keras's `version`."""
+    """An open Keras file, and its tree of layers as `model`.
+
+    A file of weights alone has no config, and may not record Keras's major `version`.
+    """
 
     def __init__(self, file: Any, config: Any, version: Any, allowance: Allowance) -> None:
         self.version = None if version is None else _major_version(decoded(version))
@@ -72,6 +77,7 @@ class SavedModel:
             return {role: self._read(dataset) for role, dataset in layer.weights.items()}
 
     def _read(self, dataset: Any) -> Array:
+        """Read a dataset, once it is known to be in this file and within the allowance."""
         is_unwritten = dataset.size and not dataset.id.get_storage_size()
         if dataset.external or dataset.is_virtual or is_unwritten:
             raise ValueError(f"it claims an array of shape {dataset.shape} that it does not hold")
@@ -86,6 +92,7 @@ class SavedModel:
 
 @contextmanager
 def open_model(path: Path) -> Iterator[SavedModel]:
+    """Open an HDF5 file, a .keras archive, or the folder that such an archive unzips to."""
     if not path.is_dir():
         path.open("rb").close()  # a missing file gets Python's own error
     elif not (path / _MEMBERS[0]).exists():
@@ -112,6 +119,7 @@ def open_model(path: Path) -> Iterator[SavedModel]:
 
 @contextmanager
 def _reading() -> Iterator[None]:
+    """Turn any error from reading a broken file into a ValueError."""
     try:
         yield
     except _READ_ERRORS as error:
@@ -119,6 +127,7 @@ def _reading() -> Iterator[None]:
 
 
 def _unzip(path: Path, allowance: Allowance) -> Iterator[bytes]:
+    """Yield the bytes of each of _MEMBERS, after charging their sizes to the allowance."""
     with zipfile.ZipFile(path) as archive:
         members = list(map(archive.getinfo, _MEMBERS))
         *texts, weights = (member.file_size for member in members)

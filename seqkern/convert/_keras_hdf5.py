@@ -1,8 +1,9 @@
 """Finds each layer's weights in Keras's older format, the .h5 file.
 
-It has a group for each layer of the outer model, which lists all the weights inside that layer. The
-list has frozen weights last, so only their names tell whose they are. A name ends in the weight's
-role, after the layers that were being built when it was made: ``encoder/lstm/lstm_cell/kernel``.
+The file has a group for each layer of the outer model, which lists all the weights inside that
+layer. Frozen weights come last in the list, so weights are matched to layers by name, not position.
+A name is a scope and then a role, as in ``encoder/lstm/lstm_cell/kernel``. The scope names the
+layers that were being built when the weight was made.
 """
 
 import itertools
@@ -23,10 +24,11 @@ from seqkern.convert._keras_layers import (
 from seqkern.convert._keras_weights import role_of
 
 Scope = tuple[str, ...]  # the names before a weight's role
-Way = tuple[SavedLayer, ...]  # from the model down to a layer
+Lineage = tuple[SavedLayer, ...]  # a layer's ancestors from the model down, and then itself
 
+# The names that Keras gives to a cell that the user did not name.
 _AUTOMATIC_CELL = re.compile(r"(lstm|gru|simple_rnn)_cell(_\d+)*")
-_NORMALISING = "gamma", "beta", "moving_mean", "moving_variance"
+_NORMALISING = "gamma", "beta", "moving_mean", "moving_variance"  # a normalisation layer's roles
 _UNPAIRED = (
     "the names in this file do not show which directions belong together; load the weights into "
     "their model in Keras, and convert the layer itself"
@@ -41,7 +43,7 @@ def decoded(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _listed(group: Any, name: str) -> list[str]:
+def _read_names(group: Any, name: str) -> list[str]:
     """Read a list of names. Keras cuts a long one into numbered attributes."""
     numbered = itertools.takewhile(group.attrs.__contains__, map(f"{name}{{}}".format, range(9999)))
     keys = [name] if name in group.attrs else numbered
@@ -49,8 +51,9 @@ def _listed(group: Any, name: str) -> list[str]:
 
 
 def _scopes_in(items: Mapping[str, Any], group: str) -> dict[Scope, Weights]:
+    """Gather the weights that a group lists, by scope and then by role, in the list's order."""
     scopes: dict[Scope, Weights] = {}
-    for name in _listed(items[group], "weight_names") if group in items else ():
+    for name in _read_names(items[group], "weight_names") if group in items else ():
         *scope, _ = name.split("/")
         role, copy = role_of(name)
         scopes.setdefault((*scope, *copy), {})[role] = items[f"{group}/{name}"]
@@ -61,41 +64,48 @@ def give_weights(model: SavedLayer, items: Mapping[str, Any]) -> None:
     """Fill in a model's weights. `items` are the file's groups and datasets, by path."""
     for outer in model.parts:
         scopes = _scopes_in(items, f"model_weights/{outer.name}")
-        ways = list(outer.walk((model,)))
-        leaves = [way for way in ways if way[-1].is_supported]
-        others = {last.name: last for *_, last in ways if not (last.parts or last.is_supported)}
+        lineages = list(outer.walk((model,)))
+        leaves = [lineage for lineage in lineages if lineage[-1].is_supported]
+        others = {last.name: last for *_, last in lineages if not (last.parts or last.is_supported)}
         if len(scopes) == len(leaves) == 1 and not others:
             (leaves[0][-1].weights,) = scopes.values()
             continue
-        alike: dict[Any, tuple[list[Way], dict[Scope, Weights]]] = defaultdict(lambda: ([], {}))
-        for way in leaves:
-            alike[_wanted_shape(way[-1])][0].append(way)
+        # For each shape, the layers that want such weights, and the scopes that have them.
+        alike: dict[Any, tuple[list[Lineage], dict[Scope, Weights]]] = defaultdict(lambda: ([], {}))
+        for lineage in leaves:
+            alike[_wanted_shape(lineage[-1])][0].append(lineage)
         for scope, weights in scopes.items():
             alike[shape_of(weights)][1][scope] = weights
         for shape, (rivals, candidates) in alike.items():
-            for scope in _share_out(rivals, candidates, others) if shape else ():
+            for scope in _assign_weights(rivals, candidates, others) if shape else ():
                 owner = next((others[name] for name in reversed(scope) if name in others), outer)
                 if shape[0] != "embeddings":
                     owner.problem = UNEXPLAINED.format(owner.kind)
+    # A layer that has weights in the file but no entry in the config must not be lost in silence.
     described = {outer.name for outer in model.parts}
-    for name in _listed(items["model_weights"], "layer_names"):
+    for name in _read_names(items["model_weights"], "layer_names"):
         shapes = map(shape_of, _scopes_in(items, f"model_weights/{name}").values())
         if name not in described and any(shape and shape[0] != "embeddings" for shape in shapes):
             model.parts.append(SavedLayer("layer", name, problem=UNEXPLAINED.format("its class")))
 
 
 def _wanted_shape(layer: SavedLayer) -> tuple[str, int]:
+    """Work out from a layer's config what `shape_of` should give for its weights."""
     if layer.kind == "Embedding":
         return "embeddings", layer.config["output_dim"]
     return "recurrent_kernel" if layer.kind in CELL_KINDS else "kernel", layer.config["units"]
 
 
-def _share_out(
-    rivals: list[Way], candidates: dict[Scope, Weights], others: Mapping[str, SavedLayer]
+def _assign_weights(
+    rivals: list[Lineage], candidates: dict[Scope, Weights], others: Mapping[str, SavedLayer]
 ) -> set[Scope]:
-    """Give layers of one shape their weights, all or none. Returns those that are no layer's."""
+    """Give each of the `rivals`, layers of one shape, its weights from `candidates`.
+
+    If any match is in doubt, all the rivals get a `problem` instead. `others` are the unsupported
+    layers, by name. Return the scopes that are left over after a match.
+    """
     for renumbered in False, True:
-        if len(candidates) == 1 and len({way[-1].name for way in rivals}) == 1:
+        if len(candidates) == 1 and len({lineage[-1].name for lineage in rivals}) == 1:
             chosen = list(candidates) * len(rivals)  # of one layer, which may be shared
         else:
             chosen = _match_names(rivals, candidates, renumbered)
@@ -104,41 +114,45 @@ def _share_out(
         left = candidates.keys() - chosen
         is_explained = all(others.keys() & {*scope, *_unnumbered(scope)} for scope in left)
         if len(chosen) == len(rivals) and (is_explained or not rivals):
-            for way, scope in zip(rivals, chosen, strict=True):
+            for lineage, scope in zip(rivals, chosen, strict=True):
                 # A layer of another kind may have the same name, and so its weights the same scope.
-                is_mixed = way[-1].name in others
-                way[-1].weights = _plain(candidates[scope]) if is_mixed else candidates[scope]
+                is_mixed = lineage[-1].name in others
+                lineage[-1].weights = (
+                    _without_normalising(candidates[scope]) if is_mixed else candidates[scope]
+                )
             return left
-    for way in rivals:
-        way[-1].problem = _AMBIGUOUS if candidates else "the file lacks its weights"
+    for lineage in rivals:
+        lineage[-1].problem = _AMBIGUOUS if candidates else "the file lacks its weights"
     return set()
 
 
-def _were_renamed(rivals: list[Way], chosen: list[Scope], listed: list[Scope]) -> bool:
-    """Whether layers that are not frozen would get their weights out of the list's order.
+def _were_renamed(rivals: list[Lineage], chosen: list[Scope], listed: list[Scope]) -> bool:
+    """True if the match gives trainable layers their weights out of the list's order.
 
-    Weights keep the names that their layers had when they were built.
+    That shows that layers were renamed: weights keep the names that their layers had when built.
+    Frozen layers are not tested, since their weights are listed last.
     """
     places = {scope: place for place, scope in enumerate(listed)}
     frozen = {
         scope
-        for way, scope in zip(rivals, chosen, strict=False)
-        if not all(layer.config.get("trainable", True) for layer in way)
+        for lineage, scope in zip(rivals, chosen, strict=False)
+        if not all(layer.config.get("trainable", True) for layer in lineage)
     }
     order = [places[scope] for scope in dict.fromkeys(chosen) if scope not in frozen]
     return order != sorted(order)
 
 
-def _plain(weights: Weights) -> Weights:
+def _without_normalising(weights: Weights) -> Weights:
     return {role: each for role, each in weights.items() if role not in _NORMALISING}
 
 
 def _match_names(
-    rivals: list[Way], candidates: Mapping[Scope, Weights], renumbered: bool
+    rivals: list[Lineage], candidates: Mapping[Scope, Weights], renumbered: bool
 ) -> list[Scope]:
-    """Choose for each layer the scope whose end agrees longest with its path. In doubt, none.
+    """Choose for each layer the scope that shares the longest ending with its path.
 
-    TensorFlow 1 `renumbered` the scopes of a model that a process built for the second time.
+    Return an empty list if any choice is in doubt. With `renumbered`, ignore suffixes such as _1,
+    which TensorFlow 1 adds to the scopes of a model that a process builds for the second time.
     """
     by_ending: dict[Scope, set[Scope]] = defaultdict(set)
     for scope in candidates:
@@ -148,8 +162,8 @@ def _match_names(
                 by_ending[spelling[-length:]].add(scope)
     chosen: list[Scope] = []
     contested: set[Scope] = set()
-    for way in rivals:
-        endings = [each[i:] for each in _paths_of(way) for i in range(len(each))]
+    for lineage in rivals:
+        endings = [each[i:] for each in _paths_of(lineage) for i in range(len(each))]
         found = [ending for ending in endings if ending in by_ending]
         longest = max(map(len, found), default=0)
         best = set().union(*(by_ending[ending] for ending in found if len(ending) == longest))
@@ -158,16 +172,18 @@ def _match_names(
         chosen += best
         contested |= best if any(len(by_ending[ending]) > 1 for ending in found) else set()
     users = Counter(chosen)
-    names_by_scope = {(scope, way[-1].name) for scope, way in zip(chosen, rivals, strict=True)}
+    names_by_scope = {
+        (scope, lineage[-1].name) for scope, lineage in zip(chosen, rivals, strict=True)
+    }
     # Layers with the same weights are one shared layer, so they have one name and no other choice.
     is_sound = len(names_by_scope) == len(users) and all(users[each] == 1 for each in contested)
     return chosen if is_sound else []
 
 
-def _paths_of(way: Way) -> Iterator[Scope]:
+def _paths_of(lineage: Lineage) -> Iterator[Scope]:
     """Yield the scopes in which a layer's weights may have been made."""
-    names, prefixed = [way[0].name], [way[0].name]
-    for holder, layer in itertools.pairwise(way):
+    names, prefixed = [lineage[0].name], [lineage[0].name]
+    for holder, layer in itertools.pairwise(lineage):
         prefix = ""  # Keras 2 renames the two directions, but not in their configs
         if holder.kind == "Bidirectional":
             prefix = "forward_" if layer is holder.parts[0] else "backward_"
@@ -175,28 +191,31 @@ def _paths_of(way: Way) -> Iterator[Scope]:
         prefixed += (prefix + layer.name).split("/")
     for path in names, prefixed:
         yield tuple(path)
-        if way[-2].kind in ("TimeDistributed", "RNN"):  # Keras 2 may give what they hold no scope
+        # In Keras 2, the layer or cell inside these wrappers may have no scope of its own.
+        if lineage[-2].kind in ("TimeDistributed", "RNN"):
             yield tuple(path[:-1])
 
 
 def _without_cell(scope: Scope) -> Scope:
+    """Drop a scope's last name if it is a cell's automatic one, such as lstm_cell_3."""
     return scope[:-1] if len(scope) > 1 and _AUTOMATIC_CELL.fullmatch(scope[-1]) else scope
 
 
 def _unnumbered(scope: Scope) -> Scope:
-    kept = "forward_", "backward_"  # these lie in a scope that is new already
+    """Strip the numeric suffix from each name in a scope."""
+    kept = "forward_", "backward_"  # never renumbered, since the scope around them is new
     return tuple(name if name.startswith(kept) else re.sub(r"_\d+$", "", name) for name in scope)
 
 
 def guess_model(file: Any, items: Mapping[str, Any]) -> SavedLayer:
     """Describe a file of weights alone, by their names and shapes."""
     model = SavedLayer("Model", "", is_model=True)
-    for outer in _listed(file, "layer_names"):
+    for outer in _read_names(file, "layer_names"):
         scopes = _scopes_in(items, outer)
         found = {
             scope: layer
             for scope, weights in scopes.items()
-            if (layer := guess_layer("", _plain(weights))) is not None
+            if (layer := guess_layer("", _without_normalising(weights))) is not None
         }
         # Stacked cells keep their own names, and any other cell goes by its layer's.
         shortened = Counter(map(_without_cell, found))
@@ -206,6 +225,7 @@ def guess_model(file: Any, items: Mapping[str, Any]) -> SavedLayer:
         }
         inner = _joined_directions(layers)
         is_alone = len(inner) == 1 and len(found) == len(scopes)
+        # Name each layer by what follows `outer` in its scope, unless two names would then clash.
         below = [each[each.index(outer) + 1 :] if outer in each[:-1] else each for each in inner]
         paths = below if len(set(below)) == len(below) else list(inner)
         for path, layer in zip(paths, inner.values(), strict=True):
@@ -215,7 +235,11 @@ def guess_model(file: Any, items: Mapping[str, Any]) -> SavedLayer:
 
 
 def _joined_directions(layers: dict[Scope, SavedLayer]) -> dict[Scope, SavedLayer]:
-    """Join each cell in a scope forward_x with that in backward_x, or else the only one beside."""
+    """Join pairs of cells into Bidirectional layers.
+
+    The cell in a scope forward_x pairs with that in backward_x, or else with the only other cell
+    beside it. Cells that cannot be paired so get a `problem`.
+    """
     # For each scope, the cells in each scope inside it.
     below: dict[Scope, dict[str, list[Scope]]] = defaultdict(lambda: defaultdict(list))
     for scope in (scope for scope, layer in layers.items() if "recurrent_kernel" in layer.weights):

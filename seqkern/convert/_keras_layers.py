@@ -1,4 +1,4 @@
-"""The layers of a saved Keras model, as a tree. Each file format then gives them their weights."""
+"""Describes a saved Keras model as a tree of layers, to which each format's reader adds weights."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -38,13 +38,14 @@ class SavedLayer:
         return self.kind in (*CELL_KINDS, "Dense", "Embedding")
 
     def walk(self, above: tuple["SavedLayer", ...] = ()) -> Iterator[tuple["SavedLayer", ...]]:
-        """Yield the way down to this layer, and to each one inside it."""
-        yield (way := (*above, self))
+        """Yield for this layer, and each inside it, a tuple of its ancestors and then itself."""
+        yield (lineage := (*above, self))
         for part in self.parts:
-            yield from part.walk(way)
+            yield from part.walk(lineage)
 
 
 def read_model(entry: Mapping[str, Any]) -> SavedLayer:
+    """Build the tree of layers from the config entry of a model or layer."""
     if isinstance(entry["config"], list):  # a Sequential, in early versions of Keras 2
         entry = {**entry, "config": {"name": "", "layers": entry["config"]}}
     kind, config = _kind(entry), dict(entry["config"])
@@ -58,7 +59,8 @@ def read_model(entry: Mapping[str, Any]) -> SavedLayer:
     elif kind == "Bidirectional":
         forward = config.pop("layer")
         layer.parts = [read_model(forward)]
-        if any(way[-1].kind == kind for way in layer.parts[0].walk()):  # each doubles the tree
+        # Refused here, since each level of nesting would double the tree.
+        if any(lineage[-1].kind == kind for lineage in layer.parts[0].walk()):
             raise ValueError("it has a Bidirectional inside another, which Keras cannot run")
         layer.parts.append(read_model(config.pop("backward_layer", 0) or forward))
         layer.parts[1].config["go_backwards"] = not forward["config"].get("go_backwards")
@@ -66,6 +68,7 @@ def read_model(entry: Mapping[str, Any]) -> SavedLayer:
 
 
 def _lists_layers(config: Mapping[str, Any]) -> bool:
+    """True if a config is a model's: it has a list of layer entries."""
     layers = config.get("layers")
     return isinstance(layers, list) and all(
         isinstance(each, dict) and "class_name" in each for each in layers
@@ -73,14 +76,17 @@ def _lists_layers(config: Mapping[str, Any]) -> bool:
 
 
 def _kind(entry: Mapping[str, Any]) -> str:
-    """The class name. A user's class gets its module's too, as it may share one of Keras's."""
+    """Get an entry's class name. A user's class gains its module, as Keras may use the name too."""
     module = str(entry.get("module", "keras") or "custom")
     is_keras = module.partition(".")[0] in ("keras", "tf_keras")
     return str(entry["class_name"]) if is_keras else f"{module}.{entry['class_name']}"
 
 
 def by_name(model: SavedLayer, prefix: str = "") -> Iterator[tuple[str, SavedLayer]]:
-    """Yield a model's layers. A nested model's are "model/layer"; TimeDistributed is left out."""
+    """Yield each layer with its name, which is "model/layer" in a nested model.
+
+    A TimeDistributed gives the layer that it wraps, under its own name.
+    """
     for layer in model.parts:
         name = prefix + layer.name
         while layer.kind == "TimeDistributed" and not layer.problem:
@@ -91,7 +97,7 @@ def by_name(model: SavedLayer, prefix: str = "") -> Iterator[tuple[str, SavedLay
 
 
 def shape_of(weights: Weights) -> tuple[str, int] | None:
-    """Say what kind of layer has such weights, if any that converts, and give its units."""
+    """Get the role that shows a layer's kind, and its units; None unless that is a matrix."""
     for role, axis in ("recurrent_kernel", 0), ("embeddings", 1), ("kernel", 1):
         if role in weights:
             return (role, weights[role].shape[axis]) if weights[role].ndim == 2 else None

@@ -23,7 +23,8 @@ from seqkern.convert._shared import listing
 if TYPE_CHECKING:
     from seqkern.convert._keras_files import SavedModel
 
-# Those that cannot be converted are here too, so that none is left out of a file unremarked.
+# The kinds that are chosen by default. Some cannot be converted; they are here so that they raise
+# an error, and are not skipped in silence.
 _RECURRENT_OR_DENSE = {
     *(*CELL_KINDS, "RNN", "Bidirectional", "Dense", MATRIX, "plain or custom RNN"),
     *("SimpleRNN", "ConvLSTM", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "EinsumDense"),
@@ -56,15 +57,16 @@ def from_file(
 def _choose(
     saved: list[tuple[str, SavedLayer]], chosen: Collection[str] | None, choices: Choices
 ) -> dict[str, SavedLayer]:
+    """Pick the layers that the caller named, or by default all recurrent and dense ones."""
     everything = listing(f"{name}: {layer.kind}" for name, layer in saved)
-    usual = [(name, each) for name, each in saved if _is_usual(each)]
-    if chosen is None and not usual:
+    defaults = [(name, each) for name, each in saved if _is_chosen_by_default(each)]
+    if chosen is None and not defaults:
         raise ValueError(f"it has no recurrent or dense layer, only {everything}")
-    layers = dict(saved) | dict(usual)
-    names = [name for name, _ in usual] if chosen is None else list(chosen)
+    layers = dict(saved) | dict(defaults)
+    names = [name for name, _ in defaults] if chosen is None else list(chosen)
     if absent := [name for name in (*names, *choices.without_activation) if name not in layers]:
         raise ValueError(f"it has no layer {listing(absent)}, only {everything}")
-    counts = Counter(name for name, _ in usual)
+    counts = Counter(name for name, _ in defaults)
     if repeated := [name for name in names if counts[name] > 1]:
         raise ValueError(
             f"several layers are called {repeated[0]!r}; load the model in Keras, and convert "
@@ -73,13 +75,13 @@ def _choose(
     return {name: layers[name] for name in names}
 
 
-def _is_usual(layer: SavedLayer) -> bool:
+def _is_chosen_by_default(layer: SavedLayer) -> bool:
     class_name = layer.kind.rpartition(".")[2]
     return class_name in _RECURRENT_OR_DENSE or (bool(layer.problem) and layer.kind != "Embedding")
 
 
 def _takes(layer: SavedLayer, option: str) -> bool:
-    """Whether an option means anything for a layer in a file of weights alone."""
+    """True if an option means anything for a layer in a file of weights alone."""
     if layer.kind == "Bidirectional":
         return option == "merge_mode" or (
             option != "go_backwards" and _takes(layer.parts[0], option)
@@ -89,6 +91,7 @@ def _takes(layer: SavedLayer, option: str) -> bool:
 
 
 def _check_options(layers: Mapping[str, SavedLayer], choices: Choices) -> None:
+    """Refuse options that are unknown or ambiguous, or that name a layer which cannot take them."""
     for option, value in choices.options.items():
         takers = [name for name, layer in layers.items() if _takes(layer, option)]
         if isinstance(value, Mapping):
@@ -109,6 +112,7 @@ def _check_options(layers: Mapping[str, SavedLayer], choices: Choices) -> None:
 
 
 def _choices_for(name: str, layer: SavedLayer, choices: Choices) -> Choices:
+    """Narrow the caller's options to those for one layer."""
     options = {
         option: value[name] if isinstance(value, Mapping) else value
         for option, value in choices.options.items()
@@ -120,16 +124,17 @@ def _choices_for(name: str, layer: SavedLayer, choices: Choices) -> Choices:
 def _convert(
     saved: "SavedModel", layer: SavedLayer, name: str, choices: Choices, is_named: bool
 ) -> Any:
-    if problems := [way[-1].problem for way in layer.walk() if way[-1].problem]:
+    """Convert one layer of a file. `is_named` says that the caller listed it in `layers`."""
+    if problems := [lineage[-1].problem for lineage in layer.walk() if lineage[-1].problem]:
         raise ValueError(problems[0])
-    is_told = "activation" in choices.options or name in choices.without_activation
-    if layer.kind == "Embedding" or (layer.kind == MATRIX and is_named and not is_told):
+    knows_activation = "activation" in choices.options or name in choices.without_activation
+    if layer.kind == "Embedding" or (layer.kind == MATRIX and is_named and not knows_activation):
         table, *others = saved.weights_of(layer).values()
         if others:
             raise ValueError("it has more than its table; it may be quantised")
         return table
     if layer.kind in ("Dense", MATRIX):
-        if not (saved.has_config or is_told):
+        if not (saved.has_config or knows_activation):
             raise ValueError(
                 "weights alone do not record a dense layer's activation; pass "
                 f"activation={{{name!r}: ...}}, with None for a layer that has none"
@@ -144,6 +149,7 @@ def _convert(
 
 
 def _cells_of(saved: "SavedModel", layer: SavedLayer, choices: Choices) -> list[Parts]:
+    """Read the weights and options of each cell in a recurrent layer."""
     inner = layer.parts[0] if layer.kind == "RNN" else layer
     cells = inner.parts if inner.kind == "StackedRNNCells" and inner.parts else [inner]
     if others := [cell.kind for cell in cells if cell.kind not in CELL_KINDS]:

@@ -1,4 +1,4 @@
-"""One Keras layer from its arrays and options. Its matrices are the transposes of seqkern's."""
+"""Converts one Keras layer from its arrays and options. Keras's matrices are ours, transposed."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,8 @@ from seqkern.convert._shared import (
 from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM
 
-# seqkern's function, and a factor for its argument that goes into the weights. Keras 3's hard
-# sigmoid has slope 1/6, where Keras 2's and seqkern's have 0.2.
+# For each of Keras's activations: seqkern's, and a factor by which to scale the weights before it.
+# Keras 3's hard sigmoid has slope 1/6, where Keras 2's and seqkern's have 0.2.
 _ACTIVATIONS: dict[str | None, tuple[Activation, float]] = {
     None: ("identity", 1),
     "linear": ("identity", 1),
@@ -57,7 +57,11 @@ _IRRELEVANT = {
 
 
 def role_of(name: str) -> tuple[str, list[str]]:
-    """Read a weight's name. TensorFlow 1 numbers a role that repeats in one scope; that is kept."""
+    """Split a weight's name, such as "dense/kernel_1:0", into "kernel" and ["1"].
+
+    TensorFlow 1 adds that number to a role that repeats in one scope. Without one, the list is
+    empty.
+    """
     role, *copy = re.split(r"_(?=\d+$)", name.rpartition("/")[2].partition(":")[0])
     return role, copy
 
@@ -88,7 +92,7 @@ def make_dense(weights: Sequence[Any], options: Mapping[str, Any]) -> Dense:
         raise ValueError(f"a Dense has a kernel and perhaps a bias; found {len(weights)} arrays")
     kernel, *bias = _arrays(weights)
     check_shape(kernel, "kernel", "in", "out")
-    _check_shown(options, units=kernel.shape[1], use_bias=bool(bias))
+    _check_against_weights(options, units=kernel.shape[1], use_bias=bool(bias))
     if "activation" not in options:
         raise ValueError(
             "a Dense layer's weights do not record its activation; pass activation=, "
@@ -101,6 +105,7 @@ def make_dense(weights: Sequence[Any], options: Mapping[str, Any]) -> Dense:
 def make_cell(
     weights: Sequence[Any], options: Mapping[str, Any], batch_first: bool | None
 ) -> GRU | LSTM:
+    """Make a GRU or LSTM from a kernel, a recurrent kernel and perhaps a bias."""
     if len(weights) not in (2, 3):
         raise ValueError(
             "source must be a kernel, a recurrent kernel and perhaps a bias, or two such sets; "
@@ -128,7 +133,7 @@ def make_cell(
             two_biases = cell == "GRU" and bias[0].ndim == 2
             check_shape(bias[0], "bias", *[2] * two_biases, columns)
     arrays += list(bias[0].reshape(-1, columns)) if bias else []
-    _check_shown(options, units=hidden, use_bias=bool(bias))
+    _check_against_weights(options, units=hidden, use_bias=bool(bias))
 
     gate_activation, gate_factor = _activation(options, "recurrent_activation", "sigmoid")
     activation, factor = _activation(options, "activation", "tanh")
@@ -152,8 +157,9 @@ def make_cell(
 
 
 def _reset_after(options: Mapping[str, Any], biases: int) -> bool:
+    """Decide a GRU's reset_after from its number of bias vectors, or else from the options."""
     if biases:
-        _check_shown(options, reset_after=biases == 2)
+        _check_against_weights(options, reset_after=biases == 2)
     elif "reset_after" not in options:
         raise ValueError(
             "a GRU's weights with no bias do not record reset_after; pass the layer's, which is "
@@ -177,7 +183,8 @@ def _check_names(options: Mapping[str, Any], kind: str) -> None:
         raise ValueError(f"unsupported options for a Keras {kind}: {listing(sorted(unknown))}")
 
 
-def _check_shown(options: Mapping[str, Any], **shown: int) -> None:
+def _check_against_weights(options: Mapping[str, Any], **shown: int) -> None:
+    """Refuse any option that contradicts the value that the weights show."""
     for name, value in shown.items():
         if not np.array_equal(options.get(name, value), value):
             raise ValueError(f"{name}={options[name]!r}, but the weights show {name}={value}")

@@ -1,4 +1,4 @@
-"""What Keras does around a layer's weights: directions, stacked cells and a last activation."""
+"""Converts what Keras puts around weights: directions, stacked cells and a last activation."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -17,14 +17,14 @@ STACKED_BOTH_WAYS = (
 
 
 class Parts(NamedTuple):
-    """A dense layer, or one cell with the options of the layer that runs it."""
+    """The weights and options of a dense layer, or of a cell and the layer that runs it."""
 
     weights: Sequence[Any]
     config: dict[str, Any]
 
 
 class Choices(NamedTuple):
-    """The caller's arguments."""
+    """The arguments that the caller gave to from_keras."""
 
     batch_first: bool | None
     input_order: bool
@@ -32,21 +32,24 @@ class Choices(NamedTuple):
     options: dict[str, Any]
 
     def refuse_options(self) -> None:
-        """Allow only those by which the caller agrees to do some of a layer's work."""
+        """Refuse all options but the two by which the caller takes over some of a layer's work."""
         if extra := self.options.keys() - {"stateful", "merge_mode"}:
             raise TypeError(f"a layer carries its own options; drop {listing(sorted(extra))}")
 
     def cell(self, parts: Parts) -> GRU | LSTM:
+        """Convert one cell. The caller's `stateful`, if given, overrides the layer's."""
         stateful = {key: value for key, value in self.options.items() if key == "stateful"}
         return make_cell(parts.weights, parts.config | stateful, self.batch_first)
 
 
 def versioned(activation: Any, version: int | None) -> Any:
+    """Add Keras's major version to the name "hard_sigmoid", whose slope changed in Keras 3."""
     is_hard = isinstance(activation, str) and activation == "hard_sigmoid"
     return f"keras{version}_hard_sigmoid" if is_hard and version else activation
 
 
 def dense_layer(parts: Parts, name: str, choices: Choices) -> Dense:
+    """Convert a dense layer, leaving out its activation if the caller asked for that."""
     config = parts.config
     if name in choices.without_activation:
         config = config | {"activation": None}

@@ -1,4 +1,4 @@
-"""The converter for ONNX models. It imports onnx only when it is called."""
+"""Converts ONNX models. It imports onnx only when it is called."""
 
 from typing import Any
 

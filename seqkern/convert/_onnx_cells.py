@@ -1,4 +1,4 @@
-"""ONNX's GRU and LSTM nodes, whose weights have a leading axis of directions."""
+"""Converts ONNX's GRU and LSTM nodes, whose weights have a leading axis of directions."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from seqkern.recurrent import GRU, LSTM, GRUStack, LSTMStack
 
 
 class _Operator(NamedTuple):
+    """What differs between ONNX's GRU and LSTM."""
+
     block_order: tuple[int, ...]  # where ONNX keeps each of our row blocks
     default_activations: list[str]
     own_attribute: str
@@ -49,13 +51,13 @@ _ATTRIBUTES = {
     *("activations", "activation_alpha", "activation_beta"),
 }
 _PLAIN_ACTIVATIONS: dict[str, Activation] = {"sigmoid": "sigmoid", "tanh": "tanh", "relu": "relu"}
-# Attributes are float32, in which 0.2 is another number.
+# The slope and midpoint of our hard sigmoid. The slope is rounded to float32, as attributes are.
 _HARD_SIGMOID = float(np.float32(0.2)), 0.5
 _CANDIDATE = 2  # its place among the row blocks of either of our cells
 
 
-class _Curve(NamedTuple):
-    """An activation of ONNX's as kind(scale * x + shift). The weights take the scale and shift."""
+class _ScaledActivation(NamedTuple):
+    """An ONNX activation as kind(scale * x + shift). The weights absorb the scale and shift."""
 
     kind: Activation
     scale: float = 1
@@ -68,7 +70,7 @@ def convert_node(
     batch_first: bool | None,
     precision: Precision = "full",
 ) -> GRUStack | LSTMStack:
-    """Convert a GRU or LSTM node's weights and attributes. Its states and lengths are for calls.
+    """Convert a GRU or LSTM node's weights and attributes. Its states and lengths are not read.
 
     `read` gets an input's array, as Constants.read does.
     """
@@ -108,8 +110,8 @@ def convert_node(
         arrays = [w[i], r[i], *([] if b is None else np.split(b[i], 2))]
         weights = [reorder_blocks(array, operator.block_order) for array in arrays]
         gates, other = activations[i]
-        curves = [other if block == _CANDIDATE else gates for block in range(blocks)]
-        scales, shifts = (np.repeat(each, hidden) for each in list(zip(*curves, strict=True))[1:])
+        by_block = [other if block == _CANDIDATE else gates for block in range(blocks)]
+        scales, shifts = (np.repeat(each, hidden) for each in list(zip(*by_block, strict=True))[1:])
         if (scales != 1).any() or shifts.any():
             weights += [np.zeros(len(scales), w.dtype)] * (4 - len(weights))
             weights = [(array.T * scales).T for array in weights]
@@ -135,7 +137,11 @@ def convert_node(
 def _dequantise(
     stored: Callable[[int, str], Array | None], integers: Array, role: str, position: int
 ) -> Array:
-    """A quantised LSTM's matrix, whose scale and zero point are per direction or per column."""
+    """Turn a quantised LSTM's W or R into floats, in the standard LSTM's layout.
+
+    Its scale is the input at `position`, and its zero point the next. Each is per direction or per
+    column.
+    """
     check_shape(integers, role, "D", "E", "4H")
     factors = []
     for index, name in enumerate([f"{role}_scale", f"{role}_zero_point"], position):
@@ -150,6 +156,7 @@ def _dequantise(
 
 
 def refuse_stored_states(node: ir.Node, constants: Constants) -> None:
+    """Raise a ValueError if the model itself gives a node a first state that may not be zero."""
     stored = [
         f"its {role} comes from {origin}"
         for position, role in enumerate(
@@ -166,24 +173,24 @@ def refuse_stored_states(node: ir.Node, constants: Constants) -> None:
 
 def _activations(
     attributes: dict[str, Any], defaults: list[str], directions: int
-) -> list[tuple[_Curve, _Curve]]:
-    """Each direction's activations: of its gates, and of the rest."""
+) -> list[tuple[_ScaledActivation, _ScaledActivation]]:
+    """Read each direction's two activations: that of its gates, and that of the rest."""
     names = attributes.get("activations") or defaults * directions
     if len(names) != len(defaults) * directions:
         raise ValueError(f"activations must hold {len(defaults) * directions} names, not {names}")
     # Only functions that have parameters take one from these lists.
     alphas, betas = (iter(attributes.get(f"activation_{p}", [])) for p in ("alpha", "beta"))
 
-    def read(name: str) -> _Curve:
+    def read(name: str) -> _ScaledActivation:
         kind = name.lower()
         if kind in _PLAIN_ACTIVATIONS:
-            return _Curve(_PLAIN_ACTIVATIONS[kind])
+            return _ScaledActivation(_PLAIN_ACTIVATIONS[kind])
         if kind == "affine" and (next(alphas, None), next(betas, None)) == (1, 0):
-            return _Curve("identity")
+            return _ScaledActivation("identity")
         if kind == "hardsigmoid":
             slope, middle = _HARD_SIGMOID
             scale, shift = next(alphas, slope) / slope, (next(betas, middle) - middle) / slope
-            return _Curve("hard_sigmoid", scale, shift)
+            return _ScaledActivation("hard_sigmoid", scale, shift)
         raise ValueError(
             f"activation {name!r} is not supported, only Sigmoid, Tanh, Relu, HardSigmoid, and "
             "Affine with activation_alpha 1 and activation_beta 0"
@@ -200,7 +207,7 @@ def _activations(
             )
         # Weights cannot scale what is clipped first, nor an LSTM's cell state.
         exact = [gates, *others] if "clip" in attributes else others[1:]
-        if any(curve != _Curve(curve.kind) for curve in exact):
+        if any(each != _ScaledActivation(each.kind) for each in exact):
             raise ValueError(
                 "activation 'HardSigmoid' needs activation_alpha 0.2 and activation_beta 0.5 "
                 "where there is a clip, and for an LSTM's cell state"

@@ -1,4 +1,4 @@
-"""Which values of an ONNX graph are fixed by the file, and what they are."""
+"""Finds which values of an ONNX graph are fixed by the file, and computes them on demand."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +15,11 @@ from seqkern.convert._onnx_graph import MOST_COMPUTED_NUMBERS, input_of, operato
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 # The sizes of their results depend on their inputs' entries, but are not much above those inputs'.
 _SELECTING = {"Compress", "NonZero", "Unique"}
+# These only repeat or rearrange their first input, so a uniform input gives a uniform result.
 _SPREADING = {"Identity", "Expand", "Tile", "Reshape", "Squeeze", "Unsqueeze", "Transpose"}
 # The evaluator lacks the earlier quantising operators, of which this opset's are a superset.
 _QUANTISING, _QUANTISING_OPSET = {"QuantizeLinear", "DequantizeLinear"}, 21
-# Before these opsets, its results differ from ONNX Runtime's.
+# Before these opsets, the evaluator's results differ from ONNX Runtime's.
 _MISREAD_BEFORE = {
     **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], 13),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], math.inf),
@@ -31,7 +32,10 @@ _PASSES_OVER_WEIGHTS = 16
 
 
 def carried_values(node: ir.Node) -> list[tuple[Any, ir.Value, ir.Value, Any]]:
-    """For each value that a Loop or Scan carries: its first, its two in the body, and its last."""
+    """List the values that a Loop or Scan carries from round to round; none for other nodes.
+
+    Each is a tuple: the node's input, the body's input, the body's output and the node's output.
+    """
     if operator_of(node) not in ("Loop", "Scan") or len(graphs := subgraphs_of(node)) != 1:
         return []
     (body,) = graphs
@@ -46,12 +50,13 @@ def carried_values(node: ir.Node) -> list[tuple[Any, ir.Value, ir.Value, Any]]:
 
 
 def is_random(node: ir.Node) -> bool:
-    """Whether a node may give other results on each run."""
+    """True if a node may give other results on each run."""
     name = str(node.op_type)  # bytes, if it is not UTF-8
     return name.startswith(_RANDOM) or (name == "Dropout" and len(node.inputs) > 2)
 
 
 def before_identities(value: ir.Value) -> ir.Value:
+    """Follow a value back through any Identity nodes."""
     while (node := value.producer()) and operator_of(node) == "Identity" and input_of(node, 0):
         value = node.inputs[0]  # type: ignore[assignment]
     return value
@@ -81,6 +86,7 @@ def result_size(node: ir.Node, inputs: Sequence[Array | None]) -> int:
 
 
 def _opset_of(node: ir.Node) -> int:
+    """Get the opset in which to evaluate a node."""
     if node.version is None:
         raise ValueError("the model imports no opset")
     return max(node.version, _QUANTISING_OPSET) if node.op_type in _QUANTISING else node.version
@@ -106,7 +112,10 @@ def evaluate_by_reference(node: ir.Node, inputs: Sequence[Array | None]) -> list
 
 
 class Constants:
-    """`changeable` says, by name, why some initializers may take other values than the file's."""
+    """The values of a model that the file fixes, each computed when it is first read.
+
+    `changeable` says, by name, why some initializers may take other values than the file's.
+    """
 
     def __init__(
         self,
@@ -117,15 +126,16 @@ class Constants:
         self._changeable, self._evaluate = changeable or {}, evaluate
         self.dequantised: set[ir.Value] = set()  # all that follows from a DequantizeLinear
         self._obstacles: dict[ir.Value, str] = {}  # why a value is not fixed
-        self._varying: set[ir.Value] = set()
-        self._aliases: dict[ir.Value, ir.Value] = {}
-        self._successors: dict[ir.Value, ir.Value] = {}
+        self._varying: set[ir.Value] = set()  # see varies()
+        self._aliases: dict[ir.Value, ir.Value] = {}  # of values that a loop carries unchanged
+        self._successors: dict[ir.Value, ir.Value] = {}  # see note_replacement()
         self._arrays: dict[ir.Value, Array] = {}
-        self.firsts: dict[ir.Value, ir.Value | None] = {}  # of the values that loops carry
-        self._room = MOST_COMPUTED_NUMBERS
+        self.firsts: dict[ir.Value, ir.Value | None] = {}  # each carried value's initial one
+        self._room = MOST_COMPUTED_NUMBERS  # how many more numbers may be computed
         self._classify(model.graph)
 
     def _classify(self, graph: ir.Graph) -> None:
+        """Record which values of a graph and its subgraphs are not fixed, and which vary."""
         for value in graph.inputs:
             if value not in self._aliases and not value.is_initializer():
                 self._obstacles[value] = f"{value.name!r} is a graph input, not a stored tensor"
@@ -163,18 +173,18 @@ class Constants:
                 self._varying.update(node.outputs)
 
     def note_replacement(self, old: ir.Value, new: ir.Value) -> None:
-        """Learn that a value that is not fixed has given way to an equal one."""
+        """Record that `old`, which is not fixed, has been replaced by the equal value `new`."""
         self._obstacles[new] = self._obstacles.get(old, f"{new.name!r} is computed, not stored")
         self._varying.update([new] if old in self._varying else [])
         self._successors[old] = new
 
     def origin(self, value: ir.Value) -> ir.Value:
-        """The value itself, or the one that a loop carries unchanged to it."""
+        """Get the value that this one stands for, through a loop that keeps it or a replacement."""
         value = self._aliases.get(value, value)
         return self._successors.get(value, value)
 
     def varies(self, value: ir.Value) -> bool:
-        """Whether the entries of a graph input, and not just its shape, reach a value."""
+        """True if a value depends on chance, or on a graph input's entries, not just its shape."""
         return self.origin(value) in self._varying
 
     def is_fixed(self, value: ir.Value | None) -> bool:
@@ -212,6 +222,7 @@ class Constants:
         return float(array.flat[0]) if (array == array.flat[0]).all() else None
 
     def _compute(self, wanted: ir.Value) -> Array:
+        """Evaluate a fixed value, and first those that it needs, without recursion."""
         if wanted in self._obstacles:
             raise ValueError(self._obstacles[wanted])
         waiting = [wanted]
@@ -230,7 +241,7 @@ class Constants:
         return self._arrays[wanted]
 
     def _needed_by(self, node: ir.Node) -> list[ir.Value]:
-        """A node's inputs; or for an If whose condition is known, its branch's outputs."""
+        """List a node's inputs, or for an If whose condition is known, its branch's outputs."""
         needed = [self.origin(value) for value in node.inputs if value]
         if node.op_type == "If" and needed[0] in self._arrays:
             branch = "then_branch" if self._arrays[needed[0]].item() else "else_branch"

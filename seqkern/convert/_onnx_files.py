@@ -15,7 +15,10 @@ Body: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
 
 def load_model(model: Any) -> onnx.ModelProto:
-    """Make a model of our own, with its external data, from a file, its bytes or a model."""
+    """Load a private copy of a model from a file, its bytes or a proto, with any external data.
+
+    Bytes and protos have no folder, so their external data stays unread.
+    """
     if isinstance(model, onnx.ModelProto):
         (own := onnx.ModelProto()).CopyFrom(model)
         return own

@@ -1,4 +1,4 @@
-"""An ONNX model as one sorted graph of onnx-ir, with its functions inlined."""
+"""Reads an ONNX model into one sorted graph of onnx-ir, with its functions inlined."""
 
 import math
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ from seqkern.convert._onnx_files import bodies_in
 MOST_COMPUTED_NUMBERS = 2**26
 # Each call of a function is a copy of its nodes, so a few nested ones can ask for any number.
 _MOST_INLINED_NODES = 200_000
-# A node's name in the file. onnx-ir names the unnamed, and renames those that it inlines.
+# The key that keeps a node's name in the file, since onnx-ir renames unnamed and inlined nodes.
 _NAME = "seqkern.name"
 
 
 def read_graph(proto: onnx.ModelProto) -> ir.Model:
-    """Read a model, which is changed on the way. Every node gets its opset's `version`."""
+    """Read and check a model. It changes `proto`, and gives every node its opset's `version`."""
     _make_dense(proto)
     for value in (*proto.graph.output, *proto.graph.value_info):
         # onnx-ir has no type for a ZipMap's result, and a runtime infers it again.
@@ -61,7 +61,7 @@ def _first_output(node: ir.Node) -> str:
 
 
 def _make_dense(model: onnx.ModelProto) -> None:
-    """Replace the sparse tensors, which onnx-ir lacks."""
+    """Replace a model's sparse tensors, which onnx-ir lacks, with dense ones."""
     room = MOST_COMPUTED_NUMBERS
 
     def dense(tensor: onnx.SparseTensorProto) -> onnx.TensorProto:
@@ -91,6 +91,7 @@ def _make_dense(model: onnx.ModelProto) -> None:
 
 
 def _inline(model: ir.Model) -> None:
+    """Replace each call of a function with its nodes. Refuse recursion, and too large a result."""
     sizes: dict[ir.OperatorIdentifier, int | None] = {}
 
     def inlined_size(graph: ir.Graph) -> int:
@@ -119,7 +120,7 @@ def _inline(model: ir.Model) -> None:
 
 
 def name_of(node: ir.Node) -> str:
-    """A node's name, or else that of its first output."""
+    """Get a node's name in the file, or else that of its first output."""
     return node.meta[_NAME]  # type: ignore[no-any-return]
 
 
@@ -137,7 +138,7 @@ def by_name(nodes: Iterable[ir.Node]) -> dict[str, ir.Node]:
 
 
 def operator_of(node: ir.Node) -> str:
-    """Such as "MatMul", or "com.microsoft.FusedMatMul"."""
+    """Name a node's operator, with any domain: "MatMul", or "com.microsoft.FusedMatMul"."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -150,7 +151,7 @@ def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    """A node's attributes as plain values, with their types checked if it is a standard one."""
+    """Get a node's attributes as plain values, checking their types if it is a standard one."""
     # ONNX Runtime's own operators, such as DynamicQuantizeLSTM, go by the standard one's rules.
     standard = node.op_type.removeprefix("DynamicQuantize")
     declared: Any = onnx.defs.get_schema(standard).attributes if onnx.defs.has(standard) else {}

@@ -15,12 +15,12 @@ _PRODUCTS = {"MatMul", "Gemm", "Einsum", "com.microsoft.FusedMatMul"}
 # What may lie between a gate and its product, and between that product and the tanh.
 _SPLITTING = {"Split", "Slice", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Cast", "Clip"}
 _SUMMING = {"Add", "Sum", "MatMul", "Gemm", "Concat", *_SPLITTING}
-# As in tanh(Add(Add(MatMul(Concat(gate * h))))). A longer way round is another layer's.
+# Enough for tanh(Add(Add(MatMul(Concat(gate * h))))). A product further back is another layer's.
 _MOST_BETWEEN = 4
 
 
 def spelled_out_cells(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
-    """Find each loop that holds a cell, and the first cell outside any, with what to tell."""
+    """Find each loop that holds a cell, and the first cell outside any, with a message for each."""
     found: dict[ir.Node, str] = {}
     in_loops: set[ir.Node] = set()
     for node in nodes:
@@ -36,7 +36,7 @@ def spelled_out_cells(nodes: Sequence[ir.Node]) -> dict[ir.Node, str]:
 
 
 def _needed(nodes: Sequence[ir.Node]) -> set[ir.Node]:
-    """The nodes whose numbers reach an output. Keras runs a cell once more just for its shape."""
+    """Find the nodes whose numbers reach an output. Keras runs a cell once more for its shape."""
     needed: set[ir.Node] = set()
     for node in reversed(nodes):
         readers = (use.node for value in node.outputs for use in value.uses())
@@ -48,7 +48,7 @@ def _needed(nodes: Sequence[ir.Node]) -> set[ir.Node]:
 
 
 def _multiplies_a_state(loop: ir.Node) -> bool:
-    """Whether what a loop carries passes through a matrix product on its way to the next round."""
+    """True if a value that a loop carries passes through a matrix product in each round."""
     carried = [(inner, after) for _, inner, after, _ in carried_values(loop)]
     from_state = {inner for inner, after in carried if before_identities(after) is not inner}
     from_product: set[ir.Value] = set()
@@ -62,21 +62,26 @@ def _multiplies_a_state(loop: ir.Node) -> bool:
 
 
 def _ends_a_cell(node: ir.Node) -> bool:
-    """Both a GRU and an LSTM take the tanh of a sum in which a gate multiplies a state."""
+    """True if a node is the tanh of a sum in which a gate multiplies a value, as in both cells."""
     if operator_of(node) != "Tanh":
         return False
-    products = (n for n in _makers(node.inputs, _SUMMING, _MOST_BETWEEN) if n.op_type == "Mul")
+    products = (n for n in _producers(node.inputs, _SUMMING, _MOST_BETWEEN) if n.op_type == "Mul")
     return any(
         gate.op_type in ("Sigmoid", "HardSigmoid")
         and input_of(gate, 0) not in product.inputs  # x * sigmoid(x) is just an activation
         for product in products
-        for gate in _makers(product.inputs, _SPLITTING, _MOST_BETWEEN)
+        for gate in _producers(product.inputs, _SPLITTING, _MOST_BETWEEN)
     )
 
 
-def _makers(values: Sequence[ir.Value | None], through: set[str], steps: int) -> Iterator[ir.Node]:
-    """The nodes that give these values, and up to `steps` further back through some operators."""
+def _producers(
+    values: Sequence[ir.Value | None], through: set[str], steps: int
+) -> Iterator[ir.Node]:
+    """Yield the nodes that give these values.
+
+    Behind an operator in `through`, yield its inputs' producers too, up to `steps` further back.
+    """
     for node in filter(None, {value.producer() for value in values if value}):
         yield node
         if steps and operator_of(node) in through:
-            yield from _makers(node.inputs, through, steps - 1)
+            yield from _producers(node.inputs, through, steps - 1)

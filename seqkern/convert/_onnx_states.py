@@ -1,4 +1,4 @@
-"""Whether a model itself gives a recurrent node a first state other than zeros."""
+"""Finds whether a model itself gives a recurrent node a first state other than zeros."""
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ _COPIED_INPUTS = dict.fromkeys(
 
 
 def nonzero_origin(state: ir.Value | None, role: str, constants: Constants) -> str | None:
-    """Say in words what the model itself puts into a state, unless that is only zeros."""
+    """Describe what the model itself puts into a state, or return None if that is only zeros."""
     waiting, seen = [state], set()
     while waiting:
         if (value := waiting.pop()) is None or value in seen:
@@ -49,7 +49,10 @@ def nonzero_origin(state: ir.Value | None, role: str, constants: Constants) -> s
 
 
 def _before_rounding(dequantise: ir.Node, constants: Constants) -> ir.Value | None:
-    """Find the value that was quantised with the same zero point, so that its zeros come back."""
+    """Find the value that a DequantizeLinear restores, if both steps use one zero point.
+
+    Zeros then survive the round trip exactly.
+    """
     integers = input_of(dequantise, 0)
     quantise = None if integers is None else integers.producer()
     if quantise is None or operator_of(quantise) not in ("QuantizeLinear", "DynamicQuantizeLinear"):

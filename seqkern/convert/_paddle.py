@@ -1,4 +1,4 @@
-"""PaddlePaddle's dynamic_gru, and the files that hold its parameters."""
+"""Converts PaddlePaddle's dynamic_gru, and reads the files that hold its parameters."""
 
 import math
 import os
@@ -123,6 +123,8 @@ def read_paddle_tensor(path: str | os.PathLike[str]) -> Array:
 
 
 def _read_header(file: BinaryIO, size: int) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Read a tensor's type and shape, leaving the file at its data. `size` is the file's."""
+
     def number(width: int, what: str, most: int) -> int:
         if len(data := file.read(width)) < width:
             raise ValueError(f"it ends within its {what}")
@@ -153,6 +155,7 @@ def _read_header(file: BinaryIO, size: int) -> tuple[np.dtype[Any], tuple[int, .
 
 
 def _varints(data: bytes) -> Iterator[int]:
+    """Decode protobuf's varints, which hold seven bits a byte, lowest first."""
     value = shift = 0
     for byte in data:
         value |= (byte & 0x7F) << shift

@@ -1,4 +1,4 @@
-"""The GRUs, LSTMs and linear layers in a state dict of Paddle 2 or 3."""
+"""Converts the GRUs, LSTMs and linear layers in a state dict of Paddle 2 or 3."""
 
 import re
 from collections.abc import Mapping
@@ -19,18 +19,19 @@ from seqkern.convert._shared import (
 from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM
 
-# After its prefix: the level of a GRU or LSTM, the cell of a level or of an RNN, and the parameter.
+# Matches a name after its prefix, and captures the level and direction, if any, and the parameter.
 _PARAMETER = re.compile(
     r"(?:(?:(0|[1-9][0-9]*)\.)?cell(_fw|_bw)?\.)?(weight_(?:ih|hh|ho)|bias_(?:ih|hh))"
 )
-# A GRU or LSTM lists its cells' parameters again under PyTorch's names, wrongly if one bias is off.
+# A GRU or LSTM lists its cells' parameters again under PyTorch's names. Those are ignored, since
+# they are wrong if one of the two biases is turned off.
 _ALIAS = re.compile(r"(weight|bias)_(ih|hh)_l[0-9]+(_reverse)?")
 _RECURRENT = re.compile(r"(.*?)(?<![^.])(([0-9]+\.)?cell(_fw|_bw)?\.)?weight_hh")
 _NAMES = "StructuredToParameterName@@"  # an entry that paddle.save adds
 
 
 def is_paddle_state(state: Mapping[Any, Any]) -> bool:
-    """Whether a mapping has something that only Paddle writes."""
+    """True if a mapping has something that only Paddle writes."""
     if isinstance(state, dict) and any(is_instance(v, "torch", "Tensor") for v in state.values()):
         return False
     keys = set(map(str, state))
@@ -48,7 +49,7 @@ def _is_paddle_value(value: object) -> bool:
 
 
 def _is_named_array(value: object) -> bool:
-    """Whether it is a tensor as paddle.save pickles one inside a checkpoint."""
+    """True if a value is a (name, array) pair, as paddle.save stores a tensor in a checkpoint."""
     return isinstance(value, tuple) and list(map(type, value)) == [str, np.ndarray]
 
 
@@ -148,6 +149,7 @@ def _refuse_others(names: set[str], start: str) -> None:
 
 
 def _contents(state: Mapping[str, Any]) -> str:
+    """Describe the prefixes that a state does have, for an error message."""
     keys = list(map(str, state))
     found = {
         "recurrent weights under": {m[1] for m in map(_RECURRENT.fullmatch, keys) if m},

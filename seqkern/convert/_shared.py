@@ -1,4 +1,4 @@
-"""What several converters need."""
+"""Holds the helpers that several converters need."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,12 +24,12 @@ class TreeModel(NamedTuple):
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance` without an import: a module that is not loaded has no instances."""
+    """Test `isinstance` without an import: a module that is not loaded has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def to_array(value: Any, name: str) -> Array:
-    """A parameter as an array. A tensor may need gradients, be on a GPU or be bfloat16."""
+    """Read a parameter as a real array, even a tensor with gradients, on a GPU or in bfloat16."""
     if is_instance(value, "torch", "Tensor"):
         narrow = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if narrow else value).numpy(force=True)
@@ -53,21 +53,24 @@ def reset_first(array: Array) -> Array:
 
 
 def read_batch_first(given: object, source_is_time_major: bool) -> bool | None:
-    """The layers' `batch_first`. None makes them refuse 3-D input, which could be either way."""
+    """Decide a converted layer's `batch_first`, from the caller's or else the source's.
+
+    A time-major source gives None, which makes the layer refuse 3-D input: it could be either way.
+    """
     if given is None:
         return None if source_is_time_major else True
     return read_flag(given, "batch_first")
 
 
 def make_stack(levels: Sequence[Sequence[GRU | LSTM]]) -> GRUStack | LSTMStack:
-    """Each level holds one direction or both."""
+    """Make a stack from levels, each of which holds one direction or both."""
     layers: list[Any] = [level[0] if len(level) == 1 else tuple(level) for level in levels]
     stack: GRUStack | LSTMStack = CELLS[type(levels[0][0]).__name__].stack(layers)
     return stack
 
 
 def check_shape(array: Array, name: str, *shape: int | str) -> None:
-    """A letter in `shape` stands for any size."""
+    """Raise a ValueError unless an array has `shape`, in which a string stands for any size."""
     if array.ndim != len(shape) or any(
         isinstance(wanted, int) and size != wanted
         for size, wanted in zip(array.shape, shape, strict=True)
@@ -79,7 +82,7 @@ def check_shape(array: Array, name: str, *shape: int | str) -> None:
 def identify_cell(
     recurrent: Array, name: str, gate_axis: int, cells: Sequence[str] = tuple(CELLS)
 ) -> tuple[str, int]:
-    """Which of `cells` has this recurrent matrix, and its H."""
+    """Find which of `cells` has a recurrent matrix of this shape. Return its name and H."""
     found = ""
     if recurrent.ndim == 2 and (hidden := recurrent.shape[1 - gate_axis]):
         blocks = recurrent.shape[gate_axis] / hidden
@@ -102,6 +105,7 @@ def torch_layout_layer(weights: dict[str, Any], name: str, **options: Any) -> GR
 
 
 def listing(names: Iterable[object]) -> str:
+    """Quote names for an error message, cutting a long list short."""
     shown = [repr(name) for name in names]
     if len(shown) > _MOST_LISTED:
         shown[_MOST_LISTED:] = [f"and {len(shown) - _MOST_LISTED} more"]
@@ -110,7 +114,7 @@ def listing(names: Iterable[object]) -> str:
 
 @contextmanager
 def errors_in(place: str) -> Iterator[None]:
-    """Say which part of the source a ValueError is about."""
+    """Prefix any ValueError with `place`, the part of the source that it is about."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""PyTorch's GRUs, LSTMs and linear layers, whose layout is seqkern's own."""
+"""Converts PyTorch's GRUs, LSTMs and linear layers, whose layout is seqkern's own."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from seqkern.convert._shared import (
 from seqkern.dense import Dense
 from seqkern.recurrent import GRU, LSTM
 
-# A cell's parameters have no suffix.
+# Captures a parameter's kind, layer number and direction. A cell's parameters have only a kind.
 _PARAMETER = re.compile(r"(weight_(?:ih|hh|hr)|bias_(?:ih|hh))(?:_l(0|[1-9][0-9]*)(_reverse)?)?")
 # Each matches a name in one kind of layer, and captures its prefix.
 _RECURRENT = re.compile(r"(.*?)(parametrizations\.)?weight_(ih|hh)")
@@ -89,7 +89,7 @@ def from_torch(source: Any, prefix: str = "", *, batch_first: bool | None = None
 
 
 def _mappings(source: Mapping[Any, Any], place: str, level: int) -> Iterator[tuple[str, Any]]:
-    """The mappings inside a checkpoint, each with the expression that gives it."""
+    """Yield the mappings inside a checkpoint, each after the expression that gives it."""
     # Other kinds of mapping may read a whole array for each value that is looked at.
     if isinstance(source, dict) and level < _MOST_LEVELS:
         for key, value in source.items():
@@ -102,7 +102,8 @@ def _prefixes(source: Mapping[Any, Any], pattern: re.Pattern[str]) -> set[str]:
     return {match[1] for key in source if (match := pattern.match(str(key)))}
 
 
-def _spelled_as(prefix: str, prefixes: set[str]) -> list[str]:
+def _spellings_of(prefix: str, prefixes: set[str]) -> list[str]:
+    """Find the `prefixes` that the caller's may mean, allowing for a last dot and _WRAPPERS."""
     for spelling in (prefix, prefix + "."):
         if spelling in prefixes:
             return [spelling]
@@ -110,13 +111,13 @@ def _spelled_as(prefix: str, prefixes: set[str]) -> list[str]:
 
 
 def _find_layer(source: Mapping[Any, Any], prefix: str) -> tuple[Mapping[Any, Any], str, bool]:
-    """The mapping that has the layer, its prefix as spelled there, and whether it is recurrent."""
+    """Find a layer: its mapping, its prefix as spelled there, and whether it is recurrent."""
     places = {"source": source, **dict(_mappings(source, "source", 0))}
     for pattern in (_QUANTISED, _RECURRENT, _LINEAR):
         found = [
             (place, spelling)
             for place, mapping in places.items()
-            for spelling in _spelled_as(prefix, _prefixes(mapping, pattern))
+            for spelling in _spellings_of(prefix, _prefixes(mapping, pattern))
         ]
         if found and pattern is _QUANTISED:
             raise ValueError(
@@ -142,7 +143,7 @@ def _find_layer(source: Mapping[Any, Any], prefix: str) -> tuple[Mapping[Any, An
 
 
 def _find_levels(source: Mapping[Any, Any], prefix: str) -> tuple[list[str], list[list[str]]]:
-    """The kinds of parameter, and what follows them in each layer and direction."""
+    """List the kinds of parameter, and their suffixes for each layer and direction."""
     names = _names_under(source, prefix)
     matches = list(filter(None, map(_PARAMETER.fullmatch, names)))
     layers = sorted({int(match[2]) for match in matches if match[2]})
@@ -189,7 +190,7 @@ def _linear(source: Mapping[Any, Any], prefix: str, module: Any) -> Dense:
 
 
 def _plain_layer(model: Any, prefix: str) -> Any:
-    """The module that owns the parameters under `prefix`, if they alone say what it computes."""
+    """Get the module under `prefix`. Refuse one whose own code or hooks may change its result."""
     layer = dict(model.named_modules(remove_duplicate=False)).get(prefix.rpartition(".")[0], model)
     if "forward" in vars(layer) or not all(_is_standard(layer, m) for m in ("forward", "__call__")):
         cause = "a forward that is not PyTorch's or seqkern's"
@@ -204,5 +205,6 @@ def _plain_layer(model: Any, prefix: str) -> Any:
 
 
 def _is_standard(layer: Any, method: str) -> bool:
+    """True if a layer's class gets this method from PyTorch or seqkern."""
     owner = next(cls for cls in type(layer).__mro__ if method in vars(cls))
     return f"{owner.__module__}.".startswith(("torch.nn.modules.", "seqkern.torch."))

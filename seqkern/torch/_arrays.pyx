@@ -1,6 +1,6 @@
-"""Tensors as arrays and arrays as tensors, with no copy, through DLPack.
+"""Views tensors as arrays and arrays as tensors, with no copy, through DLPack.
 
-Where PyTorch has DLPack's C interface, that is used: a frozen layer's step is mostly these calls.
+It uses DLPack's C interface if PyTorch has it, since a frozen layer's step is mostly these calls.
 """
 
 import torch
@@ -22,7 +22,7 @@ cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
 
 # DLPack's layouts.
-cdef struct DLTensor:  # it begins the struct in a capsule
+cdef struct DLTensor:  # also the first field of the struct in a "dltensor" capsule
     char* data
     int32_t device_type, device_id
     int32_t ndim
@@ -32,14 +32,14 @@ cdef struct DLTensor:  # it begins the struct in a capsule
     int64_t* strides  # in elements; NULL for C order
     uint64_t byte_offset
 
-cdef struct DLManagedTensor:  # the versioned one
+cdef struct DLManagedTensor:  # DLPack's DLManagedTensorVersioned
     uint32_t major_version, minor_version
     void* owner
     void (*release)(DLManagedTensor* tensor) noexcept nogil
     uint64_t flags
     DLTensor tensor
 
-cdef struct DLExchange:
+cdef struct DLExchange:  # the start of the C interface's table of functions
     uint32_t major_version, minor_version
     void* unused[3]
     int (*adopt)(DLManagedTensor* tensor, PyObject** result) except -1
@@ -51,10 +51,12 @@ cdef enum:
     DL_FLOAT = 2
     MOST_AXES = 32
 
-cdef uint64_t LARGEST_OFFSET = 1ULL << 40  # bytes into a storage; most addresses are higher
+# No tensor begins this many bytes into its storage, and most real addresses are higher.
+cdef uint64_t LARGEST_OFFSET = 1ULL << 40
 
 
 cdef const DLExchange* find_exchange() except? NULL:
+    """Get PyTorch's table of DLPack functions, or NULL if it has none that we can use."""
     capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
         return NULL
@@ -66,6 +68,7 @@ cdef const DLExchange* exchange = find_exchange()
 
 
 cdef ndarray view_described(const DLTensor* tensor, original, owner):
+    """View the memory that `tensor` describes. `original` is the Tensor; `owner` keeps it alive."""
     cdef npy_intp shape[MOST_AXES]
     cdef npy_intp strides[MOST_AXES]
     cdef int kind, i
@@ -82,7 +85,8 @@ cdef ndarray view_described(const DLTensor* tensor, original, owner):
         strides[i] = tensor.strides[i] * (tensor.bits // 8) if tensor.strides else 0
     if cnp.PyArray_MultiplyList(shape, tensor.ndim) == 0:
         return cnp.PyArray_EMPTY(tensor.ndim, shape, kind, False)
-    # With no memory, its address is just its offset. Asking for that is slow, and seldom needed.
+    # If the storage was freed, the address is just the tensor's offset. storage_offset() is slow,
+    # so it is called only for a low address.
     cdef size_t address = <size_t>tensor.data + tensor.byte_offset
     if address < LARGEST_OFFSET and address == original.storage_offset() * (tensor.bits // 8):
         raise ValueError("a tensor has elements but no memory; was its storage freed?")
@@ -125,6 +129,7 @@ def as_arrays(tensors):
 
 
 cdef void release_array(DLManagedTensor* lent) noexcept nogil:
+    """Drop the array behind a tensor from as_tensor(). PyTorch may call this on any thread."""
     if Py_IsInitialized():
         with gil:
             Py_DECREF(<object>lent.owner)

@@ -1,4 +1,4 @@
-"""Checks and casts of the tensors that the modules are given."""
+"""Checks and casts the tensors that the modules are given."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,7 +12,10 @@ KERNEL_DTYPES = (torch.float32, torch.float64)
 
 
 def as_indices(value: Any, name: str, too_large: type[Exception] = ValueError) -> Tensor:
-    """An int64 tensor. An array is copied, since autograd would not see it being refilled."""
+    """Read integers as an int64 tensor.
+
+    An array is copied, since autograd would not notice if the caller refilled it.
+    """
     if not isinstance(value, Tensor):
         if not torch.compiler.is_dynamo_compiling():
             return torch.from_numpy(int64_copy(value, name, too_large))
@@ -40,11 +43,12 @@ def check_float(value: Tensor, name: str) -> None:
 
 
 def arithmetic_dtype(tensor: Tensor) -> torch.dtype:
+    """Choose the type that the kernels compute in: float64 for float64, and otherwise float32."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 
 
 def cast(tensor: Any, dtype: torch.dtype) -> Any:
-    """Takes None too, and is quicker than Tensor.to() where there is nothing to do."""
+    """Cast a tensor, or pass None on. It is quicker than Tensor.to() if there is nothing to do."""
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype=dtype)
 
 
@@ -53,12 +57,12 @@ def cast_each(tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> tuple
 
 
 def loss_dtype(weight: Tensor) -> torch.dtype:
-    """Under autocast, PyTorch's losses and softmaxes are at least float32."""
+    """Choose a loss's type: the weight's, but under autocast at least float32, as in PyTorch."""
     return arithmetic_dtype(weight) if torch.is_autocast_enabled("cpu") else weight.dtype
 
 
 def is_tracing() -> bool:
-    """Whether torch.jit.trace is at work. It makes sizes tensors, and warns if they are tested."""
+    """True under torch.jit.trace, which makes sizes tensors, and warns if they are tested."""
     return torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call,no-any-return]
 
 

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 Model = TypeVar("Model", bound=nn.Module)
 
 _ADVICE = "pass inplace=True to freeze the model itself"
-# Each of these leads to the whole program.
+# A search for references stops at these, since each leads to the whole program.
 _NOT_FOLLOWED = type, types.ModuleType, types.FrameType, logging.Logger
-# Their globals hold registries, and no model's own code.
+# The globals of these packages are not searched: they hold registries, and no model's own code.
 _LIBRARIES = {"torch", "seqkern", *sys.stdlib_module_names}
 
 
@@ -52,7 +52,10 @@ def _used_by_methods(kind: type) -> list[Any]:
 
 
 def _reachable_from(root: Any, through_code: bool) -> Iterator[Any]:
-    """Yield every object that `root` holds, however deeply."""
+    """Yield every object that `root` holds, however deeply.
+
+    With `through_code`, also follow weak references, and what functions and methods use.
+    """
     waiting, seen, classes = [root], {}, set()
     while waiting:
         each = waiting.pop()
@@ -75,7 +78,7 @@ def _reachable_from(root: Any, through_code: bool) -> Iterator[Any]:
 
 
 def copy_of(model: Model) -> Model:
-    """Make a deep copy, or raise an error that names `inplace`."""
+    """Make a deep copy that uses no part of the original, or raise a TypeError if that fails."""
     try:
         # Tensors made in inference mode have no version counter, and are slower to watch.
         with torch.inference_mode(False), torch.no_grad():

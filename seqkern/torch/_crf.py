@@ -1,4 +1,4 @@
-"""The conditional random field as a module."""
+"""Provides the conditional random field as a PyTorch module."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -33,14 +33,14 @@ class BestPaths(NamedTuple):
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:
-    """Over axis 1. Where all are -inf, PyTorch's own would make the gradient NaN."""
+    """Compute logsumexp over axis 1, without PyTorch's NaN gradient where all scores are -inf."""
     forbidden = (scores == -torch.inf).all(1)
     sums = scores.masked_fill(forbidden.unsqueeze(1), 0).logsumexp(1)
     return sums.masked_fill(forbidden, -torch.inf)
 
 
 class _Loss(Operator):
-    """Its inputs are the arguments of `seqkern.crf.loss`."""
+    """Computes each sequence's loss. Its inputs are the arguments of `seqkern.crf.loss`."""
 
     name = "crf_loss"
 
@@ -81,13 +81,13 @@ class _Loss(Operator):
 
 
 class _Inference(Operator):
-    """Without gradients. Its inputs are the arguments of `seqkern.crf.decode`."""
+    """An operator with no gradient, whose inputs are the arguments of `seqkern.crf.decode`."""
 
     def can_be_recorded(self, inputs: Inputs) -> bool:
         return False
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
-        """With nothing to differentiate, the kernel can serve any device through a copy."""
+        """Run the kernel on CPU copies of the inputs, which serves any device without gradients."""
         if inputs[0].is_meta:
             return self.empty_outputs(inputs, False)
         results = self._through_dispatcher([tensor.cpu() for tensor in inputs], False, ())
@@ -129,7 +129,7 @@ class CRF(StateHooks):
     ----------
     num_tags : int
     allowed : (num_tags, num_tags) Tensor or array_like of bool, optional
-        Indexed [from, to]. A move that is not allowed scores -inf, while its parameter stays
+        Indexed [from, to]. A transition that is not allowed scores -inf, while its parameter stays
         finite, so weight decay is safe.
     allowed_start, allowed_end : (num_tags,) Tensor or array_like of bool, optional
         The tags that a sequence may begin and end with.
@@ -275,6 +275,7 @@ class CRF(StateHooks):
         return self._result(_MARGINALS(inputs)[0])
 
     def _inputs(self, emissions: Tensor, offsets: Any) -> list[Tensor]:
+        """Check a batch, and return emissions, offsets and the three tables of scores, masked."""
         check_real(emissions, "emissions")
         if emissions.dim() != 2 or (not is_tracing() and emissions.shape[1] != self.num_tags):
             raise ValueError(

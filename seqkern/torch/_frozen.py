@@ -1,4 +1,4 @@
-"""The layers that freeze() makes: PyTorch's, with prepared weights beside their parameters.
+"""Defines the layers that freeze() makes: PyTorch's, with prepared weights beside the parameters.
 
 What the prepared weights cannot serve, such as gradients or tracing, runs on the parameters.
 """
@@ -19,7 +19,7 @@ from seqkern.torch._subclasses import Replacement
 
 
 class _PrecisionOf:
-    """Unlike a property, it gives way to a subclass's own attribute of that name."""
+    """Gives a frozen layer's `precision`. Unlike a property, it lets a subclass set its own."""
 
     def __get__(self, layer: "Frozen | None", kind: type) -> Any:
         return self if layer is None else _precision_of(layer)
@@ -30,7 +30,10 @@ def _precision_of(layer: "Frozen") -> Precision:
 
 
 class Frozen(Replacement):
-    # Named so that no subclass has one. It is None in a layer that a subclass's own code has built.
+    """The base of every frozen layer."""
+
+    # The prefix avoids a clash with a subclass's attributes. It is None in a layer that freeze()
+    # never saw, such as one that a subclass's own code has built.
     _seqkern_prepared: Prepared | None = None
     precision: Precision = _PrecisionOf()  # type: ignore[assignment]
 
@@ -44,7 +47,7 @@ class Frozen(Replacement):
 
 
 def _pair_in(hx: Any) -> Any:
-    """Give an LSTM's first states, or None for a form that must get PyTorch's error."""
+    """Unpack an LSTM's `hx` into (h, c). Return None for any other form, for PyTorch to refuse."""
     if hx is None:
         return None, None
     is_pair = isinstance(hx, (tuple, list)) and len(hx) == 2 and hx[0] is not None

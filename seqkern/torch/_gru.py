@@ -1,4 +1,4 @@
-"""The drop-in for ``torch.nn.GRU``."""
+"""Provides the drop-in for ``torch.nn.GRU``."""
 
 from typing import Any
 

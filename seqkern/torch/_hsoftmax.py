@@ -1,4 +1,4 @@
-"""The hierarchical softmax as a module."""
+"""Provides the hierarchical softmax as a PyTorch module."""
 
 import operator
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ class HierarchicalSoftmax(StateHooks):
 
     @tree.setter
     def tree(self, tree: CodeTree) -> None:
-        tables_of(tree)
+        tables_of(tree)  # refuses anything but a CodeTree
         self._tree = Handle(tree)
 
     def reset_parameters(self) -> None:
@@ -194,6 +194,7 @@ class HierarchicalSoftmax(StateHooks):
         return TopK(_shaped_like_rows(labels, x), _shaped_like_rows(scores, x))
 
     def _inputs(self, x: Tensor) -> list[Any]:
+        """Check x, and return it as (N, D) rows, with weight and bias, in the kernels' type."""
         check_real(x, "x")
         weight = self.weight
         if x.dim() == 0 or (not is_tracing() and x.shape[-1] != weight.shape[1]):
@@ -220,7 +221,7 @@ class HierarchicalSoftmax(StateHooks):
         state["_tree"] = Handle(state.pop("tree"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
-    # The links are no buffer: to_empty() would lose them, and weight averaging would round them.
+    # As a buffer, the links would be lost by to_empty(), and rounded by weight averaging.
     def _on_state_saved(self, state: dict[str, Any], prefix: str) -> None:
         state[prefix + "tree_links"] = torch.from_numpy(self.tree.links.copy())
 
@@ -242,4 +243,5 @@ class HierarchicalSoftmax(StateHooks):
 
 
 def _shaped_like_rows(result: Tensor, x: Tensor) -> Tensor:
+    """Give a result with one row per sample the leading axes of x."""
     return result if x.dim() == 2 else result.reshape((*x.shape[:-1], *result.shape[1:]))

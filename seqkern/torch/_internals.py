@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that seqkern.torch uses.
+"""Looks up every private name of PyTorch that seqkern.torch uses.
 
 One that this PyTorch lacks is listed in `MISSING`, and `choose_route` then sends calls to PyTorch.
 """
@@ -24,6 +24,7 @@ def _never(*_: object) -> bool:
 
 
 def _find(path: str, stand_in: Any = _never) -> Any:
+    """Get an attribute of torch. If it is absent, list it in MISSING and return `stand_in`."""
     try:
         return operator.attrgetter(path)(torch)
     except AttributeError:
@@ -59,6 +60,7 @@ has_avx512_bfloat16 = _find("cpu._is_avx512_bf16_supported")
 has_amx = _find("cpu._is_amx_tile_supported")
 
 storage_key_of = _find("_C._storage_address")
+# These two are used by name elsewhere, so only their presence is checked.
 _find("Tensor._version")
 _find("nn.RNNBase._update_flat_weights")
 VERSION = "_version"  # of a tensor
@@ -75,10 +77,10 @@ STEPS_OF_FORWARD = (
 
 
 def _storage_fields(tensor: Tensor) -> Any:
-    """View the first words of a tensor's C++ storage, for what PyTorch 2.7 has no call to tell.
+    """View the first words of a tensor's C++ storage, since PyTorch 2.7 has no calls for them.
 
-    They are its class, its counts, its memory's address, and that memory's owner and deleter.
-    _storage_fields_work() tests that.
+    They are its class, its reference counts, its memory's address, and that memory's owner and
+    deleter. _storage_fields_work() tests that layout.
     """
     return (ctypes.c_size_t * 5).from_address(storage_key_of(tensor))
 
@@ -89,12 +91,13 @@ def address_of_user_count(tensor: Tensor) -> int:
 
 
 def owns_memory(tensor: Tensor) -> bool:
-    """Whether PyTorch allocated a tensor's memory, and not NumPy, say, or a mapped file."""
+    """True if PyTorch allocated a tensor's memory, and not NumPy, say, or a mapped file."""
     _, _, address, *owner = _storage_fields(tensor)
     return address in owner
 
 
 def _storage_fields_work() -> bool:
+    """True if this PyTorch lays out a storage as _storage_fields() expects."""
     own, borrowed = torch.empty(1, device="cpu"), torch.from_numpy(np.zeros(1))
     count = ctypes.c_uint32.from_address(address_of_user_count(own))
     alone, users = count.value, [own.untyped_storage(), own.detach(), own.data]
@@ -107,6 +110,7 @@ if not MISSING and not _storage_fields_work():
 
 
 def records_before_dispatch() -> bool:
+    """True if a tracer is recording operators before dispatch, as torch.export does."""
     return _is_key_included(_PRE_DISPATCH)  # type: ignore[no-any-return]
 
 
@@ -118,7 +122,7 @@ def constant_in_graphs(function: Function) -> Function:
 
 @constant_in_graphs
 def is_exporting() -> bool:
-    """Whether Dynamo traces for torch.export. Before 2.12, the public call always says so."""
+    """True if Dynamo is tracing for torch.export. Before 2.12, the public call always says so."""
     try:
         tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
         return bool(torch.compiler.is_exporting() or tracer.export)
@@ -127,12 +131,12 @@ def is_exporting() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
+    """True if torch.func or forward-mode differentiation is at work."""
     return _are_transforms_active() or (_HAS_DUAL_LEVEL and forward_ad._current_level >= 0)
 
 
 def is_mapped(tensor: Tensor) -> bool:
-    """Whether torch.vmap may hide an axis of a tensor."""
+    """True if torch.vmap may hide an axis of a tensor."""
     return (
         is_transformed()
         and _is_wrapped(tensor)
@@ -150,7 +154,8 @@ def flat_weights_of(layer: Any) -> list[Any]:
     names = weight_names_of(layer)
     if MISSING or torch.compiler.is_dynamo_compiling():
         return [getattr(layer, name) for name in names]
-    # Programs may replace either list's entries. PyTorch's way to find out takes microseconds.
+    # A program may have replaced a parameter or a flat weight. PyTorch's own check for that takes
+    # microseconds, so it runs only if the two differ.
     if not all(map(operator.is_, layer._flat_weights, map(layer._parameters.get, names))):
         layer._update_flat_weights()
     return list(layer._flat_weights)
@@ -160,10 +165,10 @@ class StateHooks(torch.nn.Module):
     """A module that takes part in the saving and loading of its state dict."""
 
     def _on_state_saved(self, state: dict[str, Any], prefix: str) -> None:
-        """Runs once the module's own tensors are in `state`."""
+        """Add any entries to `state`, which already has the module's own tensors."""
 
     def _on_state_loading(self, state: dict[str, Any], prefix: str) -> str | None:
-        """Runs first, and may change `state`, which is a copy. It refuses it by giving a reason."""
+        """Adjust `state`, a copy, before it is loaded. Return a reason to refuse it, or None."""
         return None
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -172,6 +177,6 @@ class StateHooks(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         if reason := self._on_state_loading(state_dict, prefix):
-            arguments[-1].append(reason)
+            arguments[-1].append(reason)  # PyTorch's error_msgs
         else:
             super()._load_from_state_dict(state_dict, prefix, *arguments)

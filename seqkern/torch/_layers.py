@@ -1,4 +1,4 @@
-"""GRU and LSTM layers as an operator.
+"""Runs GRU and LSTM layers as an operator.
 
 Its inputs are x, offsets, batch_sizes, the states, and then WEIGHT_KINDS for each layer and
 direction. x is (T, B, E), or the rows of a ragged batch or of a PackedSequence.
@@ -27,16 +27,18 @@ STATE_COUNTS = {name.lower(): cell.state_count for name, cell in CELLS.items()}
 
 
 def split_inputs(inputs: Inputs, cell: str) -> tuple[Any, Any, Any, Inputs, Inputs]:
+    """Split the operator's inputs into x, offsets, batch_sizes, states and weights."""
     end = 3 + STATE_COUNTS[cell]
     return inputs[0], inputs[1], inputs[2], inputs[3:end], inputs[end:]
 
 
 def _row_layout(offsets: Any, batch_sizes: Any) -> Any:
-    """What the kernels take as offsets."""
+    """Get what the kernels take as offsets, for a ragged batch or a PackedSequence."""
     return offsets if batch_sizes is None else time_major_offsets(batch_sizes)
 
 
 def _state_shapes(inputs: Inputs, cell: str) -> list[tuple[int, ...]]:
+    """Work out the shape of h, and for an LSTM that of c."""
     x, offsets, batch_sizes, states, weights = split_inputs(inputs, cell)
     if offsets is not None:
         sequences = [offsets.shape[0] - 1]

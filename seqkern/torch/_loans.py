@@ -1,9 +1,11 @@
 """Counts the times that a storage is lent to code whose writes PyTorch does not count.
 
-`.data`, NumPy, DLPack and fused optimisers write so, and leave no trace once they are done. So when
-the first storage is watched, three members of ``torch.Tensor`` are wrapped: they do what they did,
-and count. A subclass of ``nn.Parameter`` would be more local, but it would miss ``weight[3].data``,
-and both ``nn.Parameter(weight)`` and PyTorch 2.7's compiler refuse one.
+Writes through `.data`, NumPy, DLPack and fused optimisers leave a tensor's version as it was. Each
+such access is a *loan*. When the first storage is watched, three members of ``torch.Tensor`` are
+wrapped to count loans, and a hook counts the steps of fused optimisers.
+
+A subclass of ``nn.Parameter`` would be more local, but it would miss ``weight[3].data``, and both
+``nn.Parameter(weight)`` and PyTorch 2.7's compiler refuse one.
 """
 
 import functools
@@ -20,7 +22,11 @@ from seqkern.torch._internals import storage_key_of
 
 
 class Loans:
-    """While `count` is ahead of `repaid`, any other user of the storage may be a borrower."""
+    """Counts one storage's loans.
+
+    `repaid` is what `count` was when the storage was last seen with no other user. While `count` is
+    ahead of it, any other user may be a borrower.
+    """
 
     __slots__ = ("__weakref__", "count", "repaid")
 
@@ -34,9 +40,10 @@ _lock = threading.RLock()
 
 
 def _note_loan(tensor: Tensor) -> bool:
-    """Count a loan of a tensor's storage, and say whether that is watched.
+    """Count a loan of a tensor's storage. Return whether that storage is watched.
 
-    Call it once the storage has its new user, so that one sign or the other always shows.
+    Call it once the storage has its new user. Otherwise a check in between could see no other user,
+    and take the loan as repaid.
     """
     if is_dynamo_compiling():
         return False
@@ -49,7 +56,10 @@ def _note_loan(tensor: Tensor) -> bool:
 
 
 class _Counted:
-    """A member of Tensor. The class still shows the original, by which __torch_function__ goes."""
+    """Replaces a member of Tensor with a descriptor that counts loans.
+
+    Read from the class, it still gives the original, by which __torch_function__ knows the member.
+    """
 
     def __init__(self, name: str) -> None:
         self._original = getattr(Tensor, name)
@@ -85,6 +95,7 @@ def _note_fused_step(optimizer: Optimizer, *_: object) -> None:
 
 @functools.cache
 def _begin_counting() -> None:
+    """Wrap Tensor's members and hook the optimisers, once for the process."""
     _CountedData("data"), _CountedExport("numpy"), _CountedExport("__dlpack__")
     register_optimizer_step_post_hook(_note_fused_step)
 

@@ -1,4 +1,4 @@
-"""Calls in half precision or under autocast: the types that PyTorch gives them, and their size."""
+"""Works out the result types and the size of calls in half precision or under autocast."""
 
 import functools
 import warnings
@@ -17,7 +17,7 @@ _AUTOCAST_DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 
 
 def types_agree(tensors: Inputs) -> bool:
-    """Whether PyTorch's layers would take these together."""
+    """True if PyTorch's layers would accept these tensors' types in one call."""
     dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
     if len(dtypes) == 1:
         return bool(tensors[0].is_floating_point())
@@ -25,7 +25,7 @@ def types_agree(tensors: Inputs) -> bool:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """The type that PyTorch would multiply `x` in."""
+    """Get the type that PyTorch would multiply `x` in."""
     if (dtype := x.dtype) == torch.float64 or not x.is_cpu or not torch.is_autocast_enabled("cpu"):
         return dtype
     return torch.get_autocast_dtype("cpu")
@@ -33,7 +33,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 @functools.cache
 def _fuses_packed_input() -> bool:
-    """Whether this PyTorch gives oneDNN a PackedSequence whose sequences have one length."""
+    """True if this PyTorch gives oneDNN a PackedSequence whose sequences have one length."""
     x = nn.utils.rnn.PackedSequence(
         torch.zeros(1, 1, device="cpu"), torch.tensor([1], device="cpu")
     )
@@ -47,7 +47,7 @@ def _fuses_packed_input() -> bool:
 
 
 def _is_fused(layer: nn.Module, offsets: Any, batch_sizes: Any) -> bool:
-    """Whether PyTorch would run the whole call as one operator of oneDNN."""
+    """True if PyTorch would run the whole call as one operator of oneDNN."""
     return (
         isinstance(layer, nn.LSTM)
         and not layer.proj_size
@@ -72,11 +72,12 @@ def result_dtypes(layer: nn.Module, inputs: Inputs) -> list[torch.dtype]:
 
 @constant_in_graphs
 def _takes_integers(columns: int, depth: int) -> bool:
+    """True if a matrix of this size is multiplied in integers, where those are asked for."""
     return integers_repay(depth, columns)
 
 
 def bfloat16_work(layer: Any, inputs: Inputs, weights: Inputs, precision: Precision) -> Work | None:
-    """Size a call, if PyTorch could take it as it is, and would multiply in bfloat16."""
+    """Size a call for choose_route(), if PyTorch could take it and would multiply in bfloat16."""
     x, offsets, batch_sizes = inputs[:3]
     if offsets is not None or not isinstance(x, Tensor) or product_dtype(x) != torch.bfloat16:
         return None

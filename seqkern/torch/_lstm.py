@@ -1,4 +1,4 @@
-"""The drop-in for ``torch.nn.LSTM``."""
+"""Provides the drop-in for ``torch.nn.LSTM``."""
 
 from typing import Any
 

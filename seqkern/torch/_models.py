@@ -1,4 +1,4 @@
-"""One line for a whole PyTorch model."""
+"""Moves a whole PyTorch model's layers onto seqkern, by changing their classes."""
 
 import warnings
 from collections.abc import Mapping
@@ -117,7 +117,7 @@ def freeze(model: Model, precision: Precision = "full", *, inplace: bool = False
 
 
 def _new_class(layer: Any, replacements: Mapping[type, type]) -> type | None:
-    """The class that a layer can be given, if any."""
+    """Choose a layer's new class from `replacements`, or return None if it must keep its own."""
     ours = next((ours for kind, ours in replacements.items() if isinstance(layer, kind)), None)
     if ours is FrozenLinear:
         # The owners of PyTorch's own subclasses read the weights, and never call the layer.

@@ -1,4 +1,7 @@
-"""A kernel as PyTorch sees it: under autograd, in a compiled graph, or replaced by its equal."""
+"""Makes a kernel a PyTorch operator.
+
+It then runs under autograd or in a compiled graph, or gives way to PyTorch's own operators.
+"""
 
 import itertools
 import weakref
@@ -50,24 +53,28 @@ class Operator:
     reads_results: ClassVar[bool] = False  # whether `gradients` gets the results as `saved`
 
     def run(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
+        """Run the kernel. With `save`, append the `saves` outputs that `gradients` needs."""
         raise NotImplementedError
 
     def empty_outputs(self, inputs: Inputs, save: bool, *options: Any) -> list[Tensor]:
-        """Shaped as `run` returns them."""
+        """Allocate uninitialised outputs, with the shapes and types that `run` returns."""
         raise NotImplementedError
 
     def gradients(
         self, arrays: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], *options: Any
     ) -> Sequence[Any]:
-        """From arrays, an array or SparseRows for each input that needs one."""
+        """Compute an array or SparseRows for each input that needs a gradient.
+
+        `arrays` are the inputs. They, `saved` and `grads` all come as NumPy arrays.
+        """
         raise NotImplementedError
 
     def in_pytorch(self, inputs: Inputs, *options: Any) -> list[Tensor]:
-        """The same results from PyTorch's own operators."""
+        """Compute the same results with PyTorch's own operators."""
         raise NotImplementedError
 
     def can_be_recorded(self, inputs: Inputs) -> bool:
-        """Whether a record of `in_pytorch` would be right for other values of the inputs."""
+        """True if a trace of `in_pytorch` would be right for other values of the inputs."""
         return True
 
     def __init__(self) -> None:
@@ -95,7 +102,7 @@ class Operator:
         return self.call_by(choose_route(inputs), inputs, *options)
 
     def call_sparse(self, inputs: Inputs, sparse: bool, *options: Any) -> Sequence[Tensor]:
-        """For an operator whose first option asks for sparse gradients."""
+        """Call an operator whose first option asks for sparse gradients."""
         route = choose_route(inputs)
         sparse = bool(sparse) and route in (TRAINING, PYTORCH) and torch.is_grad_enabled()
         if sparse and torch.compiler.is_dynamo_compiling():
@@ -104,7 +111,7 @@ class Operator:
         return self.call_by(route, inputs, sparse, *options)
 
     def call_by(self, route: Route, inputs: Inputs, *options: Any) -> Sequence[Tensor]:
-        """Make the call, for a caller that has asked choose_route()."""
+        """Make the call by a route that the caller already has from choose_route()."""
         if route not in ON_KERNELS:
             on_cpu = all(tensor is None or tensor.is_cpu for tensor in inputs)
             if route == RECORDED and on_cpu and not self.can_be_recorded(inputs):
@@ -119,12 +126,14 @@ class Operator:
         return _profiled(self.name, self.run, inputs, False, *_values(options))  # type: ignore[no-any-return]
 
     def _without_kernels(self, inputs: Inputs, options: Sequence[Any]) -> list[Tensor]:
+        """Run `in_pytorch` with the CPU's autocast off, so that it keeps the kernel's types."""
         if not torch.is_autocast_enabled("cpu"):
             return self.in_pytorch(inputs, *options)
         with torch.autocast("cpu", enabled=False):
             return self.in_pytorch(inputs, *options)
 
     def _through_dispatcher(self, inputs: Inputs, save: bool, options: Inputs) -> list[Tensor]:
+        """Call ``torch.ops.seqkern.<name>``, which a graph can hold, and drop what it saves."""
         tokens = [each.token if isinstance(each, Handle) else each for each in options]
         given = [int(tensor is not None) for tensor in inputs]  # the tracer takes no bools
         tensors = [tensor for tensor in inputs if tensor is not None]
@@ -132,12 +141,17 @@ class Operator:
         return outputs[: len(outputs) - self.saves * save]
 
     def _keep(self, ctx: Any, inputs: Inputs, outputs: Inputs, options: Inputs) -> None:
-        """Only as saved tensors, so that checkpointing and offloading reach all of it."""
+        """Keep what the backward pass needs.
+
+        Tensors go only through save_for_backward(), so that checkpointing and offloading reach them
+        all.
+        """
         saved = outputs if self.reads_results else outputs[len(outputs) - self.saves :]
         ctx.save_for_backward(*inputs, *saved)
         ctx.input_count, ctx.options = len(inputs), options
 
     def _backward(self, ctx: Any, grads: Inputs, needed: Sequence[bool], direct: bool) -> Inputs:
+        """Compute each input's gradient, or None. With `direct`, bypass the dispatcher."""
         tensors = ctx.saved_tensors
         inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
         if torch.is_grad_enabled() or (direct and not _are_plain(grads)):
@@ -152,6 +166,7 @@ class Operator:
     def _gradient_tensors(
         self, inputs: Inputs, saved: Inputs, grads: Inputs, needed: Sequence[bool], options: Inputs
     ) -> list[Tensor]:
+        """Run `gradients` on tensors, and return only the gradients that are needed."""
         arrays = as_arrays(inputs), as_arrays(saved), as_arrays(grads)
         found = self.gradients(*arrays, needed, *options)
         # Inputs that never have a gradient may be left off the end.
@@ -161,7 +176,10 @@ class Operator:
     def _differentiate(
         self, inputs: Inputs, grads: Inputs, needed: Sequence[bool], options: Inputs
     ) -> Sequence[Tensor]:
-        """By running again in PyTorch: for second derivatives, and batched or dual gradients."""
+        """Compute gradients by running the call again on PyTorch's own operators.
+
+        That serves second derivatives, and batched or dual gradients, which the kernels cannot.
+        """
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():
             # Without the aliases, an input computed from another would be counted twice.
@@ -201,6 +219,8 @@ class Operator:
 
 
 class _Direct(torch.autograd.Function):
+    """Runs an operator under autograd without the dispatcher."""
+
     @staticmethod
     def forward(ctx: Any, operator: Operator, options: Inputs, *inputs: Tensor | None) -> Any:
         outputs = _profiled(operator.name, operator.run, inputs, True, *options)
@@ -230,7 +250,7 @@ def _outside_graphs(operator: Operator, *arguments: Any) -> Any:
 
 
 def can_be_sparse(asked: bool) -> bool:
-    """For `in_pytorch`: torch.func has only dense gradients."""
+    """True if `in_pytorch` should give sparse gradients. torch.func has only dense ones."""
     return asked and not is_transformed()
 
 
@@ -244,13 +264,13 @@ def _as_gradient(gradient: Any, tensor: Tensor) -> Tensor:
 
 
 def _spread(values: Inputs, present: Sequence[bool]) -> list[Any]:
-    """Undoes itertools.compress(), with None in the gaps."""
+    """Undo itertools.compress(), with None in the gaps."""
     each = iter(values)
     return [next(each) if there else None for there in present]
 
 
 def _values(options: Inputs) -> list[Any]:
-    """With the objects that handles and their tokens stand for."""
+    """Replace each Handle or token among the options with the object that it stands for."""
     return [
         each.value
         if isinstance(each, Handle)
@@ -262,6 +282,7 @@ def _values(options: Inputs) -> list[Any]:
 
 
 def _are_plain(grads: Inputs) -> bool:
+    """True if the kernels can read these gradients."""
     return choose_route(grads) in ON_KERNELS and not any(
         grad is not None and is_batched_gradient(grad) for grad in grads
     )

@@ -1,4 +1,4 @@
-"""Pooling and the sequence softmax under autograd."""
+"""Provides pooling and the sequence softmax under autograd."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -16,10 +16,12 @@ from seqkern.torch._ragged import check_offsets, lengths_of, sequence_of_each_ro
 
 
 def _along_rows(column: Tensor, like: Tensor) -> Tensor:
+    """Reshape one number per row so that it broadcasts against `like`."""
     return column.reshape(-1, *[1] * (like.dim() - 1)) if like.dim() > 1 else column
 
 
 def _reduce(rows: Tensor, sequences: Tensor, count: int, how: str, initial: float) -> Tensor:
+    """Reduce rows into `count` results. `sequences` says which result each row belongs to."""
     result = rows.new_full((count, *rows.shape[1:]), initial)
     index = _along_rows(sequences, rows).expand_as(rows)
     if how == "sum":
@@ -28,7 +30,7 @@ def _reduce(rows: Tensor, sequences: Tensor, count: int, how: str, initial: floa
 
 
 class _Pool(Operator):
-    """Its inputs are values, offsets, weights and index."""
+    """Pools each sequence. Its inputs are values, offsets, weights and index."""
 
     name = "sequence_pool"
     option_schema = ", bool sparse, str mode"
@@ -68,7 +70,10 @@ class _Pool(Operator):
 
 
 def _first_maxima(rows: Tensor, sequences: Tensor, count: int) -> Tensor:
-    """PyTorch's own maximum would share the gradient among ties."""
+    """Take each sequence's maximum from the first row that has it.
+
+    PyTorch's own maximum would share the gradient among ties.
+    """
     best = _reduce(rows.detach(), sequences, count, "amax", -torch.inf)
     # Counted from the end, so that 0 is free to stand for the zeros of an empty sequence.
     places = _along_rows(torch.arange(rows.shape[0], 0, -1, device=rows.device), rows)
@@ -78,7 +83,7 @@ def _first_maxima(rows: Tensor, sequences: Tensor, count: int) -> Tensor:
 
 
 class _Softmax(Operator):
-    """Its inputs are scores and offsets."""
+    """Computes a softmax down each sequence. Its inputs are scores and offsets."""
 
     name = "sequence_softmax"
     reads_results = True

@@ -1,4 +1,4 @@
-"""The one way through a frozen layer: its weights are prepared once, and after any change."""
+"""Runs a frozen layer on prepared weights, which are made once, and again after any change."""
 
 import threading
 from typing import Any
@@ -19,7 +19,7 @@ from seqkern.torch._snapshot import Snapshot
 
 
 class _Latest:
-    """The last snapshot of a layer's weights."""
+    """Holds the last snapshot of a layer's weights."""
 
     def __init__(self) -> None:
         self.snapshot: Snapshot | None = None
@@ -64,7 +64,7 @@ def _describe(layer: Any) -> tuple[str, int, str]:
 
 
 def _are_stored(weights: Inputs) -> bool:
-    """Whether all are parameters. Pruning and weight_norm compute theirs anew before each call."""
+    """True if all are parameters. Pruning and weight_norm compute theirs anew for each call."""
     return all([weight is None or isinstance(weight, nn.Parameter) for weight in weights])
 
 
@@ -77,7 +77,7 @@ def prepare(layer: Any, precision: Precision) -> Prepared:
     """Prepare a layer's weights now, so that its first call need not."""
     prepared = Prepared(precision)
     snapshot = prepared.value.update(*_describe(layer), _own_weights(layer))
-    snapshot.prepare(_beside_half(precision) if snapshot.is_half else precision)
+    snapshot.prepare(_precision_for_half(precision) if snapshot.is_half else precision)
     return prepared
 
 
@@ -99,14 +99,14 @@ def run_prepared(layer: Any, inputs: tuple[Any, ...], batch_first: bool) -> tupl
         tensors, is_half = (*inputs, *weights), weights[0].dtype not in KERNEL_DTYPES
     precision, work, dtypes = prepared.precision, None, None
     if is_lowered := is_half or is_any_autocast_on():
-        work = bfloat16_work(layer, inputs, weights, _beside_half(precision))
+        work = bfloat16_work(layer, inputs, weights, _precision_for_half(precision))
     if choose_route(tensors, work) is not INFERENCE:
         return None
     if is_lowered:
         if not types_agree([inputs[0], *inputs[3:], *weights]):
             return None
         if product_dtype(inputs[0]) not in KERNEL_DTYPES:
-            precision = _beside_half(precision)
+            precision = _precision_for_half(precision)
         dtypes, inputs = result_dtypes(layer, inputs), _widened(*inputs)
     if snapshot is not None:
         results = snapshot.run(inputs, batch_first, precision)
@@ -116,18 +116,26 @@ def run_prepared(layer: Any, inputs: tuple[Any, ...], batch_first: bool) -> tupl
     return results if dtypes is None or results is None else cast_each(results, dtypes)
 
 
-def _beside_half(precision: Precision) -> Precision:
-    """Where half precision is asked for, int16 is more exact than that, and as fast."""
+def _precision_for_half(precision: Precision) -> Precision:
+    """Choose the precision for a call in half precision.
+
+    "full" becomes int16, which is more exact than half precision, and as fast.
+    """
     return "int16" if precision == "full" else precision
 
 
 def _widened(x: Tensor, offsets: Any, batch_sizes: Any, *states: Any) -> tuple[Any, ...]:
+    """Cast x and the states to the type that the kernels compute in."""
     dtype = arithmetic_dtype(x)
     return cast(x, dtype), offsets, batch_sizes, *[cast(state, dtype) for state in states]
 
 
 class _Frozen(Operator):
-    """A frozen layer whose weights must be looked at first. They follow its other inputs."""
+    """Runs a frozen layer in a compiled graph, or when its snapshot may be out of date.
+
+    Its inputs are those of Snapshot.run and then the weights, which it prepares again if they
+    changed.
+    """
 
     name = "frozen"
     option_schema = (

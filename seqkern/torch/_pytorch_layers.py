@@ -1,4 +1,4 @@
-"""PyTorch's own GRU and LSTM, on ragged batches too. Each function returns y and the states."""
+"""Runs PyTorch's own GRU and LSTM, on ragged batches too. Each function returns y and states."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from seqkern.torch._operator import Inputs
 from seqkern.torch._ragged import lengths_of, packing_of, sequence_of_each_row
 
-# Of each layer and direction, in this order, with None for those that it lacks.
+# The weights of each layer and direction are listed in this order, with None for any that it lacks.
 WEIGHT_KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 # Added to an LSTM's gates, these shut the input and hold the cell state exactly. They fit float16.
 HOLD_CELL_STATE = (-1e4, 1e4, 0.0, 0.0)
@@ -16,7 +16,10 @@ HOLD_CELL_STATE = (-1e4, 1e4, 0.0, 0.0)
 def run_layers(
     cell: str, directions: int, rows: Inputs, states: Inputs, weights: Inputs
 ) -> list[Tensor]:
-    """`rows` is a time-major x, or a PackedSequence's data and batch sizes."""
+    """Call torch.gru or torch.lstm.
+
+    `rows` is [x], time-major, or a PackedSequence's [data, batch_sizes].
+    """
     given = [weight for weight in weights if weight is not None]
     layers = len(weights) // len(WEIGHT_KINDS) // directions
     # No dropout, and training mode, without which cuDNN has no backward pass.
@@ -30,6 +33,7 @@ def run_layers(
 def run_by_packing(
     cell: str, directions: int, x: Tensor, offsets: Tensor, states: Inputs, weights: Inputs
 ) -> list[Tensor]:
+    """Run a ragged batch by arranging it as a PackedSequence."""
     # PyTorch refuses a batch with no rows, so a sequence of one row goes at the end.
     x, *states = [pad(tensor, (0, 0, 0, 1)) for tensor in (x, *states)]
     places, batch_sizes, ranks = packing_of(torch.cat([offsets, offsets[-1:] + 1]), len(x))
@@ -44,7 +48,10 @@ def run_by_packing(
 def run_by_padding(
     cell: str, directions: int, x: Tensor, offsets: Tensor, states: Inputs, weights: Inputs
 ) -> list[Tensor]:
-    """It takes more memory than packing, but torch.func and ONNX have no packed layers."""
+    """Run a ragged batch by padding it, one layer and direction at a time.
+
+    That takes more memory than packing, but torch.func and ONNX have no packed layers.
+    """
     offsets, count = offsets.to(x.device), len(WEIGHT_KINDS)
     sequences, lengths = sequence_of_each_row(offsets, x.shape[0]), lengths_of(offsets)
     forward = torch.arange(x.shape[0], device=x.device) - offsets[sequences]
@@ -69,7 +76,7 @@ def _run_one_way(
     states: Inputs,
     weights: Inputs,
 ) -> list[Tensor]:
-    """`places` are each row's step and sequence."""
+    """Run one layer in one direction on padded rows. `places` are each row's step and sequence."""
     steps = torch.arange(torch.cat([lengths, lengths.new_ones(1)]).max(), device=x.device)  # type: ignore[call-overload]
     padded = x.new_zeros(steps.shape[0], lengths.shape[0], x.shape[1]).index_put(places, x)
     if cell == "lstm":

@@ -1,4 +1,4 @@
-"""Ragged batches in PyTorch's own operators, for where the kernels cannot serve."""
+"""Handles ragged batches with PyTorch's own operators, where the kernels cannot serve."""
 
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ class Packing(NamedTuple):
 
 
 def check_offsets(offsets: Tensor) -> None:
+    """Check the shape of offsets, but not their values."""
     if offsets.dim() != 1 or (not is_tracing() and offsets.shape[0] == 0):
         raise ValueError(f"offsets must have shape (sequences + 1,), not {tuple(offsets.shape)}")
 
@@ -27,7 +28,10 @@ def lengths_of(offsets: Tensor) -> Tensor:
 
 
 def sequence_of_each_row(offsets: Tensor, rows: int) -> Tensor:
-    """No shape here depends on a value, so a traced or exported program takes other offsets."""
+    """Find the sequence that each row belongs to.
+
+    No shape here depends on a value, so a traced or exported program takes other offsets.
+    """
     valid = (offsets[0] == 0) & (offsets[-1] == rows) & (lengths_of(offsets) >= 0).all()
     if not is_tracing() and not is_mapped(valid):
         assert_in_graph(valid, "offsets must start at 0, never fall and end at the row count")

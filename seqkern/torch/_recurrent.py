@@ -1,6 +1,6 @@
-"""A call of the drop-in GRU or LSTM: PyTorch's forms of input, its checks and its types.
+"""Runs a call of the drop-in GRU or LSTM, with PyTorch's forms of input, checks and types.
 
-These are functions of the layer, since a method's name could clash with one in a user's subclass.
+These are functions, since a method's name could clash with one in a user's subclass.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 
 
 def weights_of(layer: RNNBase) -> list[Any]:
-    """WEIGHT_KINDS for each layer and direction, with None for those that it lacks."""
+    """List the WEIGHT_KINDS of each layer and direction, with None for those that it lacks."""
     flat = flat_weights_of(layer)
     weights: list[Any] = []
     count = (4 if layer.bias else 2) + (layer.proj_size > 0)
@@ -128,6 +128,10 @@ def _shapes_agree(layer: RNNBase, x: Tensor, states: Inputs) -> bool:
 
 
 def _check_rows(layer: RNNBase, x: Tensor, states: Inputs, sequences: Any, where: str) -> None:
+    """Check the shapes of a ragged or packed batch's rows and states.
+
+    `sequences` is their number: an int for a ragged batch, and a tensor for a PackedSequence.
+    """
     ragged = not isinstance(sequences, Tensor)
     error = ValueError if ragged else RuntimeError  # as PyTorch raises
     if x.dim() != 2 or x.shape[1] != layer.input_size:
@@ -183,10 +187,12 @@ def drops_out(layer: RNNBase) -> bool:
 
 
 def _run_layers(call: _Call, x: Tensor, states: Inputs, weights: Inputs) -> Sequence[Tensor]:
+    """Call the operator once, or once for each layer if there is dropout between them."""
     layer, route, _, offsets, batch_sizes = call
     cell, directions = layer.mode.lower(), 2 if layer.bidirectional else 1
     if route != INFERENCE and torch.is_grad_enabled() and not is_tracing():
-        # PyTorch mostly saves copies, so programs change these in place: `x += gru(x)[0]`.
+        # Save copies for the backward pass, as PyTorch mostly does. Programs rely on that when they
+        # change an input in place: `x += gru(x)[0]`.
         x = x.clone(memory_format=torch.contiguous_format)
         states = [state if state is None else state.clone() for state in states]
     if not drops_out(layer):

@@ -1,4 +1,4 @@
-"""Which layers of a model run on seqkern, and why the other recurrent ones do not."""
+"""Reports which layers of a model run on seqkern, and why the other recurrent ones do not."""
 
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ def is_recurrent(layer: nn.Module) -> bool:
 
 
 def obstacle_in(layer: nn.Module) -> str | None:
-    """Say why a recurrent layer's class cannot be changed, and what to do, if it cannot."""
+    """Say why a recurrent layer's class cannot be changed and what to do, or return None."""
     if isinstance(layer, torch.jit.ScriptModule):
         return f"it is TorchScript; use the module that was scripted or traced, {_TO_ONNX}"
     if _is_quantised(layer):
@@ -71,6 +71,7 @@ def obstacle_in(layer: nn.Module) -> str | None:
 
 
 def _reason_to_skip(layer: nn.Module) -> str | None:
+    """Say why a layer does not run on seqkern, or return None if it does."""
     if MISSING:
         return f"this PyTorch lacks {MISSING[0]}; install a seqkern that knows {torch.__version__}"
     if isinstance(layer, Replacement):

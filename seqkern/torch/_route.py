@@ -1,4 +1,4 @@
-"""Where a call runs."""
+"""Decides whether a call runs on seqkern's kernels or on PyTorch's own operators."""
 
 from collections.abc import Iterable
 from typing import Final, Literal, NamedTuple
@@ -51,11 +51,11 @@ class Work(NamedTuple):
     rows: int
     steps: int
     layers: int  # times directions
-    columns: int  # of one layer's products; for a linear layer, the numbers that we cast a row
+    columns: int  # of one layer's products; for a linear layer, the numbers that we cast per row
 
 
 def _bfloat16_wins(work: Work, training: bool) -> bool:
-    """Whether PyTorch's faster products would repay its overheads."""
+    """True if PyTorch's faster products would repay its overheads."""
     form, precision, weights, rows, steps, layers, columns = work
     if form == "linear":
         overhead = _LINEAR_CALL + weights * _LINEAR_WEIGHT - rows * columns * _CAST
@@ -72,7 +72,10 @@ def _bfloat16_wins(work: Work, training: bool) -> bool:
 
 
 def choose_route(tensors: Iterable[Tensor | None], work: Work | None = None) -> Route:
-    """Decide where a call on these tensors runs. None stands for one that was left out."""
+    """Decide where a call on these tensors runs. None stands for one that was left out.
+
+    Given `work`, a call also goes to PyTorch if its bfloat16 products should be faster.
+    """
     if MISSING or is_transformed():
         return PYTORCH
     if is_dynamo_compiling():

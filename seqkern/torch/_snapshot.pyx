@@ -1,6 +1,6 @@
-"""A frozen layer's weights as they were last seen, prepared, and the call of the kernels on them.
+"""Holds a frozen layer's weights as they were last seen, prepared, and runs the kernels on them.
 
-A step takes a few microseconds, which the same lines in Python would double.
+It is Cython because a step takes a few microseconds, which the same lines in Python would double.
 """
 
 import sys
@@ -28,10 +28,12 @@ cdef object NEW_AXIS = None
 
 @cython.final
 cdef class Snapshot:
-    """`weights` are a linear layer's two, or WEIGHT_KINDS for each layer and direction.
+    """One version of a layer's weights, with a Watch on each and an engine for each precision used.
 
-    `kind` is "linear", "gru", "lstm", "gru_cell" or "lstm_cell". `names` are the weights', but
-    for a GRU or LSTM only of those that are not None.
+    `kind` is "linear", "gru", "lstm", "gru_cell" or "lstm_cell". `weights` are a linear layer's
+    two, or WEIGHT_KINDS for each layer and direction. `names` are the weights', but for a GRU or
+    LSTM only of those that are not None. The engines of `last`, the previous snapshot, are kept if
+    its numbers are the same.
     """
 
     cdef readonly list weights
@@ -67,17 +69,18 @@ cdef class Snapshot:
         self.is_half = self.dtype not in (torch.float32, torch.float64)
         self.array_type = cnp.NPY_FLOAT64 if self.dtype == torch.float64 else cnp.NPY_FLOAT32
         if self.state_count and self.dtype is not None:
-            self.layers = len(weights) // 5
+            self.layers = len(weights) // 5  # len(WEIGHT_KINDS)
             self.state_widths[0] = weights[1].shape[weights[1].dim() - 1]
             self.state_widths[1] = weights[1].shape[0] // 4
 
     cdef bint has_numbers_of(self, Snapshot other) except -1:
+        """True if an older snapshot saw the same numbers in the same memory."""
         return self.names == other.names and all([
             (<Watch>watch).is_same_as(older) for watch, older in zip(self.watches, other.watches)
         ])
 
     def is_of(self, list weights):
-        """Whether those are its weights, and unchanged."""
+        """True if those are this snapshot's weights, and they are unchanged."""
         return (
             len(weights) == len(self.weights)
             and all([given is own for given, own in zip(weights, self.weights)])
@@ -85,7 +88,7 @@ cdef class Snapshot:
         )
 
     def stands_for(self, layer):
-        """Whether a layer has its weights, unchanged, and none of them wants a gradient."""
+        """True if a layer still has these weights, unchanged, and none of them wants a gradient."""
         cdef dict attributes = layer.__dict__, parameters = attributes[PARAMETERS]
         cdef list flat = attributes[FLAT_WEIGHTS] if self.state_count and not self.is_cell else None
         cdef bint differentiating = is_grad_enabled()
@@ -150,6 +153,7 @@ cdef class Snapshot:
         return as_tensor(array)
 
     cdef tuple compute(self, tuple inputs, bint batch_first, str precision):
+        """Do the work of run(): view the tensors, check their shapes, and call the engine."""
         cdef ndarray x = self.read(inputs[0]), steps, y
         if x is None or x.ndim == 0 or x.shape[x.ndim - 1] != self.inputs:
             return None
@@ -187,7 +191,7 @@ cdef class Snapshot:
         return (self.as_result(y),) + self.as_states(state)
 
     cdef object read_state(self, tuple inputs, Py_ssize_t sequences):
-        """The engine's form of the first state, or None if it does not fit."""
+        """View the first states as the engine takes them, or return None if they do not fit."""
         cdef list arrays = []
         cdef ndarray array
         cdef int i

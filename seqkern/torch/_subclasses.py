@@ -29,12 +29,12 @@ class Replacement(nn.Module):
 
 
 def _own_class(kind: type) -> Any:
-    """Undo _mix()."""
+    """Get the user's class that _mix() made this one from, or else the class itself."""
     return kind.__bases__[0] if vars(kind).get("_seqkern_mixed") else kind
 
 
 def _users_classes(layer: nn.Module) -> list[type]:
-    """The classes whose methods come before seqkern's and PyTorch's."""
+    """List a layer's classes whose methods come before seqkern's and PyTorch's."""
     order = _own_class(type(layer)).__mro__
     first = next(i for i, each in enumerate(order) if each in _PYTORCH_CLASSES or _is_ours(each))
     return list(order[:first])
@@ -62,7 +62,7 @@ def _mix(theirs: type, ours: type) -> type:
 
 
 def class_for(layer: nn.Module, ours: Any) -> Any:
-    """The class that puts a layer on `ours`, one of seqkern's. It keeps any subclass's methods."""
+    """Get the class that makes a layer an `ours`, one of seqkern's, and keeps a subclass's code."""
     theirs = _own_class(type(layer))
     if not _users_classes(layer):
         return ours
@@ -99,7 +99,7 @@ def _code_in(member: object) -> Iterator[types.CodeType]:
 
 
 def _words_in(kind: type) -> list[str]:
-    """For each function of a class, the names and constants that it uses, in order."""
+    """List for each function of a class the names and constants that it uses, as one string."""
     return [
         " ".join(["", *(str(each.argval) for each in dis.get_instructions(code)), ""])
         for member in vars(kind).values()
@@ -121,6 +121,7 @@ def obstacle_in_subclass(layer: nn.Module) -> str | None:
     ):
         return f"{name} runs code for each new subclass; derive it from seqkern.torch's class"
     words = {kind: _words_in(kind) for kind in classes}
+    # super(self.__class__, self) and super(type(self), self), as _words_in() gives them.
     spellings = " super self __class__ ", " super type self "
     if any(each in text for texts in words.values() for text in texts for each in spellings):
         return f"{name} passes its own type to super(), which a subclass cannot; write super()"

@@ -1,4 +1,4 @@
-"""The hierarchical softmax as operators. Their inputs begin with x (N, D), weight and bias."""
+"""Runs the hierarchical softmax as operators, whose inputs begin with x (N, D), weight and bias."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ from seqkern.torch._ragged import sequence_of_each_row
 
 
 class _Branches(NamedTuple):
-    """Branch 2 * node + bit leads to that child. The one above the root is numbered last."""
+    """A tree's edges as tensors. Branch 2 * node + bit leads from that node to that child."""
 
-    to_class: Tensor
+    to_class: Tensor  # the branch that leads to each class
     above: Tensor  # each branch's predecessor on a path
-    top: int
+    top: int  # an extra branch above the root, numbered last; it is its own predecessor
     depth: int
 
 
@@ -38,6 +38,7 @@ def _branches_of(tree: CodeTree, device: torch.device) -> _Branches:
 
 
 def _all_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None, tree: CodeTree) -> Tensor:
+    """Compute every class's log-probability with PyTorch's own operators."""
     to_class, above, _, depth = _branches_of(tree, x.device)
     logits = torch.nn.functional.linear(x, weight, bias)
     sums = pad(logsigmoid(torch.stack([-logits, logits], 2).flatten(1)), (0, 1))
@@ -49,7 +50,10 @@ def _all_log_probs(x: Tensor, weight: Tensor, bias: Tensor | None, tree: CodeTre
 def _loss_gradients(
     arrays: Inputs, saved: Inputs, rows: Any, paths: Paths, grad: Array, sparse: bool
 ) -> list[Any]:
-    """Of the losses of x[rows]. With nothing saved, it walks the paths again."""
+    """Compute the gradients of x, weight and bias, for the losses of x[rows] along `paths`.
+
+    With nothing `saved`, it walks the paths again.
+    """
     x, weight, bias = arrays[:3]
     arguments = x[rows], lists_of(paths), weight, bias
     if saved:
@@ -66,17 +70,18 @@ def _loss_gradients(
 
 
 def _counted_rows(labels: Array, ignore_index: int) -> Any:
+    """Index the rows whose label is not ignored. A slice, if that is all, avoids a copy."""
     counted = labels != ignore_index
     return slice(None) if counted.all() else np.flatnonzero(counted)
 
 
 class _TreeOperator(Operator):
     def can_be_recorded(self, inputs: Inputs) -> bool:
-        return not torch.compiler.is_dynamo_compiling()  # it cannot look into a tree
+        return not torch.compiler.is_dynamo_compiling()  # Dynamo cannot look into a tree
 
 
 class TreeLoss(_TreeOperator):
-    """The last input is the labels."""
+    """Computes each sample's loss. The last input is the labels."""
 
     name = "hsoftmax_loss"
     option_schema = ", bool sparse, Tensor tree, int ignore_index"
@@ -89,14 +94,16 @@ class TreeLoss(_TreeOperator):
         try:
             paths = lists_of(tree.paths(labels[rows]))
         except IndexError:
-            tree.paths(np.where(labels == ignore_index, 0, labels))  # names the caller's position
+            # Fail again on all the labels, so that the error gives the position in the caller's.
+            tree.paths(np.where(labels == ignore_index, 0, labels))
             raise
         losses = np.zeros(len(x), x.dtype)
         losses[rows], call = softmax_loss(x[rows], paths, weight, bias, save)
         saved = [call.unit_grad_x, call.slopes] if save else []
         return [torch.from_numpy(array) for array in (losses, *saved)]
 
-    # How much is saved depends on the labels, which a graph cannot know. So there it is nothing.
+    # The size of what is saved depends on the labels, which a graph cannot know. So in a graph
+    # nothing is saved, and the backward pass walks the paths again.
     def _registered_run(self, tensors: Inputs, given: Inputs, save: bool, *options: Any) -> Inputs:
         (losses,) = super()._registered_run(tensors, given, False, *options)
         return [losses, *[losses.new_empty(0) for _ in range(self.saves * save)]]
@@ -158,7 +165,7 @@ class TreeLogProbs(_TreeOperator):
 
 
 class TreeTopK(_TreeOperator):
-    """The last inputs are the excluded labels and their offsets, or None."""
+    """Finds the best classes. The last inputs are excluded labels and their offsets, or None."""
 
     name = "hsoftmax_topk"
     option_schema = ", bool sparse, Tensor tree, SymInt k"

@@ -1,9 +1,9 @@
 """Sees whether a weight has changed, with no copy of it and without touching its memory's owner.
 
-PyTorch's version counter shows most writes. Others need a loan of the weight's storage, as through
-`.data`, or memory that is not PyTorch's own. While there is one, and once more after it has ended,
-a checksum of the whole weight is compared. At any other time a sample is, for what is left, such as
-collectives and raw storage, which mostly write every number.
+PyTorch's version counter shows most writes. Most others need a loan of the weight's storage (see
+`_loans`), or memory that is not PyTorch's own. While either holds, and once more after a loan ends,
+a checksum of the whole weight is compared. A sample of the weight is always compared. It catches
+what is left, such as collectives and raw storage, which mostly write every number.
 """
 
 import torch
@@ -25,8 +25,8 @@ cdef str VERSION = _internals.VERSION
 cdef enum:
     # The sample of a weight up to this size, such as a bias, is all of it. That is no slower.
     SMALL_BYTES = 4096
-    SAMPLED_WORDS = 32  # of any other: they take about as long as one call of PyTorch
-    WORD = 8
+    SAMPLED_WORDS = 32  # of a larger weight; comparing them takes about one call of PyTorch
+    WORD = 8  # bytes
     CHAINS = 8  # checksums side by side, to hide the latency of a multiplication
     OWN_USERS = 2  # of a storage: the weight, and the storage's Python object
     BYTES_WITH_GIL = 1 << 20  # about 30 microseconds of checksum
@@ -35,7 +35,7 @@ cdef uint64_t ODD = 0x9E3779B97F4A7C15ULL  # 2^64 over the golden ratio
 
 
 cdef inline uint64_t mix(uint64_t total, uint64_t word) noexcept nogil:
-    """It is one-to-one in each argument, so a change to a single word always shows."""
+    """Mix a word into a checksum. It is one-to-one in each argument, so one changed word shows."""
     total = (total ^ word) * ODD
     return total << 31 | total >> 33
 
@@ -46,7 +46,7 @@ cdef inline uint64_t word_at(const char* place) noexcept nogil:
     return word
 
 
-cdef uint64_t sum_words(const char* memory, Py_ssize_t size) noexcept nogil:
+cdef uint64_t hash_words(const char* memory, Py_ssize_t size) noexcept nogil:
     cdef uint64_t a = 0, b = 1, c = 2, d = 3, e = 4, f = 5, g = 6, h = 7
     cdef const char* end = memory + size
     while end - memory >= CHAINS * WORD:
@@ -62,14 +62,15 @@ cdef uint64_t sum_words(const char* memory, Py_ssize_t size) noexcept nogil:
 
 
 cdef uint64_t checksum_of(const char* memory, Py_ssize_t size) noexcept:
+    """Compute a checksum, releasing the GIL if the memory is large."""
     if size <= BYTES_WITH_GIL:
-        return sum_words(memory, size)
+        return hash_words(memory, size)
     with nogil:
-        return sum_words(memory, size)
+        return hash_words(memory, size)
 
 
 cdef inline Py_ssize_t sample_gap(Py_ssize_t size) noexcept:
-    """Bytes from one sampled word to the next. An odd number of words drifts across the columns."""
+    """Choose the bytes between sampled words: an odd number of words, to drift across columns."""
     return ((size // WORD - 1) // (SAMPLED_WORDS - 1) - 1 | 1) * WORD
 
 
@@ -79,7 +80,7 @@ cdef tuple layout_of(weight):
 
 @cython.final
 cdef class Watch:
-    """One weight on the CPU, as it was when the watch was made. It keeps that memory alive."""
+    """Watches one CPU weight for any change from now on. It keeps the weight's memory alive."""
 
     def __cinit__(self, weight):
         own = weight.detach()  # another thread may give `weight` other memory at any time
@@ -99,7 +100,7 @@ cdef class Watch:
         self.is_foreign = self.version is None or not _internals.owns_memory(own)
         del own
         self.get_address = weight.data_ptr
-        # A small vector's sample is all there is to know.
+        # A small vector's sample is the whole of it, so its version need not be read.
         is_small_vector = self.size <= SMALL_BYTES and weight.dim() == 1
         self.counts_writes = self.version is not None and not is_small_vector
         self.was_shared = self.is_shared(self.loans_checked)
@@ -113,7 +114,7 @@ cdef class Watch:
         self.checksum = checksum_of(self.memory, self.size)
 
     cdef bint is_shared(self, int64_t loans) except -1:
-        """Whether anything can write to the weight uncounted, after that many loans."""
+        """True if anything may write to the weight uncounted. `loans` is the count of loans."""
         if self.is_foreign or loans == self.loans_repaid:
             return self.is_foreign
         if self.users[0] <= OWN_USERS:
@@ -132,7 +133,7 @@ cdef class Watch:
         return differences == 0
 
     cdef bint is_unchanged(self) except -1:
-        """Once this is false, it stays so."""
+        """True if no change to the weight has been seen. Once it is false, it stays so."""
         if self.has_changed or self.get_address() != self.address or (
             self.counts_writes and getattr(self.weight, VERSION) != self.version
         ) or not self.sample_matches():
@@ -149,13 +150,17 @@ cdef class Watch:
         return not self.has_changed
 
     cdef bint is_same_as(self, Watch other) except -1:
-        """Whether an older watch saw the same numbers in the same place."""
+        """True if an older watch saw the same numbers in the same place."""
         return not other.has_changed and (
             self.address, self.version, self.layout, self.checksum
         ) == (other.address, other.version, other.layout, other.checksum)
 
     cdef object numbers(self):
-        """The weight in float32 or float64. It is no copy, nor a user, if it can be neither."""
+        """Get the weight as an array of float32 or float64.
+
+        A weight of either type is viewed without a copy, and without adding a user to its storage.
+        One of another type, or a lazily negated one, is copied.
+        """
         dtype, shape, strides, is_negated = self.layout
         if is_negated or dtype not in (torch.float32, torch.float64):
             copy = self.weight.detach().resolve_neg()
