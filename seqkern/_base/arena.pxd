@@ -13,7 +13,8 @@ cdef enum:
     # NumPy's threshold too: from here on, most of an allocation lies in whole huge pages.
     HUGE_BYTES = 4 << 20
 
-# Lay the pieces out twice: first with no memory, to learn the size, then again after allocate().
+# An allocation, and the place of its next piece. Lay the pieces out twice: first with no memory, to
+# learn the size, then again after allocate().
 cdef struct Arena:
     void* allocation
     size_t position
@@ -24,6 +25,7 @@ cdef inline Py_ssize_t round_up(Py_ssize_t size, Py_ssize_t unit) noexcept nogil
 
 
 cdef inline char* reserve(Arena* arena, Py_ssize_t size) noexcept nogil:
+    """Return the next piece. Before allocate(), this only counts its size."""
     cdef char* piece = <char*>arena.position
     arena.position += round_up(size, CACHE_LINE)
     return piece

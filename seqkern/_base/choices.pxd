@@ -3,6 +3,7 @@
 # They were measured on Zen 4 and Zen 5. `python -m bench.compare choices` times each rule against
 # the way that it does not take, and lists where it is wrong.
 
+# Each rule is named for the way that it takes when true. The other way follows the name.
 cdef enum Choice:
     INTEGERS  # or float32, where integers were asked for
     DOT_PRODUCTS  # or the tile, for a few outputs
@@ -17,7 +18,7 @@ cdef enum:
     LEAST_INTEGER_COLUMNS = 48
     LEAST_INTEGER_WEIGHTS = 6144
 
-    # DOT_PRODUCTS: adding up one's vector costs about this many multiply-adds.
+    # DOT_PRODUCTS: summing the elements of a vector costs about this many multiply-adds.
     PER_DOT_PRODUCT = 14
 
     # BLAS_IN_PLACE: below this many weights, a call's fixed cost outweighs its arithmetic.
@@ -31,7 +32,7 @@ cdef enum:
     PER_PLAIN_ROW = 25  # copies, and loops of one or two turns
     PER_STEP = 500  # calls
 
-    # SPLIT_PRODUCTS: the least that one thread reads of the weights, which must outlast a barrier.
+    # SPLIT_PRODUCTS: each thread must read this much of the weights, to repay waiting at a barrier.
     LEAST_SPLIT_BYTES = 96 * 1024
     # With more threads, exchanging the results costs more than the smaller parts save.
     MOST_SPLITS = 8

@@ -11,7 +11,7 @@ cdef bint[<int>CHOICES] is_reached
 
 
 def force(str name, way) -> bool:
-    """Take that way wherever both can work, or with None follow the rule again.
+    """Make a rule take the given way wherever both can work, or with None follow it again.
 
     Returns whether any call took the way that was forced before.
     """
@@ -22,11 +22,12 @@ def force(str name, way) -> bool:
 
 
 def last_ruling(str name) -> bool:
-    """What the rule said when it was last overruled."""
+    """Return what the rule said when it was last overruled."""
     return last_by_rule[<int>NAMES.index(name)]
 
 
 cdef bint decide(Choice choice, bint by_rule) noexcept nogil:
+    """Return the way that is forced, if any, or else the rule's own answer."""
     if forced[<int>choice] == BY_RULE:
         return by_rule
     last_by_rule[<int>choice], is_reached[<int>choice] = by_rule, True

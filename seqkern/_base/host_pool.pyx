@@ -1,4 +1,4 @@
-"""Teams made of another program's threads.
+"""Makes teams from the threads of a host: a program that calls seqkern from native code.
 
 Inside such a program, OpenMP's idle threads and its own would spin on the same cores. So while a
 thread has a host pool in use, its parallel regions run there and OpenMP is never entered.
@@ -34,9 +34,10 @@ cdef int64_t CLOSED = 1 << 30
 cdef int SPINS_BEFORE_YIELD = 2000
 # The part of a job's serial time for which it may wait for a second thread, perhaps in vain.
 cdef double PATIENCE = 1.0 / 16
-# In use within a team, since a host's pool need not allow nested regions.
+# The pool that a team's own threads see, since a host's pool need not allow nested regions.
 cdef HostPool ALONE = HostPool(threads=1, patience=0, context=NULL, run_all=NULL)
 
+# A task, and the host's threads that have arrived to run it.
 cdef struct Meeting:
     PoolTask task
     void* job
@@ -48,12 +49,12 @@ cdef struct Meeting:
 
 
 cdef HostPool* host_pool() noexcept nogil:
-    """This thread's, or NULL."""
+    """Return the pool that this thread has in use, or NULL."""
     return <HostPool*>pool_in_use
 
 
 cdef HostPool* use_host_pool(HostPool* pool) noexcept nogil:
-    """Returns the pool to put back afterwards."""
+    """Run this thread's regions on `pool`. Returns the pool to put back afterwards."""
     global pool_in_use
     cdef HostPool* before = host_pool()
     pool_in_use = pool
@@ -61,12 +62,13 @@ cdef HostPool* use_host_pool(HostPool* pool) noexcept nogil:
 
 
 cdef void expect_work(double nanoseconds) noexcept nogil:
-    """Say how long the coming job would take one thread, which sets how long it waits for more."""
+    """Set how long the next job waits for more threads, from the time it would take on one."""
     if host_pool() and host_pool() != &ALONE:
         host_pool().patience = 1e-9 * PATIENCE * nanoseconds
 
 
 cdef void take_part(void* argument, size_t index) noexcept nogil:
+    """Run one part of the task, under the caller's floating-point mode."""
     cdef const Meeting* meeting = <const Meeting*>argument
     cdef HostPool* before = use_host_pool(&ALONE)
     cdef uint64_t mode = get_float_mode()
@@ -77,7 +79,11 @@ cdef void take_part(void* argument, size_t index) noexcept nogil:
 
 
 cdef void meet(void* argument, size_t _index) noexcept nogil:
-    """The pool may be busy, so the team is whoever comes before the first runs out of patience."""
+    """Form a team from the host's threads, which may be busy, and run this thread's part.
+
+    The first to arrive waits up to `patience` seconds, then fixes the team's size. Later arrivals
+    return without working.
+    """
     cdef Meeting* meeting = <Meeting*>argument
     cdef int64_t place = shared_add(&meeting.arrivals, 1), spins = 0
     cdef double deadline

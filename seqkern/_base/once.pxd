@@ -1,4 +1,4 @@
-# Work that the first thread to need it does for all.
+# Lets the first thread that needs some work do it, while the others wait.
 
 from libc.stdint cimport int64_t
 
@@ -17,7 +17,10 @@ cdef enum:
 
 
 cdef inline bint claim(int64_t* state) noexcept nogil:
-    """True if the caller must do the work and then call finish(). False once it is finished."""
+    """Claim the work, or wait until another thread has finished it.
+
+    True if the caller must do the work and then call finish().
+    """
     cdef int64_t seen = shared_read(state)
     while seen != FINISHED:
         # A claim from before a fork has lost its thread, so it is taken over.
@@ -30,4 +33,5 @@ cdef inline bint claim(int64_t* state) noexcept nogil:
 
 
 cdef inline void finish(int64_t* state, bint succeeded) noexcept nogil:
+    """End a claim. After a failure, the next thread to claim the work tries again."""
     shared_write(state, FINISHED if succeeded else NOT_BEGUN)

@@ -1,6 +1,7 @@
 /* OpenMP, or names that let a build without it compile. */
 #pragma once
 
+/* cpu_nanoseconds() returns the CPU time that this thread has used. */
 #ifdef _WIN32 /* Its thread times move in steps of 16 ms, so count all time as work. */
 #include "seqkern/_base/platform.h"
 #define cpu_nanoseconds() ((int64_t)(seconds_now() * 1e9))
@@ -27,13 +28,14 @@ static inline int64_t cpu_nanoseconds(void) {
 
 #if defined(_OPENMP) && !defined(_WIN32)
 #include <dlfcn.h>
-/* The runtime that this module is bound to, which another package may have supplied. */
+/* Return the path of the OpenMP runtime in use, which another package may have supplied. */
 static inline const char *openmp_library(void) {
     Dl_info library;
     return dladdr((void *)omp_get_max_threads, &library) ? library.dli_fname : "";
 }
 
-/* Looked up at run time, since that runtime may be older than OpenMP 5. */
+/* End the idle OpenMP workers, or return 0 if the runtime cannot. The function is looked up at run
+   time, since the runtime may be older than OpenMP 5. */
 static inline int release_openmp_pool(void) {
     void *library = dlopen(openmp_library(), RTLD_LAZY | RTLD_NOLOAD);
     int (*pause)(int) = library ? (int (*)(int))dlsym(library, "omp_pause_resource_all") : NULL;
@@ -49,7 +51,8 @@ static inline int release_openmp_pool(void) {
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-/* Up to `count`. OpenMP ends the process if a memory cap leaves no room for a new thread's stack. */
+/* Halve `count` until that many stacks fit under the cap on address space. OpenMP ends the process
+   if there is no room for a new thread's stack. */
 static inline int threads_that_fit(int count) {
     struct rlimit cap;
     pthread_attr_t defaults;

@@ -9,8 +9,8 @@ cdef struct Team:
     bint lockstep  # whether the threads wait for each other at barriers
     double start
     double pause_time  # when to leave the region, so that signal handlers can run
-    int64_t paused
-    # A lockstep team must act as one, so it acts after the barrier with this number.
+    int64_t paused  # whether a thread has left for that reason
+    # A lockstep team must pause or disband as one, after the barrier with this number; 0 for never.
     int64_t pause_barrier
     int64_t disband_barrier
     char gap_before[CACHE_LINE]
@@ -23,9 +23,9 @@ cdef struct Thread:
     int index
     int count  # may be fewer than was asked for, and falls to 1 if the team disbands
     bint dismissed  # the team disbanded, and thread 0 does this one's work
-    int64_t barriers
-    double stalled_seconds
-    double unclocked_nanoseconds
+    int64_t barriers  # how many it has reached
+    double stalled_seconds  # lost in long waits at them
+    double unclocked_nanoseconds  # work reported since it last looked at the clock
 
 ctypedef void (*TeamTask)(void* job, Thread* thread) noexcept nogil
 ctypedef void (*ChunkTask)(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil
@@ -52,7 +52,7 @@ cdef Status run_interruptible_chunks(
 
 
 cdef inline bint must_return(Thread* thread, double nanoseconds) noexcept nogil:
-    """Report about that much work done. If true, the task must keep its place and return."""
+    """Report about that much work done. True if the task must save its place and return."""
     thread.unclocked_nanoseconds += nanoseconds
     if thread.unclocked_nanoseconds > <double>NANOSECONDS_PER_LOOK and look_at_clock(thread):
         return True

@@ -1,4 +1,4 @@
-"""Team sizes and parallel regions, on OpenMP or else on seqkern's own pool.
+"""Sizes teams and runs parallel regions, on OpenMP or else on seqkern's own pool.
 
 Every thread works under the caller's floating-point mode. A long job leaves its region ten times a
 second, so that signal handlers can run, and then resumes. Where a host pool is in use, that
@@ -48,7 +48,7 @@ cdef double SECONDS_ALONE = 0.3
 # A lockstep team that shares its cores loses that at every barrier. It disbands once a thread has
 # stalled for half its time, and for longer than waking a thread can take.
 cdef double TOLERATED_STALL = 3e-4
-# None forms again for this multiple of the time that was lost, so trying costs about 5%.
+# No lockstep team then forms for this multiple of the time lost, so trying again costs about 5%.
 cdef double LOCKSTEP_REST = 20
 
 # Python threads may race on these, which only shifts a pause or a count.
@@ -60,7 +60,7 @@ cdef int64_t teams = 0, lockstep_teams = 0, disbanded_teams = 0
 cdef int chosen_threads = 0
 cdef int default_cap = 0
 cdef int pool_default = LARGEST_TEAM  # in place of OpenMP's setting
-cdef bint teams_work = True
+cdef bint teams_work = True  # false once a fork may have broken OpenMP's pool
 
 
 def has_openmp() -> bool:
@@ -85,6 +85,7 @@ def cap_default(int count) -> None:
 
 
 def set_pool_default(int count) -> None:
+    """Set the default number of threads for a build without OpenMP."""
     global pool_default
     pool_default = count
 
@@ -96,12 +97,13 @@ def release_pool() -> bool:
 
 
 def forbid_teams() -> None:
+    """Never enter OpenMP again, since a fork may have left its pool without threads."""
     global teams_work
     teams_work = not HAS_OPENMP  # seqkern's own pool starts afresh
 
 
 def take_counts() -> dict:
-    """How many teams of several threads ran since the last call. No result shows that."""
+    """Return and reset the counts of teams of several threads, which no result shows."""
     global disbanded_teams, lockstep_teams, teams
     counts = {"teams": teams, "lockstep": lockstep_teams, "disbanded": disbanded_teams}
     teams = lockstep_teams = disbanded_teams = 0
@@ -109,6 +111,7 @@ def take_counts() -> dict:
 
 
 cdef int thread_limit() noexcept nogil:
+    """Return the most threads that a call from this thread may use."""
     if host_pool():
         return host_pool().threads
     if not teams_work:
@@ -122,14 +125,14 @@ cdef int thread_limit() noexcept nogil:
 
 
 cdef int team_size(double nanoseconds, Py_ssize_t parts) noexcept nogil:
-    """Threads worth starting for about that much serial work, in at most `parts` pieces."""
+    """Return the threads worth using for about that much serial work, at most `parts`."""
     cdef double each = NANOSECONDS_PER_HOST_THREAD if host_pool() else NANOSECONDS_PER_THREAD
     cdef double worthwhile = min(nanoseconds / each, <double>parts)
     return 1 if worthwhile < 2 else <int>min(worthwhile, <double>thread_limit())
 
 
 cdef int threads_now(int size) noexcept nogil:
-    """Up to `size`, but fewer if the cores are contended or memory is short."""
+    """Return `size`, or fewer if the cores are contended or memory is short."""
     if size == 1 or host_pool():
         return size
     if not teams_work or not chosen_threads and seconds_now() < alone_until:
@@ -151,7 +154,10 @@ cdef inline Region open_region() noexcept nogil:
 
 
 cdef inline uint64_t enter(Region* region, int index, int count) noexcept nogil:
-    """Returns this thread's own mode, which other users of the OpenMP pool expect to find."""
+    """Give this thread the region's floating-point mode, and start timing its work.
+
+    Returns the thread's own mode, which other users of the OpenMP pool expect to find.
+    """
     cdef uint64_t mode = get_float_mode()
     set_float_mode(region.float_mode)
     shared_add(&region.work_nanoseconds, -cpu_nanoseconds())
@@ -166,6 +172,7 @@ cdef inline void leave(Region* region, uint64_t mode) noexcept nogil:
 
 
 cdef void close_region(const Region* region) noexcept nogil:
+    """Add up the time lost against serial work. If it is too much, run alone for a while."""
     global alone_until, recent_loss, teams
     teams += region.size > 1
     if host_pool():  # it gives the work of a late thread to another, so no time was lost
@@ -178,7 +185,10 @@ cdef void close_region(const Region* region) noexcept nogil:
 
 
 cdef bint look_at_clock(Thread* thread) noexcept nogil:
-    """True if this thread must return at once."""
+    """Begin a pause for signals if one is due. True if this thread must return at once.
+
+    A lockstep team pauses later, after its next barrier.
+    """
     cdef Team* team = thread.team
     thread.unclocked_nanoseconds = 0
     if team.pause_time == 0:  # a lone thread reads the clock only once its call proves long
@@ -198,7 +208,10 @@ cdef inline bint all_arrived(const Thread* thread) noexcept nogil:
 
 
 cdef void barrier(Thread* thread) noexcept nogil:
-    """Wait for a lockstep team. OpenMP's own barrier makes a system call each time."""
+    """Wait for the rest of a lockstep team, and disband it if it has stalled too much.
+
+    OpenMP's own barrier would make a system call each time.
+    """
     cdef Team* team = thread.team
     cdef double began
     cdef int spins = 0
@@ -228,6 +241,7 @@ cdef inline void run_thread(
     task(job, &thread)
 
 
+# What a thread needs to join a team, behind the one pointer that a pool passes on.
 cdef struct Joining:
     TeamTask task
     void* job
@@ -248,7 +262,7 @@ cdef void join_team(void* argument, int index, int count) noexcept nogil:
 
 
 cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nogil:
-    """Returns how many threads were still at work in the end."""
+    """Run `task` in one parallel region. Returns how many threads were at work in the end."""
     global disbanded_teams, lockstep_teams, no_lockstep_until
     cdef Region region = open_region()
     cdef Joining joining = Joining(task=task, job=job, team=team, region=&region)
@@ -302,12 +316,13 @@ cdef Status run_team(
 cdef enum:
     MOST_PORTIONS = 64  # larger teams share them, which keeps the search for work short
 
-# The chunks that one thread takes first.
+# The range of items that one thread takes first, a chunk at a time.
 cdef struct Portion:
     int64_t next
     int64_t stop
     char gap[CACHE_LINE]
 
+# A task on a range of items, which threads take in chunks of `size`.
 cdef struct Chunks:
     ChunkTask task
     void* job
@@ -321,6 +336,7 @@ cdef struct Chunks:
 cdef void divide(
     Chunks* chunks, ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t size, int threads
 ) noexcept nogil:
+    """Cut [0, count) into chunks of `size`, and deal them evenly into the threads' portions."""
     cdef Py_ssize_t total = (count + size - 1) // size
     cdef int parts = min(threads, MOST_PORTIONS), i
     chunks.task, chunks.job, chunks.size, chunks.portion_count = task, job, size, parts
@@ -359,6 +375,7 @@ cdef void join_hosted_chunks(void* chunks, int index, int _count) noexcept nogil
 
 
 cdef void share_chunks(Chunks* chunks, int size) noexcept nogil:
+    """Run all the chunks in one parallel region of up to `size` threads."""
     cdef Region region = open_region()
     cdef int thread
     chunks.region = &region
@@ -375,7 +392,7 @@ cdef void share_chunks(Chunks* chunks, int size) noexcept nogil:
 cdef void run_chunks(
     ChunkTask task, void* job, Py_ssize_t count, Py_ssize_t chunk, int size
 ) noexcept nogil:
-    """Cover [0, count) in ranges of `chunk`, in any order, or in one range on one thread."""
+    """Run `task` on [0, count), in ranges of `chunk` in any order, or alone in one range."""
     cdef Chunks chunks
     size = threads_now(size)
     if size > 1:
@@ -401,9 +418,10 @@ cdef Status run_interruptible_chunks(
     ChunkTask task, void* job, Py_ssize_t count, double nanoseconds_each, int size,
     uint64_t float_flags,
 ) noexcept nogil:
-    """As run_chunks, but as a team that pauses for Ctrl-C, with the same chunks at any size.
+    """Run `task` on [0, count) in a team that pauses for Ctrl-C.
 
-    `float_flags` are added to the floating-point mode. One item must take well under half a second.
+    The chunks are the same for any size of team. `float_flags` are added to the floating-point
+    mode. One item must take well under half a second.
     """
     cdef Chunks chunks
     divide(&chunks, task, job, count, chunk_size(nanoseconds_each), size)

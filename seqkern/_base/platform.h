@@ -55,7 +55,8 @@ static inline double seconds_now(void) {
 #define prefer_huge_pages(p, size) ((void)0)
 #endif
 
-/* Not __builtin_cpu_supports, which needs a runtime library that some tool chains lack or fake. */
+/* Ask the CPU for its features. __builtin_cpu_supports would need a runtime library that some tool
+   chains lack or fake. */
 #if defined(__x86_64__) && defined(GNU_EXTENSIONS)
 enum { IN_EAX, IN_EBX, IN_ECX, IN_EDX };
 static inline uint32_t cpuid_word(uint32_t leaf, uint32_t part, int place) {
@@ -66,13 +67,14 @@ static inline uint32_t cpuid_word(uint32_t leaf, uint32_t part, int place) {
 #define CPU_BIT(leaf, part, place, bit) \
     (cpuid_word(0, 0, IN_EAX) >= (leaf) && cpuid_word(leaf, part, place) >> (bit) & 1)
 
-/* Whether the operating system keeps all these registers when it switches threads. */
+/* True if the operating system saves all these registers (bits of XCR0) on a thread switch. */
 static inline int system_saves(uint32_t registers) {
     uint32_t low = 0, high;
     if (CPU_BIT(1, 0, IN_ECX, 27)) __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return (low & registers) == registers;
 }
-#define cpu_has_avx2() (system_saves(0x06) && CPU_BIT(7, 0, IN_EBX, 5) && CPU_BIT(1, 0, IN_ECX, 12))
+#define cpu_has_avx2() /* and FMA */ \
+    (system_saves(0x06) && CPU_BIT(7, 0, IN_EBX, 5) && CPU_BIT(1, 0, IN_ECX, 12))
 #define cpu_has_avx512() /* F, BW and VL */ \
     (system_saves(0xe6) && CPU_BIT(7, 0, IN_EBX, 16) && CPU_BIT(7, 0, IN_EBX, 30) && \
      CPU_BIT(7, 0, IN_EBX, 31))
@@ -87,7 +89,8 @@ static inline int system_saves(uint32_t registers) {
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
-#define cpu_has_arm_dot() (getauxval(AT_HWCAP) >> 20 & 1) /* HWCAP_ASIMDDP, new to some C libraries */
+/* Bit 20 is HWCAP_ASIMDDP, a name that some C libraries lack. */
+#define cpu_has_arm_dot() (getauxval(AT_HWCAP) >> 20 & 1)
 #elif defined(__aarch64__) && defined(__APPLE__)
 #define cpu_has_arm_dot() 1
 #elif defined(__aarch64__) && defined(_WIN32)
@@ -101,8 +104,8 @@ static inline int system_saves(uint32_t registers) {
 #define spin_pause() _mm_pause()
 #define get_float_mode() _mm_getcsr()
 #define set_float_mode(mode) _mm_setcsr((unsigned)(mode))
-#define FLUSH_SUBNORMALS 0x8040
-#define FLUSH_TINY_RESULTS 0x8000
+#define FLUSH_SUBNORMALS 0x8040 /* flush-to-zero and denormals-are-zero */
+#define FLUSH_TINY_RESULTS 0x8000 /* flush-to-zero alone */
 #elif defined(__aarch64__)
 #define spin_pause() __asm__ volatile("yield")
 #define get_float_mode() ({ uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); mode; })

@@ -1,3 +1,5 @@
+# Declares platform.h, which hides what differs between compilers, CPUs and operating systems.
+
 from libc.stdint cimport int64_t, uint64_t
 
 
@@ -31,14 +33,20 @@ cdef extern from "seqkern/_base/platform.h" nogil:
 
 
 cdef inline uint64_t flush_subnormals() noexcept nogil:
-    """Subnormal numbers would slow some CPUs a hundredfold. Returns the mode to restore."""
+    """Treat subnormal inputs and results as zero, and return the mode to restore.
+
+    They would slow some CPUs a hundredfold.
+    """
     cdef uint64_t mode = get_float_mode()
     set_float_mode(mode | FLUSH_SUBNORMALS)
     return mode
 
 
 cdef inline uint64_t flush_tiny_results() noexcept nogil:
-    """Milder: subnormal inputs keep their value, so no result moves by more than one of them."""
+    """Flush subnormal results to zero, and return the mode to restore. On Arm, do nothing.
+
+    Subnormal inputs keep their value, so no result moves by more than a subnormal number.
+    """
     cdef uint64_t mode = get_float_mode()
     set_float_mode(mode | FLUSH_TINY_RESULTS)
     return mode

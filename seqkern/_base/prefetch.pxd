@@ -1,4 +1,4 @@
-# Fetching listed rows before they are needed.
+# Prefetches rows that an index lists, since the hardware cannot predict them.
 
 from seqkern._base.arena cimport CACHE_LINE
 from seqkern._base.platform cimport prefetch
@@ -10,7 +10,7 @@ cdef enum:
     LONGEST_PREFETCH = 2048
     # Scalars moved per turn of a loop, whose own cost would otherwise equal theirs.
     SCALAR_RUN = 8
-    # Scalars to fetch ahead: at a few cycles each, about the latency of the last cache.
+    # Scalars to prefetch ahead: at a few cycles each, about the latency of the last cache.
     SCALARS_AHEAD = 48
 
 
@@ -24,5 +24,8 @@ cdef inline void prefetch_row(const char* row, Py_ssize_t size) noexcept nogil:
 
 
 cdef inline Py_ssize_t rows_in_flight(Py_ssize_t size) noexcept nogil:
-    """How many rows to fetch ahead: about as many cache lines as one core can wait for."""
+    """Return how many rows of `size` bytes to prefetch ahead.
+
+    They hold about as many cache lines as one core can wait for at once.
+    """
     return 2 + 24 * CACHE_LINE // max(size, <Py_ssize_t>CACHE_LINE)

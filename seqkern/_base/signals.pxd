@@ -1,6 +1,7 @@
 from seqkern._base.status cimport Status
 
-# Ctrl-C feels prompt at this interval, and waiting for the GIL (up to 5 ms) costs little.
+# The time between two checks for signals. Ctrl-C feels prompt at this interval, and waiting for the
+# GIL (up to 5 ms) costs little.
 cdef double POLL_SECONDS
 
 cdef bint handles_signals() noexcept nogil

@@ -24,16 +24,18 @@ cdef int record_main_thread(void* _unused) noexcept:
     return 0
 
 
-# Only the main thread runs pending calls. Under gevent, `threading` would name a greenlet.
+# A pending call finds the main thread, since no other runs it. Under gevent, `threading` would name
+# a greenlet instead.
 Py_AddPendingCall(record_main_thread, NULL)
 
 
 def adopt_main_thread() -> None:
-    """In a forked child, the thread that forked is the main one."""
+    """Record this thread as the main one, as the thread that forked is in the child."""
     record_main_thread(NULL)
 
 
 cdef bint handles_signals() noexcept nogil:
+    """True if this is the main thread, or if that is not known yet."""
     return main_thread == 0 or PyThread_get_thread_ident() == main_thread
 
 
@@ -43,7 +45,10 @@ cdef Status run_handlers() noexcept nogil:
 
 
 cdef Status poll_signals() noexcept nogil:
-    """For a call made of passes that may each be too short to look for signals."""
+    """Run the signal handlers, unless this last did so within POLL_SECONDS.
+
+    It serves a call made of passes that may each be too short to check for signals.
+    """
     global next_poll
     if not handles_signals() or seconds_now() < next_poll:
         return DONE

@@ -1,4 +1,4 @@
-"""The threads of a build without OpenMP.
+"""Supplies the threads of a build without OpenMP.
 
 A caller hires idle workers, and starts more if there are too few. So any number of callers can have
 teams at once, and all of a team's threads run at the same time.
@@ -35,6 +35,7 @@ cdef int SPINS_BEFORE_YIELD = 200
 # Waking takes tens of microseconds, so a thread stays awake through the Python between two calls.
 cdef double SECONDS_AWAKE = 5e-4
 
+# A worker's states.
 cdef enum:
     UNBORN  # it has no thread yet
     IDLE
@@ -48,7 +49,7 @@ cdef struct Worker:
     void* job
     int index
     int count
-    Worker* teammate  # the next one
+    Worker* teammate  # the next that the same caller hired
     Bell bell
     char gap[2 * CACHE_LINE]  # Apple's cache lines are twice as long
 
@@ -56,7 +57,7 @@ cdef Worker workers[LARGEST_TEAM - 1]
 
 
 def forget_workers() -> None:
-    """For a forked child, which has none of their threads."""
+    """Reset every worker in a forked child, which has none of their threads."""
     cdef int i
     for i in range(LARGEST_TEAM - 1):
         if workers[i].state != UNBORN:
@@ -68,6 +69,7 @@ cdef int usable_cores() noexcept nogil:
 
 
 cdef void announce(Worker* worker, int64_t state) noexcept nogil:
+    """Set a worker's state, and wake whoever waits for it."""
     lock_bell(&worker.bell)
     shared_write(&worker.state, state)
     unlock_bell(&worker.bell)
@@ -75,6 +77,7 @@ cdef void announce(Worker* worker, int64_t state) noexcept nogil:
 
 
 cdef void wait_for(Worker* worker, int64_t state) noexcept nogil:
+    """Wait until a worker is in that state: first spin, then yield, then sleep."""
     for _ in range(SPINS_BEFORE_YIELD):
         if shared_read(&worker.state) == state:
             return
@@ -91,6 +94,7 @@ cdef void wait_for(Worker* worker, int64_t state) noexcept nogil:
 
 
 cdef void* serve(void* argument) noexcept nogil:
+    """Run a worker's tasks for ever. This is the body of its thread."""
     cdef Worker* worker = <Worker*>argument
     while True:
         wait_for(worker, WORKING)
@@ -99,7 +103,10 @@ cdef void* serve(void* argument) noexcept nogil:
 
 
 cdef Worker* hire(int wanted, int* count) noexcept nogil:
-    """Link up to that many workers, and count them. There are fewer if no thread will start."""
+    """Claim up to `wanted` workers, set `count`, and return them as a linked list.
+
+    There are fewer if no more threads will start.
+    """
     cdef Worker* first = NULL
     cdef Worker* worker
     cdef int64_t state

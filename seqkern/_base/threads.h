@@ -2,9 +2,10 @@
 #pragma once
 #include "seqkern/_base/platform.h"
 
-/* Linux's default, which OpenMP's threads get. macOS and Windows would give a fraction of it. */
+/* Each thread gets Linux's default stack, as OpenMP's do. macOS and Windows would give far less. */
 #define STACK_BYTES (8 << 20)
 
+/* A Bell is a lock, and a condition to wait on. */
 #ifdef _WIN32
 typedef struct { SRWLOCK lock; CONDITION_VARIABLE changed; } Bell;
 #define make_bell(b) (InitializeSRWLock(&(b)->lock), InitializeConditionVariable(&(b)->changed))
@@ -40,7 +41,7 @@ static inline int start_thread(void *(*run)(void *), void *argument) {
 }
 #endif
 
-/* The cores that this process may use. Only Linux is quick to say, so the others are asked once. */
+/* Count the cores that this process may use. Only Linux is quick to say; others are asked once. */
 #if defined(__linux__)
 static inline int count_cores(void) {
     cpu_set_t allowed;

@@ -1,4 +1,4 @@
-"""A linear-chain CRF's calls: decoding, marginals, the loss and its gradients."""
+"""Checks and runs a linear-chain CRF's calls: decoding, marginals, the loss and its gradients."""
 
 import numpy as np
 
@@ -40,17 +40,19 @@ cdef cnp.dtype BOOL = np.dtype(bool)
 @cython.final
 @cython.internal
 cdef class Results:
-    """The arrays of a Problem that a call wants, and the weights that it gives."""
+    """The arrays for a Problem to fill, and the sequences' weights. Unwanted ones are None."""
 
-    cdef ndarray weights, path, totals, marginals, moves
+    cdef ndarray weights, path, totals, marginals, transition_counts
 
 
 cdef ndarray read_scores(ndarray given, str name, int kind, bint keep):
+    """Convert scores to the float type `kind`. With `keep`, share no memory with the caller."""
     cdef ndarray scores = as_real(given, name, kind)
     return own_copy(scores, given) if keep else scores
 
 
 cdef ndarray read_edge(value, str name, ndarray transitions, bint keep):
+    """Check the `start` or `end` scores, which may be None."""
     if value is None:
         return None
     cdef ndarray given = as_array(value, name)
@@ -68,25 +70,26 @@ cdef class TagScores:
     cdef Offsets offsets
 
     def __cinit__(self, emissions, offsets, transitions, start, end, bint keep=False):
-        cdef ndarray moves = as_array(transitions, "transitions")
-        cdef int kind = arithmetic_type(moves, "transitions")
-        if moves.ndim != 2 or moves.shape[0] != moves.shape[1] or moves.shape[0] == 0:
+        cdef ndarray matrix = as_array(transitions, "transitions")
+        cdef int kind = arithmetic_type(matrix, "transitions")
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] == 0:
             raise ValueError("transitions must have shape (tags, tags) with at least one tag, "
-                             f"not {shape_of(moves)}")
+                             f"not {shape_of(matrix)}")
         cdef ndarray rows = as_array(emissions, "emissions")
         if is_blank(rows):
-            rows = rows.reshape(0, moves.shape[0])
-        if rows.ndim != 2 or rows.shape[1] != moves.shape[0]:
+            rows = rows.reshape(0, matrix.shape[0])
+        if rows.ndim != 2 or rows.shape[1] != matrix.shape[0]:
             hint = "; unpad() makes a ragged batch of a padded one" if rows.ndim == 3 else ""
-            raise ValueError(f"emissions must have shape (rows, {moves.shape[0]}), a score for "
+            raise ValueError(f"emissions must have shape (rows, {matrix.shape[0]}), a score for "
                              f"each tag of transitions, not {shape_of(rows)}{hint}")
         self.offsets = read_offsets(offsets, rows.shape[0], "emissions")
-        self.transitions = read_scores(moves, "transitions", kind, keep)
+        self.transitions = read_scores(matrix, "transitions", kind, keep)
         self.start = read_edge(start, "start", self.transitions, keep)
         self.end = read_edge(end, "end", self.transitions, keep)
         self.emissions = read_scores(rows, "emissions", kind, keep)
 
     def with_labels(self, tags):
+        """Check and copy the true tags, and return self."""
         cdef ndarray labels = as_column(read_integers(tags, "tags", IndexError), "tags", "rows")
         if labels.shape[0] != self.emissions.shape[0]:
             raise ValueError(f"tags has {labels.shape[0]} entries, "
@@ -103,7 +106,7 @@ cdef class TagScores:
             labels=<int64_t*>data_of(self.labels),
             weights=data_of(results.weights), path=<int64_t*>data_of(results.path),
             totals=data_of(results.totals), marginals=data_of(results.marginals),
-            moves=<double*>data_of(results.moves), lost=NULL, lost_count=0,
+            transition_counts=<double*>data_of(results.transition_counts), lost=NULL, lost_count=0,
         )
 
     cdef int solve(self, Method method, Results results) except -1:
@@ -140,6 +143,7 @@ cdef class TagScores:
         return results.totals
 
     cdef ndarray read_grad(self, grad):
+        """Check the gradient of the losses, and return it as one weight for each sequence."""
         cdef ndarray given = as_real(as_array(grad, "grad"), "grad", self.emissions.descr.type_num)
         cdef Py_ssize_t count = self.offsets.batch.sequences
         if given.ndim == 0:
@@ -150,6 +154,7 @@ cdef class TagScores:
         return given
 
     def gradients(self, grad):
+        """Return the gradients of the emissions, the transitions, the start and the end."""
         if self.labels is None:
             raise ValueError("gradients need tags")
         cdef Py_ssize_t tags = self.transitions.shape[0]
@@ -157,10 +162,10 @@ cdef class TagScores:
         results.weights = None if grad is None else self.read_grad(grad)
         # Rows for the transitions, then the start and the end.
         cdef ndarray sums = np.zeros((tags + 2, tags), FLOAT64)
-        results.marginals, results.moves = self.new_rows(), sums[:tags]
+        results.marginals, results.transition_counts = self.new_rows(), sums[:tags]
         self.solve(SCALED_SUMS, results)
         cdef Problem problem = self.problem(SCALED_SUMS, results)
-        cdef double* start = problem.moves + tags * tags
+        cdef double* start = problem.transition_counts + tags * tags
         cdef void* python = release_gil_for(2.0 * problem.batch.rows)
         chains.finish_gradients(&problem, start, start + tags)
         take_gil(python)

@@ -1,4 +1,4 @@
-# Activations, each from one exponential and one division.
+# Computes activations and their gradients. Sigmoid and tanh take one exponential and one division.
 #
 # docs/numerics.md has their worst errors. Sigmoid and tanh saturate to exactly 0, 1 or -1, keep
 # their relative accuracy near 0, and keep NaN.
@@ -28,10 +28,11 @@ cdef struct Pade:
     vec even
     vec odd
 
+# The range to which an activation's argument is clamped.
 cdef struct Bounds:
     vec low
     vec high
-    bint nan_is_high
+    bint nan_is_high  # a NaN becomes `high`; otherwise it stays NaN
 
 # An activation for the backward pass, with its results at the two ends of its argument's range.
 cdef struct Curve:
@@ -42,7 +43,10 @@ cdef struct Curve:
 
 
 cdef inline Reduced reduce(vec x, double factor) noexcept nogil:
-    """For a factor of +-1 or +-2, and an x whose scale is at most one step past the normals."""
+    """Split exp(factor * x) into a power of two and a small rest.
+
+    The factor must be +-1 or +-2, and the power at most one step past the normal numbers.
+    """
     # Adding 1.5 * 2^mantissa rounds to an integer n; with the bias, the low bits make 2^n.
     cdef vec rounder = splat(by_type(12582912.0 + 127, 6755399441055744.0 + 1023))
     cdef vec shifted = fma(x, splat(factor * 1.4426950408889634), rounder)
@@ -57,7 +61,10 @@ cdef inline Reduced reduce(vec x, double factor) noexcept nogil:
 
 
 cdef inline Pade pade(vec rest, double factor) noexcept nogil:
-    """The [3/3] approximant, within 6e-9, or for float64 the [6/6] one, within 2e-19."""
+    """Return the two parts of a Pade approximant of exp(factor * rest).
+
+    It is the [3/3] one, within 6e-9, or for float64 the [6/6] one, within 2e-19.
+    """
     cdef double f2 = factor * factor
     cdef vec square = rest * rest, even, odd
     if REAL_BITS == 32:
@@ -70,7 +77,7 @@ cdef inline Pade pade(vec rest, double factor) noexcept nogil:
 
 
 cdef inline Bounds argument_limit(Activation kind, double clip, bint nan_is_high) noexcept nogil:
-    """The caller's clip, narrowed to where the activation has saturated."""
+    """Return the bounds of the caller's clip, narrowed to where the activation saturates."""
     cdef double low = -clip, high = clip
     if kind == SIGMOID:
         # At the low end the scale is infinite, so the result is exactly 0.
@@ -85,7 +92,7 @@ cdef inline Bounds argument_limit(Activation kind, double clip, bint nan_is_high
 
 
 cdef inline vec sigmoid(vec x) noexcept nogil:
-    """1 / (1 + exp(-x))"""
+    """Return 1 / (1 + exp(-x)), for an x within argument_limit()."""
     cdef Reduced e = reduce(x, -1)
     cdef Pade p = pade(e.rest, -1)
     cdef vec below = fma(-e.rest, p.odd, p.even)
@@ -93,7 +100,10 @@ cdef inline vec sigmoid(vec x) noexcept nogil:
 
 
 cdef inline vec tanh(vec x) noexcept nogil:
-    """(exp(2x) - 1) / (exp(2x) + 1), grouped so that nothing cancels near 0."""
+    """Return (exp(2x) - 1) / (exp(2x) + 1), for an x within argument_limit().
+
+    The terms are grouped so that nothing cancels near 0.
+    """
     cdef Reduced e = reduce(x, 2)
     cdef Pade p = pade(e.rest, 2)
     cdef vec odd = e.rest * p.odd, less = e.scale - splat(1), more = e.scale + splat(1)
@@ -101,6 +111,7 @@ cdef inline vec tanh(vec x) noexcept nogil:
 
 
 cdef inline vec activate(Activation kind, Bounds limit, vec x) noexcept nogil:
+    """Clamp x to the bounds, and apply the activation. For RELU the clamp is all there is."""
     x = at_least(x, limit.low)
     x = if_less(x, limit.high, x, limit.high) if limit.nan_is_high else at_most(x, limit.high)
     if kind == SIGMOID:
@@ -119,7 +130,7 @@ cdef inline Curve curve_of(Activation kind, double clip) noexcept nogil:
 
 
 cdef inline vec through(Curve curve, vec result, vec gradient) noexcept nogil:
-    """The gradient of an activation's argument, given its result and the result's gradient."""
+    """Return the gradient of an activation's argument, from its result and that one's gradient."""
     if curve.kind == SIGMOID:
         gradient = gradient * result * (splat(1) - result)
     elif curve.kind == TANH:
@@ -127,7 +138,7 @@ cdef inline vec through(Curve curve, vec result, vec gradient) noexcept nogil:
     elif curve.kind == HARD_SIGMOID:
         gradient = gradient * splat(0.2)
     if curve.clipped:
-        # A product, not a choice, so that a NaN gradient stays NaN.
+        # The gradient is 0 at either end. It is multiplied, not replaced, so that NaN stays NaN.
         gradient = gradient * if_less(
             curve.low, result, if_less(result, curve.high, splat(1), splat(0)), splat(0)
         )

@@ -47,7 +47,7 @@ cdef struct CellLayout:
 #
 # Saved rows and gradient rows have no padding, so a slot's last vector reads some numbers of the
 # next slot and writes over them. A kernel takes the vectors from last to first and the slots from
-# first to last, which puts the right values back.
+# first to last, so the right values are written last.
 cdef struct BackStep:
     Py_ssize_t count
     const char* saved  # the saved rows of the whole batch

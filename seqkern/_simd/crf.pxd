@@ -1,4 +1,4 @@
-# Passes along one sequence of a linear-chain CRF, with a vector of tags at a time.
+# Runs the passes along one sequence of a linear-chain CRF, a vector of tags at a time.
 #
 # The sums over paths are products of probabilities, rescaled at each step:
 #
@@ -14,7 +14,7 @@ from libc.string cimport memset
 
 from seqkern._simd.crf_table cimport TAG_UNIT, Chain, CrfKernels, Model, Scores
 from seqkern._simd.packing cimport transpose
-from seqkern._simd.reductions cimport exp_nonpositive, lanes_for, load_padded
+from seqkern._simd.reductions cimport exp_nonpositive, elements_for, load_padded
 from seqkern._simd.vector cimport (
     VLEN,
     at_least,
@@ -36,30 +36,40 @@ from seqkern._simd.vector cimport (
 cdef enum:
     # Vectors of tags in hand at once. With two sums each, they hide the latency of an addition.
     STRIP = 4
-    # Finding the best score so far takes longer than a step, and a few steps drift little.
+    # Steps between two subtractions of the lead, which is the best score so far. Finding it takes
+    # longer than a step, and scores drift little in a few steps.
     STEPS_PER_LEAD = 4
 
 
 cdef inline real least_sum() noexcept nogil:
-    """Beside this, the underflows of 10,000 tags are a rounding error; 1 / it is far from inf."""
+    """Return the smallest sum that the scaled sums trust. A smaller one loses the chain.
+
+    What 10,000 tags can lose to underflow is only a rounding error in a sum of this size, and its
+    reciprocal is far from overflow.
+    """
     return by_type(1e-27, 1e-200)
 
 
 cdef inline real least_score() noexcept nogil:
-    """Further behind the leader than this, float32 cannot tell scores apart that differ by 1e-4."""
+    """Return the lowest score, relative to the lead, that decoding trusts.
+
+    Below it, float32 cannot tell apart scores that differ by 1e-4. Float64 has no such limit.
+    """
     return by_type(-1024, -INFINITY)
 
 
-cdef inline vec absorb(bint best, vec so_far, real state, vec move, vec one) noexcept nogil:
-    if best:  # On AMD, additions share their units with maxima, and multiply-adds have their own.
-        return at_least(fma(splat(state), one, move), so_far)
-    return fma(splat(state), move, so_far)
+cdef inline vec absorb(bint best, vec so_far, real state, vec transition, vec one) noexcept nogil:
+    """Return so_far + state * transition, or if `best`, max(so_far, state + transition)."""
+    if best:  # It adds by a multiply-add, since on AMD plain additions compete with maxima.
+        return at_least(fma(splat(state), one, transition), so_far)
+    return fma(splat(state), transition, so_far)
 
 
 cdef inline void advance_strip(
     bint best, const real* state, const real* matrix, Py_ssize_t tags, Py_ssize_t pitch,
     int vectors, real* out,
 ) noexcept nogil:
+    """Compute a few vectors of advance()'s result, with even and odd rows summed apart."""
     cdef vec even[STRIP]
     cdef vec odd[STRIP]
     cdef vec one = splat(tags > 0)  # a constant would turn the multiply-add back into an addition
@@ -80,10 +90,11 @@ cdef inline void advance_strip(
 
 
 cdef inline void advance(
-    bint best, const real* state, const char* moves, Py_ssize_t tags, Py_ssize_t pitch, real* out
+    bint best, const real* state, const char* transitions, Py_ssize_t tags, Py_ssize_t pitch,
+    real* out,
 ) noexcept nogil:
-    """out = state @ moves; or if `best`, the same with max for sum and sum for product."""
-    cdef const real* matrix = <const real*>moves
+    """Set out = state @ transitions. If `best`, use max for the sum and + for the product."""
+    cdef const real* matrix = <const real*>transitions
     cdef Py_ssize_t at = 0
     while pitch - at >= STRIP * VLEN:
         advance_strip(best, state, matrix + at, tags, pitch, STRIP, out + at)
@@ -103,13 +114,13 @@ cdef inline vec vector_of(const void* row, Py_ssize_t j) noexcept nogil:
 cdef inline real copy_padded(
     real* out, const real* row, Py_ssize_t tags, Py_ssize_t pitch
 ) noexcept nogil:
-    """Copy a row of scores, and return the largest."""
+    """Copy a row of scores, pad it with -inf, and return its largest score."""
     cdef vec peak = splat(-INFINITY), v
     cdef Py_ssize_t j
     for j in range(pitch // VLEN):
         v = splat(-INFINITY)
         if j * VLEN < tags:
-            v = load_padded(row + j * VLEN, lanes_for(tags - j * VLEN), -INFINITY)
+            v = load_padded(row + j * VLEN, elements_for(tags - j * VLEN), -INFINITY)
         store(out + j * VLEN, v)
         peak = at_least(peak, v)
     return largest(peak)
@@ -118,10 +129,13 @@ cdef inline real copy_padded(
 cdef inline real copy_shifted(
     Scores s, char* target, Py_ssize_t target_rows, const char* source, Py_ssize_t rows
 ) noexcept nogil:
-    """Copy rows less their largest number. Returns that, or NaN if any number is NaN or +inf."""
+    """Copy rows with their largest number subtracted, and pad them with -inf to `target_rows`.
+
+    Returns what was subtracted, or NaN if any number is NaN or +inf.
+    """
     cdef real* out = <real*>target
     cdef real shift = -INFINITY
-    cdef vec poison = splat(0), v
+    cdef vec poison = splat(0), v  # a sum that turns NaN if any term is
     cdef Py_ssize_t i
     for i in range(rows):
         shift = max(shift, copy_padded(out + i * s.pitch, <const real*>source + i * s.tags, s.tags,
@@ -136,6 +150,7 @@ cdef inline real copy_shifted(
 
 
 cdef inline void exponentiate(Scores s) noexcept nogil:
+    """Exponentiate the scores in place, and divide each column of `leaving` by its ceiling."""
     cdef real* column
     cdef vec ceiling
     cdef Py_ssize_t i, j
@@ -152,6 +167,7 @@ cdef inline void exponentiate(Scores s) noexcept nogil:
 
 
 cdef inline void prepare(Scores* scores, const Model* model, bint scaled) noexcept nogil:
+    """Fill `scores` from the caller's model, as probabilities if `scaled`."""
     cdef Scores s = scores[0]
     cdef vec square[VLEN]
     cdef Py_ssize_t i, j, k
@@ -162,6 +178,7 @@ cdef inline void prepare(Scores* scores, const Model* model, bint scaled) noexce
     scores.shifts.end = copy_shifted(s, s.end, 1, model.end if model.end else s.ceilings, 1)
     if scaled:
         exponentiate(s)
+    # `arriving` is the transpose of `leaving`.
     for i in range(s.pitch // VLEN):
         for j in range(s.pitch // VLEN):
             for k in range(VLEN):
@@ -174,6 +191,7 @@ cdef inline void prepare(Scores* scores, const Model* model, bint scaled) noexce
 cdef inline void sum_forward_with(
     Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
 ) noexcept nogil:
+    """Take steps [first, stop) by the equations at the top, adding to the chain's log_total."""
     cdef Scores s = chain.scores[0]
     cdef Py_ssize_t vectors = pitch // VLEN, base = first * pitch if chain.keeps_steps else 0, t, j
     cdef real* state = <real*>chain.states + base
@@ -204,13 +222,14 @@ cdef inline void sum_forward_with(
         advance(False, state - pitch, s.leaving, s.tags, pitch, state)
         for j in range(vectors):
             arrived, v = vector_of(state, j), vector_of(extra, j)
+            # A tag whose extra is 0 gets a state of 0, however small its `arrived`.
             least = at_most(least, if_less(splat(0), v, arrived, splat(1)))
             v = v * splat(scale)
             store(extra + j * VLEN, v)
             store(state + j * VLEN, arrived * v)
             sums = sums + arrived * v
         scales *= scale
-        if not 1e-100 < scales < 1e100:
+        if not 1e-100 < scales < 1e100:  # a logarithm is slow, so it waits until one is needed
             chain.log_total -= log(scales)
             scales = 1
         state, extra = state + pitch, extra + pitch
@@ -228,11 +247,11 @@ cdef inline void sum_forward_with(
     chain.log_total += log(last_sum / scales)
 
 
-cdef inline void add_moves(
+cdef inline void count_transitions(
     const Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch, Py_ssize_t column,
     int vectors,
 ) noexcept nogil:
-    """moves += weight * states[t - 1].T @ extras[t], in some columns."""
+    """Add weight * states[t - 1].T @ extras[t] to some columns of the transition counts."""
     cdef vec sums[TAG_UNIT][2]
     cdef real part[2 * VLEN]
     cdef const real* state
@@ -256,7 +275,7 @@ cdef inline void add_moves(
             if t == stop:
                 break
         for i in range(TAG_UNIT):
-            target = chain.moves + (tag + i) * pitch + column
+            target = chain.transition_counts + (tag + i) * pitch + column
             for j in range(vectors):
                 store(part + j * VLEN, sums[i][j])
             for j in range(vectors * VLEN):
@@ -267,8 +286,11 @@ cdef inline void add_moves(
 cdef inline void sum_backward_with(
     Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
 ) noexcept nogil:
-    """Differentiates sum_forward. `carried` is the gradient of a state, and each of the extras
-    becomes that of `arrived`."""
+    """Compute the marginals and transition counts of steps [first, stop), last step first.
+
+    This differentiates sum_forward. `carried` is the gradient of a state, and each row of the
+    extras becomes the gradient of `arrived`.
+    """
     cdef Scores s = chain.scores[0]
     cdef Py_ssize_t vectors = pitch // VLEN, t, j
     cdef real* carried = <real*>chain.carried
@@ -288,22 +310,25 @@ cdef inline void sum_backward_with(
             store(extra + j * VLEN, v * vector_of(extra, j))
             if j * VLEN < s.tags:
                 store_first(marginals + j * VLEN, v * vector_of(state, j) * weight,
-                            lanes_for(s.tags - j * VLEN))
+                            elements_for(s.tags - j * VLEN))
         if t:
             advance(False, extra, s.arriving, s.tags, pitch, carried)
         state, extra, marginals = state - pitch, extra - pitch, marginals - s.tags
-    if chain.moves and stop > 1:
+    if chain.transition_counts and stop > 1:
         for j in range(vectors // 2):
-            add_moves(chain, max(first, 1), stop, pitch, 2 * j * VLEN, 2)
+            count_transitions(chain, max(first, 1), stop, pitch, 2 * j * VLEN, 2)
         if vectors % 2:
-            add_moves(chain, max(first, 1), stop, pitch, pitch - VLEN, 1)
+            count_transitions(chain, max(first, 1), stop, pitch, pitch - VLEN, 1)
 
 
 cdef inline void best_forward_with(
     Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
 ) noexcept nogil:
-    """Viterbi's pass. `extras` are the best scores on arrival, and `states` have the emissions
-    added and now and then the lead taken off, so that they stay small in any length."""
+    """Take steps [first, stop) of Viterbi's forward pass.
+
+    `extras` are the best scores on arrival. `states` have the emissions added, and now and then the
+    lead subtracted, so that they stay small at any length.
+    """
     cdef Scores s = chain.scores[0]
     cdef Py_ssize_t vectors = pitch // VLEN, t, j
     cdef real* state = <real*>chain.states + first * pitch
@@ -311,8 +336,9 @@ cdef inline void best_forward_with(
     cdef vec leaders = splat(-INFINITY if first else 0), poison = splat(0), least = splat(0)
     cdef vec peak, lead, v
     cdef real* peaks = <real*>chain.peaks
-    for j in range(vectors if first else 0):
-        leaders = at_least(leaders, vector_of(state - pitch, j))
+    if first:
+        for j in range(vectors):
+            leaders = at_least(leaders, vector_of(state - pitch, j))
     for t in range(first, stop):
         peaks[t - first] = copy_padded(state + (t - first) * pitch,
                                        <const real*>chain.emissions + t * s.tags, s.tags, pitch)
@@ -337,37 +363,40 @@ cdef inline void best_forward_with(
 
 
 cdef inline Py_ssize_t first_reaching(
-    real score, const real* state, const void* moves, Py_ssize_t vectors
+    real score, const real* state, const void* transitions, Py_ssize_t vectors
 ) noexcept nogil:
-    """The lowest tag at which state + moves equals `score`."""
-    cdef Py_ssize_t tag = 0, j, lane
+    """Return the lowest tag at which state + transitions equals `score`."""
+    cdef Py_ssize_t tag = 0, j, element
     for j in range(vectors - 1, -1, -1):
-        lane = first_equal(vector_of(state, j) + vector_of(moves, j), splat(score))
-        tag = j * VLEN + lane if lane < VLEN else tag
+        element = first_equal(vector_of(state, j) + vector_of(transitions, j), splat(score))
+        tag = j * VLEN + element if element < VLEN else tag
     return tag
 
 
 cdef inline void best_backward_with(
     Chain* chain, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t pitch
 ) noexcept nogil:
-    """Finding only the winner's predecessors is cheaper than noting every tag's on the way."""
+    """Trace the best path back through steps [first, stop).
+
+    Searching for the path's own predecessors is cheaper than noting every tag's on the way forward.
+    """
     cdef Scores s = chain.scores[0]
     cdef Py_ssize_t vectors = pitch // VLEN, t, j, tag = 0
     cdef const real* state = <const real*>chain.states + (stop - 1) * pitch
-    cdef const char* moves = s.end
+    cdef const char* transitions = s.end
     cdef vec leaders = splat(-INFINITY)
     cdef real score = 0, lowest = 0
     if stop == chain.length:
         for j in range(vectors):
-            leaders = at_least(leaders, vector_of(state, j) + vector_of(moves, j))
+            leaders = at_least(leaders, vector_of(state, j) + vector_of(transitions, j))
         score = largest(leaders)
     else:
         tag = chain.path[stop]
     for t in range(stop - 1, first - 1, -1):
         if t + 1 < chain.length:
             score = (<const real*>chain.extras)[(t + 1) * pitch + tag]
-            moves = s.arriving + tag * pitch * sizeof(real)
-        chain.path[t] = tag = first_reaching(score, state, moves, vectors)
+            transitions = s.arriving + tag * pitch * sizeof(real)
+        chain.path[t] = tag = first_reaching(score, state, transitions, vectors)
         lowest = min(lowest, score)
         state -= pitch
     chain.lost |= not lowest > least_score()

@@ -31,15 +31,16 @@ cdef struct Scores:
     char* ceilings  # for the scaled sums: each column's largest, by which it has been divided
     Shifts shifts
 
-# One sequence, with what the pass from its first step leaves for the pass back from its last.
+# One sequence, with what its forward pass leaves for its pass back.
 cdef struct Chain:
     const Scores* scores
     const char* emissions
     Py_ssize_t length
     bint lost  # out: there is no path, or a NaN, or this method is not accurate enough
-    # Rows of `pitch` numbers, for each step or else for the steps of one call.
+    # The next two have a row of `pitch` numbers for each step: of the whole sequence if it keeps
+    # its steps, or else of one call. Each pass says what it stores in them.
     bint keeps_steps
-    char* states  # it has a row before the first
+    char* states  # it has one more row, before the first
     char* extras
     char* carried  # one row, between the steps of the pass back
     char* peaks  # out: the largest emission at each step of this call
@@ -47,7 +48,9 @@ cdef struct Chain:
     int64_t* path  # out, for decoding
     char* marginals  # out: times `weight`
     double weight
-    double* moves  # or NULL. += weight * each move's expected count / leaving, shaped like it
+    # NULL, or shaped like `leaving`: += weight * each transition's expected count. The scaled sums
+    # add that divided by `leaving`.
+    double* transition_counts
 
 # Takes steps [first, stop). The pass back takes the last range first.
 ctypedef void (*ChainPass)(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil

@@ -1,4 +1,4 @@
-# The elementwise end of a dense layer.
+# Applies a dense layer's activation, and takes gradients back through it.
 
 from libc.math cimport INFINITY
 from libc.string cimport memcpy
@@ -43,6 +43,7 @@ cdef inline void activate_rows(const Activating* job) noexcept nogil:
 cdef inline void activation_gradient(
     Activation kind, const char* results, const char* gradients, char* target, Py_ssize_t count
 ) noexcept nogil:
+    """Write the gradients of `count` arguments, from their results and those results' gradients."""
     cdef Curve curve = curve_of(kind, INFINITY)
     cdef Py_ssize_t size = count * sizeof(real), at = 0
     cdef vec result = splat(0), gradient = splat(0)

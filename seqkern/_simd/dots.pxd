@@ -1,4 +1,4 @@
-# Products with a few columns, as dot products: the tile would leave most of each vector empty.
+# Multiplies by a few columns as dot products, since the tile would leave most of each vector empty.
 #
 # Every sum has the same order whatever the rows beside it, so a row's bits depend on it alone.
 
@@ -16,7 +16,10 @@ cdef inline void add_products(
     vec* sums, const real** rows, const real* weights, Py_ssize_t stride, Py_ssize_t at,
     int columns, Py_ssize_t repeated, Py_ssize_t ahead,
 ) noexcept nogil:
-    """The first `repeated` numbers of this vector were in the one before."""
+    """Add one vector of each row, times one of each column, to the sums.
+
+    Its first `repeated` elements are skipped, since they were in the vector before.
+    """
     cdef vec x
     cdef int i, j
     for i in range(DOT_ROWS):
@@ -31,11 +34,12 @@ cdef inline void add_products(
 cdef inline void dot_tile(
     const Panels* matrix, const Product* p, Py_ssize_t row, Py_ssize_t column, int columns
 ) noexcept nogil:
+    """Compute DOT_ROWS rows by `columns` columns of the result."""
     cdef vec sums[DOT_ROWS * DOT_COLUMNS]
     cdef const real* rows[DOT_ROWS]
     cdef Py_ssize_t depth = matrix.depth, stride = (depth + VLEN - 1) // VLEN * VLEN, block
     cdef const real* weights = <const real*>matrix.data + column * stride
-    cdef Py_ssize_t ahead = 2 * DOT_ROWS * p.left_stride  # bytes to the rows that are fetched
+    cdef Py_ssize_t ahead = 2 * DOT_ROWS * p.left_stride  # bytes to the rows that are prefetched
     cdef real* out
     cdef int i, j
     for i in range(DOT_ROWS):  # past the end, the last row is simply done again
@@ -53,9 +57,10 @@ cdef inline void dot_tile(
 
 
 cdef inline void multiply_by_dots(const Panels* matrix, const Product* p) noexcept nogil:
-    """`matrix` has a padded row of finite weights for each column, and depth >= VLEN.
+    """Compute a product with one dot product for each result.
 
-    `start` must be a bias. Nothing is written past column `stop`.
+    `matrix` must have a padded row of finite weights for each column, and depth >= VLEN. `start`
+    must be a bias. Nothing is written past column `stop`.
     """
     cdef Py_ssize_t block, column
     for block in range((p.rows + DOT_ROWS - 1) // DOT_ROWS):

@@ -14,10 +14,12 @@ cdef inline vec absolute(vec x) noexcept nogil:
 
 
 cdef inline vec maximum(vec a, vec b) noexcept nogil:
+    """Return the larger, or NaN if either is NaN."""
     return if_equal(b, b, at_least(a, b), b)
 
 
 cdef inline vec minimum(vec a, vec b) noexcept nogil:
+    """Return the smaller, or NaN if either is NaN."""
     return if_equal(b, b, at_most(a, b), b)
 
 
@@ -34,7 +36,10 @@ cdef inline vec round_down(vec x) noexcept nogil:
 
 
 cdef inline vec exponential(vec x) noexcept nogil:
-    """Square exp(x / 2), whose scale is a normal number even where the result is 0 or infinite."""
+    """Compute exp(x) as the square of exp(x / 2).
+
+    That one's scale is a normal number even where the result is 0 or infinite.
+    """
     cdef Reduced e = reduce(at_most(at_least(x * splat(0.5), splat(-55)), splat(45)), 1)
     cdef Pade p = pade(e.rest, 1)
     cdef vec root = e.scale * (fma(e.rest, p.odd, p.even) / fma(-e.rest, p.odd, p.even))
@@ -60,7 +65,10 @@ cdef inline vec logarithm(vec x) noexcept nogil:
 
 
 cdef inline vec error_function(vec x) noexcept nogil:
-    """tanh(x P(x^2)), with P fitted for a relative error of 1e-7. From 4 up the result is 1."""
+    """Compute erf(x) as tanh(x P(x^2)), with P fitted for a relative error of 1e-7.
+
+    From 4 up the result is 1.
+    """
     x = at_most(at_least(x, splat(-4)), splat(4))
     cdef vec square = x * x, p = splat(1.41893937e-07)
     p = fma(fma(p, square, splat(-5.66903292e-06)), square, splat(8.76399063e-05))

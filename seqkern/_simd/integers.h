@@ -20,7 +20,7 @@ static CYTHON_INLINE ints splat_word(const void *p) {
     return (ints){0} + word;
 }
 
-/* The low `bits` of v's representation, moved up by `shift`. */
+/* Return the low `bits` of each element's representation, moved up by `shift`. */
 static CYTHON_INLINE ints low_field(vec v, int shift, int bits) {
     return (ints)(((unsigned_ints)load_ints(&v) & ((1u << bits) - 1)) << shift);
 }
@@ -53,9 +53,15 @@ static CYTHON_INLINE ints low_field(vec v, int shift, int bits) {
 #else
 #define VNNI(op) __asm__("%{vex%} " op " %2, %1, %0" : "+x"(sum) : "x"(splat_word(x)), "x"(w))
 #endif
-/* Given the intrinsic, Clang splits it into a product and a sum. */
-static CYTHON_INLINE ints dot_pairs(ints sum, const void *x, ints w) { VNNI("vpdpwssd"); return sum; }
-static CYTHON_INLINE ints dot_quads(ints sum, const void *x, ints w) { VNNI("vpdpbusd"); return sum; }
+/* These use assembly, since Clang splits the intrinsic into a product and a sum. */
+static CYTHON_INLINE ints dot_pairs(ints sum, const void *x, ints w) {
+    VNNI("vpdpwssd");
+    return sum;
+}
+static CYTHON_INLINE ints dot_quads(ints sum, const void *x, ints w) {
+    VNNI("vpdpbusd");
+    return sum;
+}
 enum { HAS_INT16 = 1, HAS_INT8 = 1, ZERO_POINT = 128 };
 #elif defined(INTS) && VECTOR_BYTES > 16
 #define add_pairs(sum, a, b) ((sum) + INTS(madd_epi16)(REG(a), REG(b)))

@@ -1,4 +1,5 @@
-from seqkern._simd.ranges cimport word
+# Declares the integer primitives, which integers.h defines and explains.
+
 from seqkern._simd.vector cimport vec
 
 

@@ -1,10 +1,10 @@
-# The optimisers' steps, each one pass over a parameter, its gradient and its state.
+# Takes the optimisers' steps, each in one pass over a parameter, its gradient and its state.
 
 from libc.math cimport sqrt
 
 from seqkern._base.prefetch cimport prefetch_row, rows_in_flight
 from seqkern._simd.optim_table cimport ADAGRAD, ADAM, MOMENTUM, PLAIN, OptimKernels, Rule, Update
-from seqkern._simd.reductions cimport lanes_for
+from seqkern._simd.reductions cimport elements_for
 from seqkern._simd.vector cimport (
     VLEN,
     by_type,
@@ -21,11 +21,12 @@ from seqkern._simd.vector cimport (
 )
 
 cdef enum:
-    SUMS = 4  # independent ones, to hide the latency of an addition
+    SUMS = 4  # independent running sums, to hide the latency of an addition
 
 # An Update's numbers, as vectors.
 cdef struct Rates:
-    vec scale_root  # applied twice, as the scale for vast gradients is too small for the type
+    # The square root of grad_scale, applied twice: a vast gradient's own scale would underflow.
+    vec scale_root
     vec descent  # -lr
     vec beta1
     vec rest1  # 1 - beta1
@@ -50,50 +51,53 @@ cdef inline double sum_squares(const char* data, Py_ssize_t count) noexcept nogi
             sums[j] = fma(v, v, sums[j])
         at += SUMS * VLEN
     while at < count:
-        v = load_first(numbers + at, lanes_for(count - at))
+        v = load_first(numbers + at, elements_for(count - at))
         sums[0] = fma(v, v, sums[0])
         at += VLEN
     return total((sums[0] + sums[1]) + (sums[2] + sums[3]))
 
 
-cdef inline vec read(const char* array, Py_ssize_t at, int lanes) noexcept nogil:
-    """`lanes` is 0 for a whole vector."""
-    return load_first(<const real*>array + at, lanes) if lanes else load(<const real*>array + at)
+cdef inline vec read(const char* array, Py_ssize_t at, int count) noexcept nogil:
+    """Load `count` elements, or a whole vector if `count` is 0."""
+    return load_first(<const real*>array + at, count) if count else load(<const real*>array + at)
 
 
-cdef inline void write(char* array, Py_ssize_t at, int lanes, vec v) noexcept nogil:
-    if lanes:
-        store_first(<real*>array + at, v, lanes)
+cdef inline void write(char* array, Py_ssize_t at, int count, vec v) noexcept nogil:
+    """Store `count` elements, or a whole vector if `count` is 0."""
+    if count:
+        store_first(<real*>array + at, v, count)
     else:
         store(<real*>array + at, v)
 
 
 cdef inline void update_vector(
-    Rule rule, Update u, Rates r, Py_ssize_t at, Py_ssize_t grad_at, int lanes
+    Rule rule, Update u, Rates r, Py_ssize_t at, Py_ssize_t grad_at, int count
 ) noexcept nogil:
-    cdef vec grad = r.scale_root * (r.scale_root * read(u.grad, grad_at, lanes))
-    cdef vec param = read(u.param, at, lanes), squares = splat(0)
+    """Update `count` numbers of the parameter and its state, or a whole vector if that is 0."""
+    cdef vec grad = r.scale_root * (r.scale_root * read(u.grad, grad_at, count))
+    cdef vec param = read(u.param, at, count), squares = splat(0)
     if u.weight_decay:  # 0 times an infinite parameter would spoil the gradient
         grad = fma(r.weight_decay, param, grad)
     cdef vec direction = grad
     if rule == MOMENTUM:
-        direction = fma(r.beta1, read(u.mean, at, lanes), grad)
+        direction = fma(r.beta1, read(u.mean, at, count), grad)
     elif rule == ADAGRAD:
-        squares = fma(grad, grad, read(u.squares, at, lanes))
+        squares = fma(grad, grad, read(u.squares, at, count))
     elif rule == ADAM:
-        direction = fma(r.beta1, read(u.mean, at, lanes), r.rest1 * grad)
-        squares = fma(r.beta2, read(u.squares, at, lanes), r.rest2 * grad * grad)
+        direction = fma(r.beta1, read(u.mean, at, count), r.rest1 * grad)
+        squares = fma(r.beta2, read(u.squares, at, count), r.rest2 * grad * grad)
     if rule == MOMENTUM or rule == ADAM:
-        write(u.mean, at, lanes, direction)
+        write(u.mean, at, count, direction)
     if rule == ADAGRAD or rule == ADAM:
-        write(u.squares, at, lanes, squares)
+        write(u.squares, at, count, squares)
         direction = direction / (square_root(squares) + r.eps)
-    write(u.param, at, lanes, fma(r.descent, direction, r.kept * param))
+    write(u.param, at, count, fma(r.descent, direction, r.kept * param))
 
 
 cdef inline void update_run(
     Rule rule, Update u, Rates r, Py_ssize_t at, Py_ssize_t grad_at, Py_ssize_t count
 ) noexcept nogil:
+    """Update `count` adjacent numbers from `at` on, whose gradients begin at `grad_at`."""
     cdef Py_ssize_t done = 0
     while done + VLEN <= count:
         update_vector(rule, u, r, at + done, grad_at + done, 0)
@@ -105,6 +109,7 @@ cdef inline void update_run(
 cdef inline void update_rows(
     Rule rule, Update u, Rates r, Py_ssize_t first, Py_ssize_t stop
 ) noexcept nogil:
+    """Apply rows [first, stop) of the gradient, prefetching the rows that are listed next."""
     cdef Py_ssize_t size = u.width * sizeof(real), ahead = rows_in_flight(size), k, place
     if not u.rows:
         update_run(rule, u, r, first, first, stop - first)

@@ -10,6 +10,7 @@ cdef enum:
 
 
 cdef inline void transpose(vec* square) noexcept nogil:
+    """Transpose a square of VLEN vectors in place."""
     cdef vec mixed[VLEN]
     cdef int i, done = 1
     while done < VLEN:
@@ -24,10 +25,10 @@ cdef inline void transpose(vec* square) noexcept nogil:
 cdef inline vec pack_strip(
     real* target, Py_ssize_t width, Strided source, Py_ssize_t depth, Py_ssize_t columns
 ) noexcept nogil:
-    """Copy up to one vector of columns. Returns zeros, or NaN for a column that is not finite."""
+    """Copy up to one vector of columns. Returns zeros, with a NaN if a weight is not finite."""
     cdef Py_ssize_t step = source.depth_stride, gap = source.column_stride, k = 0, j
     cdef vec square[VLEN]
-    cdef vec poison = splat(0)
+    cdef vec poison = splat(0)  # x - x and x * 0 are NaN unless x is finite
     if gap == sizeof(real):
         while k < depth:
             square[0] = load_first(<const real*>(source.data + k * step), columns)

@@ -41,13 +41,14 @@ from seqkern._simd.vector cimport (
     splat,
     square_root,
     store,
-    swap_lanes,
+    swap_elements,
     total,
     vec,
 )
 
 
 cdef inline void fetch(Strip s, vec* x, int source, const int32_t* addresses) noexcept nogil:
+    """Load one operand into `x`, for every vector of the strip."""
     cdef int i
     if source == op.MEMORY_VECTOR:
         for i in range(s.width):
@@ -61,14 +62,15 @@ cdef inline void fetch(Strip s, vec* x, int source, const int32_t* addresses) no
 
 
 cdef inline vec vector_maximum(vec v) noexcept nogil:
-    v = maximum(v, swap_lanes(v, VLEN // 2))
-    v = maximum(v, swap_lanes(v, VLEN // 4))
-    v = maximum(v, swap_lanes(v, VLEN // 8))
-    return maximum(v, swap_lanes(v, VLEN // 16))
+    """Give every element the vector's maximum, or NaN if it has one."""
+    v = maximum(v, swap_elements(v, VLEN // 2))
+    v = maximum(v, swap_elements(v, VLEN // 4))
+    v = maximum(v, swap_elements(v, VLEN // 8))
+    return maximum(v, swap_elements(v, VLEN // 16))
 
 
 cdef inline vec computed(int operation, vec v, vec x, vec y) noexcept nogil:
-    """The running value after an instruction, whose operation must be a constant."""
+    """Return the running value after an instruction, whose operation must be a constant."""
     cdef vec zero = splat(0), one = splat(1)
     if operation == op.ADD:
         return v + x
@@ -134,6 +136,7 @@ cdef inline void apply(Strip s, int operation, vec* v, const vec* x, const vec* 
 
 
 cdef inline void apply_binary(Strip s, int operation, vec* v, const vec* x) noexcept nogil:
+    """Call apply() with the operation as a constant, so that a strip branches only once."""
     if operation == op.ADD:
         apply(s, op.ADD, v, x, x)
     elif operation == op.SUBTRACT:
@@ -222,7 +225,10 @@ cdef inline void run_strip(Strip s, const Elementwise* step, Py_ssize_t first) n
 
 
 cdef inline void run_by_libm(Group g, const Elementwise* step) noexcept nogil:
-    """Run a step of one rare function, a number at a time. Its calls would spill a strip."""
+    """Run a step of one rare function through the C library, a number at a time.
+
+    It stands apart from run_strip(), whose registers the calls would spill.
+    """
     cdef const Instruction* listed = <const Instruction*>(step + 1)
     cdef const int32_t* addresses = <const int32_t*>(listed + step.instructions)
     cdef int operation = listed[1].operation, operands = op.operands_of(operation), i
@@ -251,6 +257,7 @@ cdef inline void run_by_libm(Group g, const Elementwise* step) noexcept nogil:
 
 
 cdef inline void run_by_strips(Group g, const Elementwise* step) noexcept nogil:
+    """Run a step on a group: by strips across streams, and then along each stream left over."""
     cdef Py_ssize_t vectors = step.vectors, along = strips_over(vectors), stream, strip, first
     cdef Py_ssize_t across = strips_over(g.streams)
     for strip in range(across):

@@ -1,4 +1,4 @@
-# The steps of a frame plan that only move numbers.
+# Runs the steps of a frame plan that only move numbers.
 
 from libc.stdint cimport int32_t
 
@@ -24,7 +24,7 @@ from seqkern._simd.vector cimport (
 
 
 cdef inline void gather_strip(Strip s, const Gather* step) noexcept nogil:
-    """Make every vector, in one stream or across several."""
+    """Build each vector of a gather from its picks, in one stream or across several."""
     cdef const int32_t* targets = <const int32_t*>(step + 1)
     cdef const int32_t* counts = targets + step.vectors
     cdef const Pick* upcoming = <const Pick*>(counts + step.vectors)
@@ -89,7 +89,7 @@ cdef inline bint holds_nan(const float* numbers, Py_ssize_t count) noexcept nogi
 cdef inline bint copy_runs(
     float* target, const float* source, const Run* runs, Py_ssize_t count, bint finite_only
 ) noexcept nogil:
-    """Copy runs between two arrays, and say whether any number was NaN, or not finite."""
+    """Copy runs between two arrays. True if a number was NaN, or with `finite_only`, infinite."""
     cdef vec v, found = splat(0)
     cdef const real* origin
     cdef real* goal

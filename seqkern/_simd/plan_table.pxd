@@ -57,12 +57,14 @@ cdef struct Instruction:
     int32_t operation
     int32_t sources[2]
 
-# The instructions follow. Then each of their operands in turn has an address for every vector.
+# The head of an elementwise step. Its instructions follow. Then each of their operands in turn has
+# an address for every vector.
 cdef struct Elementwise:
     int32_t instructions
     int32_t vectors
 
-# Each vector's target follows, then each one's number of picks, and then all the picks.
+# The head of a gather. Each vector's target follows, then each one's number of picks, and then all
+# the picks.
 cdef struct Gather:
     int32_t vectors
 
@@ -72,7 +74,8 @@ cdef struct Pick:
     int32_t source
     int32_t pattern  # a stored vector of integers
 
-# Each square follows: the addresses of its VLEN rows, and then those that its columns go to.
+# The head of a transpose. Each square follows: the addresses of its VLEN rows, and then those that
+# its columns go to.
 cdef struct Transpose:
     int32_t squares
 

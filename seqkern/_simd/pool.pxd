@@ -1,4 +1,4 @@
-# Sums and maxima of each sequence's rows, and their gradients.
+# Pools each sequence's rows into their sum, mean or maximum, and computes the gradients.
 # A sequence's bits never depend on the rest of its batch.
 
 from libc.math cimport INFINITY
@@ -12,8 +12,8 @@ from seqkern._simd.pool_table cimport MAX, MEAN, Bags, Pieces, PoolKernels, Spre
 from seqkern._simd.reductions cimport (
     column_of,
     combine,
+    elements_for,
     fold_rows,
-    lanes_for,
     load_padded,
     next_span,
     rows_share_vectors,
@@ -42,14 +42,17 @@ cdef enum:
     BAND = 64
     # A row of up to this many vectors is pooled in registers, and a wider one in the first cache.
     REGISTERS = 8
+    # Vectors of such a wide row that are pooled at once.
     SPAN = 256
-    # Listed rows that share each load and store of such sums. Adjacent ones must be read in order.
+    # Listed rows that share each load and store of those sums. Rows without an index go singly, so
+    # that memory is read in order.
     GROUP = 2
     # Vectors of narrow rows taken at a turn, so that most sequences end at a predictable one.
     NARROW_TURN = 4
 
+# The ways to pool a row, other than in a given number of registers.
 cdef enum:
-    NARROW = 0
+    NARROW = 0  # several rows share each vector
     IN_CACHE = -1
 
 # Rows [first, stop) of a sequence, and how their result joins that of the rows before.
@@ -61,15 +64,19 @@ cdef struct Band:
 
 
 cdef inline const real* row_at(Bags bags, Py_ssize_t k) noexcept nogil:
+    """Return row k of the batch, through the index if there is one."""
     if bags.index:
         k = bags.index[k]
-        if unlikely(<size_t>k > <size_t>bags.last_value_row):  # the caller has changed it
+        if unlikely(<size_t>k > <size_t>bags.last_value_row):  # changed since its check
             k = 0
     return <const real*>bags.values + k * bags.width
 
 
 cdef inline size_t address_of(Bags bags, Py_ssize_t k) noexcept nogil:
-    """A listed row to prefetch. Without an index, the hardware does better alone."""
+    """Return the address of listed row k, which is unchecked and only for prefetching.
+
+    Without an index, the hardware does better alone.
+    """
     return <size_t>bags.values + <size_t>bags.index[k] * bags.width * sizeof(real)
 
 
@@ -86,12 +93,14 @@ cdef inline vec weight_at(Bags bags, Py_ssize_t k) noexcept nogil:
 
 
 cdef inline vec absorb(bint maximum, vec pooled, vec weight, vec v) noexcept nogil:
+    """Add weight * v to a running sum, or take v into a running maximum."""
     return combine(True, pooled, v) if maximum else fma(weight, v, pooled)
 
 
 cdef inline void pool_in_registers(
     Bags bags, bint maximum, Band band, int vectors, real* out
 ) noexcept nogil:
+    """Pool one band of rows that are `vectors` vectors wide into `out`."""
     cdef vec pooled[REGISTERS]
     cdef vec weight
     cdef const real* row
@@ -125,6 +134,7 @@ cdef inline void absorb_rows(
     Bags bags, bint maximum, Py_ssize_t k, int count, Py_ssize_t column, Py_ssize_t columns,
     vec* pooled,
 ) noexcept nogil:
+    """Take some columns of `count` rows, from row k on, into `pooled`."""
     cdef const real* rows[GROUP]
     cdef size_t upcoming[GROUP]
     cdef vec weights[GROUP]
@@ -151,7 +161,10 @@ cdef inline void absorb_rows(
 cdef inline void pool_in_cache(
     Bags bags, bint maximum, Band band, Py_ssize_t column, Py_ssize_t columns, real* out
 ) noexcept nogil:
-    """Taking strips of columns in registers instead would defeat the hardware's prefetching."""
+    """Pool some columns of one band of wide rows, with the running results in memory.
+
+    Taking strips of columns in registers instead would defeat the hardware's prefetching.
+    """
     cdef vec pooled[SPAN]
     cdef Py_ssize_t k = band.first, j
     for j in range((columns + VLEN - 1) // VLEN):
@@ -166,16 +179,17 @@ cdef inline void pool_in_cache(
 
 
 cdef inline vec finished(bint maximum, Band band, vec before, vec pooled) noexcept nogil:
+    """Join a band's result to that of the bands before it, and divide at the end of a mean."""
     if band.continues:
         pooled = combine(maximum, before, pooled)
     return pooled if maximum or band.divisor == 1 else pooled / splat(band.divisor)
 
 
 cdef inline void finish_narrow(
-    bint maximum, Band band, vec pooled, int lanes, real* out
+    bint maximum, Band band, vec pooled, int count, real* out
 ) noexcept nogil:
-    cdef vec before = load_first(out, lanes) if band.continues else pooled
-    store_first(out, finished(maximum, band, before, pooled), lanes)
+    cdef vec before = load_first(out, count) if band.continues else pooled
+    store_first(out, finished(maximum, band, before, pooled), count)
 
 
 cdef inline void finish_row(
@@ -191,26 +205,27 @@ cdef inline void finish_row(
 
 
 cdef inline bint is_narrow(Bags bags) noexcept nogil:
-    """Whether a sequence can be read a vector of several rows at a time."""
+    """True if a sequence can be read a vector of several rows at a time."""
     return (rows_share_vectors(bags.width) and not bags.index
             and (bags.width == 1 or not bags.weights))
 
 
 cdef inline vec pool_narrow(Bags bags, bint maximum, Band band) noexcept nogil:
+    """Pool one band of rows that share vectors. Each element gets its column's result."""
     cdef const real* values = <const real*>bags.values
     cdef Py_ssize_t at = band.first * bags.width, stop = band.stop * bags.width, start
     cdef vec pooled = splat(-INFINITY if maximum else 0), v
     cdef vec parts[NARROW_TURN]
-    cdef int lanes, j
+    cdef int count, j
     while at < stop:
         for j in range(NARROW_TURN):
             start = min(at + j * VLEN, stop)
-            lanes = lanes_for(stop - start)
-            v = load_first(values + start, lanes)
+            count = elements_for(stop - start)
+            v = load_first(values + start, count)
             if maximum:
-                v = load_padded(values + start, lanes, -INFINITY)
+                v = load_padded(values + start, count, -INFINITY)
             elif bags.weights:
-                v = v * load_first(<const real*>bags.weights + start, lanes)
+                v = v * load_first(<const real*>bags.weights + start, count)
             parts[j] = v
         pooled = combine(maximum, pooled, combine(maximum, combine(maximum, parts[0], parts[1]),
                                                   combine(maximum, parts[2], parts[3])))
@@ -221,7 +236,10 @@ cdef inline vec pool_narrow(Bags bags, bint maximum, Band band) noexcept nogil:
 cdef inline void pool_pieces(
     Bags bags, bint maximum, int vectors, Pieces pieces, real* out
 ) noexcept nogil:
-    """`vectors` is NARROW, IN_CACHE, or how many registers a row takes."""
+    """Pool each piece that has rows into a row of `out`, a band at a time.
+
+    `vectors` is NARROW, IN_CACHE, or how many registers a row takes.
+    """
     cdef Py_ssize_t rows = BAND * (VLEN // bags.width if vectors == NARROW else 1)
     cdef Py_ssize_t sequence, stop, length, column, columns
     cdef Band band
@@ -271,7 +289,7 @@ cdef inline void pool_any_width(Bags bags, bint maximum, Pieces pieces, real* ou
 
 cdef inline void pool(const Bags* bags, const Pieces* pieces, char* out) noexcept nogil:
     cdef Py_ssize_t size = bags.width * sizeof(real), sequence
-    # Apart, so that no call in the loops below makes the compiler spill their registers.
+    # Empty sequences are zeroed first, since a call in the pooling loops would spill registers.
     for sequence in range(pieces.first, pieces.stop):
         if bags.offsets[sequence] == bags.offsets[sequence + 1]:
             memset(out + (sequence - pieces.first) * size, 0, size)
@@ -295,6 +313,7 @@ cdef inline void scale_row(
 
 
 cdef inline real dot(Bags bags, Py_ssize_t k, const real* other) noexcept nogil:
+    """Return the dot product of row k with `other`."""
     cdef const real* row = row_at(bags, k)
     cdef Py_ssize_t at = 0, width = bags.width
     cdef vec sums = splat(0)
@@ -309,22 +328,23 @@ cdef inline real dot(Bags bags, Py_ssize_t k, const real* other) noexcept nogil:
 cdef inline void spread_narrow(
     Bags bags, Spreading job, const real* grad, real factor, Py_ssize_t at, Py_ssize_t stop
 ) noexcept nogil:
-    """Over numbers [at, stop) of the batch."""
+    """Do spread()'s work on numbers [at, stop) of the batch, where rows share vectors."""
     cdef vec repeated = fold_rows(False, load_first(grad, bags.width), bags.width), factors
-    cdef int lanes
+    cdef int count
     while at < stop:
-        lanes, factors = lanes_for(stop - at), splat(factor)
+        count, factors = elements_for(stop - at), splat(factor)
         if bags.weights:
-            factors = load_first(<const real*>bags.weights + at, lanes)
+            factors = load_first(<const real*>bags.weights + at, count)
             store_first(<real*>job.grad_weights + at,
-                        repeated * load_first(<const real*>bags.values + at, lanes), lanes)
-        store_first(<real*>job.grad_rows + at, repeated * factors, lanes)
+                        repeated * load_first(<const real*>bags.values + at, count), count)
+        store_first(<real*>job.grad_rows + at, repeated * factors, count)
         at += VLEN
 
 
 cdef inline void spread(
     const Bags* given, const Pieces* pieces, const Spreading* spreading
 ) noexcept nogil:
+    """Spread the gradient of each sequence's sum or mean over its rows and their weights."""
     cdef Bags bags = given[0]
     cdef Spreading job = spreading[0]
     cdef Py_ssize_t sequence, first, stop, length, k
@@ -348,20 +368,21 @@ cdef inline void spread(
 
 
 cdef inline vec if_reaches(vec v, vec maxima, vec yes, vec no) noexcept nogil:
-    """Where there is a NaN, it is the maximum."""
+    """Choose `yes` where v equals the maximum or is NaN, which counts as the maximum."""
     return if_equal(v, v, if_equal(v, maxima, yes, no), yes)
 
 
 cdef inline Py_ssize_t find_scalar(
     const real* values, Py_ssize_t first, Py_ssize_t stop, real maximum
 ) noexcept nogil:
+    """Return the first place in [first, stop) that holds the maximum, or else `first`."""
     cdef Py_ssize_t at = first
-    cdef int lane
+    cdef int element
     while at < stop:
-        lane = first_equal(splat(0), if_reaches(load_first(values + at, lanes_for(stop - at)),
-                                                splat(maximum), splat(0), splat(1)))
-        if lane < lanes_for(stop - at):
-            return at + lane
+        element = first_equal(splat(0), if_reaches(load_first(values + at, elements_for(stop - at)),
+                                                   splat(maximum), splat(0), splat(1)))
+        if element < elements_for(stop - at):
+            return at + element
         at += VLEN
     return first
 
@@ -369,14 +390,18 @@ cdef inline Py_ssize_t find_scalar(
 cdef inline void find_maxima(
     const Bags* given, Py_ssize_t sequence, const char* pooled, int64_t* rows
 ) noexcept nogil:
-    """It goes back from the last row, so that an earlier one always takes over."""
+    """Find, for each column, the first row of the sequence that holds its maximum.
+
+    The search goes back from the last row, so that an earlier one always takes over. It counts
+    places within a band, so that a float holds them exactly.
+    """
     cdef Bags bags = given[0]
     cdef const real* maxima = <const real*>pooled
     cdef Py_ssize_t start = bags.offsets[sequence], stop = bags.offsets[sequence + 1]
     cdef Py_ssize_t column, first, k
     cdef real places[VLEN]
     cdef vec wanted, place, here
-    cdef int lanes, lane
+    cdef int count, element
     if bags.width == 1 and not bags.index:
         rows[0] = find_scalar(<const real*>bags.values, start, stop, maxima[0])
         return
@@ -385,15 +410,15 @@ cdef inline void find_maxima(
     while stop > start:
         first, column = max(start, stop - BAND), 0
         while column < bags.width:
-            lanes = lanes_for(bags.width - column)
-            wanted, place, here = load_first(maxima + column, lanes), splat(-1), splat(stop - first)
+            count = elements_for(bags.width - column)
+            wanted, place, here = load_first(maxima + column, count), splat(-1), splat(stop - first)
             for k in range(stop - 1, first - 1, -1):
                 here = here - splat(1)
-                place = if_reaches(load_first(row_at(bags, k) + column, lanes), wanted, here, place)
+                place = if_reaches(load_first(row_at(bags, k) + column, count), wanted, here, place)
             store(places, place)
-            for lane in range(lanes):
-                k = <int>places[lane]
-                rows[column + lane] = rows[column + lane] if k < 0 else first + k
+            for element in range(count):
+                k = <int>places[element]
+                rows[column + element] = rows[column + element] if k < 0 else first + k
             column += VLEN
         stop = first
 

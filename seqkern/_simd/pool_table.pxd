@@ -19,14 +19,14 @@ cdef struct Bags:
     Py_ssize_t rows_ahead  # how far along the index to prefetch; 0 for not at all
     const char* weights  # NULL for ones
 
-# Of each of the sequences [first, stop), up to `most_rows` rows that follow its first `skip`.
+# A piece of each of the sequences [first, stop): up to `most_rows` rows, after its first `skip`.
 cdef struct Pieces:
     Py_ssize_t first
     Py_ssize_t stop
     Py_ssize_t skip
     Py_ssize_t most_rows
 
-# What the gradient of a sum or mean gives. Either result may be NULL.
+# The gradient of a sum or mean, and the gradients to compute from it. Either result may be NULL.
 cdef struct Spreading:
     const char* grad  # a row per sequence
     char* grad_rows  # out: a row per row of the batch
@@ -44,6 +44,6 @@ cdef struct PoolKernels:
     # Writes a row per piece. A mean divides by the length of the whole sequence.
     void (*pool)(const Bags*, const Pieces*, char*) noexcept nogil
     void (*spread)(const Bags*, const Pieces*, const Spreading*) noexcept nogil
-    # Given a sequence with rows, and its maxima: the first row that holds each.
+    # Given a sequence with rows, and its maxima, finds the first row that holds each.
     void (*find_maxima)(const Bags*, Py_ssize_t, const char*, int64_t*) noexcept nogil
     void (*softmax)(const Softmax*, Py_ssize_t, Py_ssize_t) noexcept nogil

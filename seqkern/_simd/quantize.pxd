@@ -27,6 +27,7 @@ cdef enum:
     # Errors that lean may all lie on the part of the row that one output weighs most.
     LEANING_MARGIN = 2
 
+# A row's largest absolute value, and its sum of squares.
 cdef struct Extent:
     real largest
     real squares
@@ -35,7 +36,10 @@ cdef struct Extent:
 cdef inline vec scaled(
     const Quantizing* q, const real* row, Py_ssize_t at, bint whole
 ) noexcept nogil:
-    """Zeros past the row's end, which a `whole` number of vectors never reaches."""
+    """Load one vector of a row, times its factors, with zeros past the row's end.
+
+    `whole` promises that the vector lies within the row.
+    """
     cdef const real* factors = <const real*>q.factors + at
     if whole or at + VLEN <= q.depth:
         return load(row + at) * load(factors)
@@ -43,6 +47,7 @@ cdef inline vec scaled(
 
 
 cdef inline Extent measure(const Quantizing* q, const real* row, bint whole) noexcept nogil:
+    """Return the extent of a row times its factors, summed in the same order on every target."""
     cdef vec squares[WIDEST]
     cdef vec tops[WIDEST]
     cdef vec x
@@ -75,7 +80,10 @@ cdef inline real ordered_total(vec* sums) noexcept nogil:
 cdef inline real added_up_error(
     const Quantizing* q, const real* row, vec gain, bint whole
 ) noexcept nogil:
-    """Predict what a row's roundings cost by leaning one way, as equal or tiny numbers' do."""
+    """Estimate the cost of a row's rounding errors where they add up and do not cancel.
+
+    The errors of equal numbers, or of tiny ones, all lean one way.
+    """
     cdef vec errors[WIDEST]
     cdef vec outward[WIDEST]  # with the errors of negative numbers negated
     cdef vec patterned[WIDEST]  # each times the weights' pattern there
@@ -114,8 +122,11 @@ cdef inline bint is_within(
     const Quantizing* q, const real* row, Extent extent, real scale, vec gain, Py_ssize_t zeros,
     bint whole,
 ) noexcept nogil:
-    """Whether a row keeps the bound, and most of its numbers. At most `zeros` round to zero."""
-    # The squares of a smaller row vanish, and with them the guard against overflow.
+    """True if a row keeps the error bound, and at most half of its numbers are lost to zero.
+
+    `zeros` is an upper bound on those, which usually spares counting them.
+    """
+    # The squares of so small a row may underflow, and its norm is what guards against overflow.
     if 0 < extent.largest < 1e-12:
         return False
     if 2 * zeros > q.depth and 2 * count_lost(q, row, gain, whole) > q.depth:
@@ -131,6 +142,10 @@ cdef inline bint is_within(
 cdef inline void quantize_row(
     Precision precision, Quantizing q, Py_ssize_t i, real per_norm, Py_ssize_t padding, bint whole
 ) noexcept nogil:
+    """Round row i to packed integers, and record its scale and whether it keeps the bound.
+
+    `padding` is how many zeros are read past the row's end.
+    """
     cdef int fields = 4 if precision == INT8 else 2, bits = 32 // fields, field
     cdef Py_ssize_t count = words_for(precision, q.depth), zeros = -padding, block
     cdef const real* row = <const real*>(q.source + i * q.source_stride)
@@ -158,8 +173,8 @@ cdef inline void quantize_row(
 
 
 cdef inline void quantize_as(Precision precision, Quantizing q) noexcept nogil:
-    # Rounding adds at most sqrt(n) / 2 to a norm, so two rows' dot product stays under 2^31. The
-    # thousandth covers the error of the norm itself.
+    # An int16 row's norm must stay under 46340, so that two rows' dot product stays under 2^31.
+    # Rounding adds at most sqrt(depth) / 2 to it. The thousandth covers the norm's own error.
     cdef real per_norm = 1.001 / (46340 - sqrt(q.depth) / 2)
     cdef Py_ssize_t count = words_for(precision, q.depth), i
     cdef Py_ssize_t read = (count + VLEN - 1) // VLEN * VLEN, padding = 0

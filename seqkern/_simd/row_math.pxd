@@ -34,8 +34,9 @@ cdef inline const real* row_of(Table table, int64_t row) noexcept nogil:
 cdef inline void dot_wide_group(
     Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
 ) noexcept nogil:
+    """Take the dot products of x with `count` listed rows of at least one vector."""
     cdef const real* row[DOT_ROWS]
-    cdef const real* cold[DOT_ROWS]
+    cdef const real* cold[DOT_ROWS]  # the rows to prefetch
     cdef vec even[DOT_ROWS]
     cdef vec odd[DOT_ROWS]
     cdef Py_ssize_t done = 0, last
@@ -69,7 +70,7 @@ cdef inline void dot_wide_group(
 cdef inline void dot_narrow_group(
     Table table, const int64_t* rows, const int64_t* upcoming, const real* x, real* out, int count
 ) noexcept nogil:
-    """For rows shorter than a vector."""
+    """Take the dot products of x with `count` listed rows that are shorter than a vector."""
     cdef real sums[DOT_ROWS]
     cdef int i, k
     for i in range(count):
@@ -96,7 +97,7 @@ cdef inline void dot_rows(
     const Table* table, const int64_t* rows, const int64_t* upcoming, Py_ssize_t count,
     const char* x, char* out,
 ) noexcept nogil:
-    """out[i] = table[rows[i]] @ x, while fetching as many `upcoming` rows."""
+    """Set out[i] = table[rows[i]] @ x, while prefetching as many `upcoming` rows."""
     cdef Py_ssize_t i = 0
     while i + DOT_ROWS <= count:
         dot_group(table[0], rows + i, upcoming + i, <const real*>x, <real*>out + i, DOT_ROWS)
@@ -110,6 +111,10 @@ cdef inline Py_ssize_t combine_columns(
     Table table, const int64_t* rows, const real* factors, Py_ssize_t count, real* out,
     Py_ssize_t done, int vectors,
 ) noexcept nogil:
+    """Do combine_rows()'s work from column `done` on, `vectors` at a time while that many fit.
+
+    Returns the first column that is left.
+    """
     cdef vec sums[SUM_VECTORS]
     cdef const real* row
     cdef Py_ssize_t i
@@ -134,7 +139,7 @@ cdef inline Py_ssize_t combine_columns(
 cdef inline void combine_rows(
     const Table* table, const int64_t* rows, Py_ssize_t count, const char* factors, char* out
 ) noexcept nogil:
-    """out += factors @ table[rows]"""
+    """Add factors @ table[rows] to `out`."""
     cdef const real* factor = <const real*>factors
     cdef real* target = <real*>out
     cdef Py_ssize_t done = 0, last = table.width - VLEN, i, k
@@ -164,7 +169,7 @@ cdef inline void combine_rows(
 cdef inline void add_row(
     real* target, const real* source, real factor, Py_ssize_t width
 ) noexcept nogil:
-    # Not fused, so that the result is NumPy's to the bit.
+    """Add factor * source to target. It is not fused, so the result is NumPy's to the bit."""
     cdef Py_ssize_t done = 0, k
     if width < VLEN:
         for k in range(width):
@@ -202,6 +207,7 @@ cdef inline void add_rows_of_width(Additions a, Py_ssize_t width) noexcept nogil
 
 
 cdef inline void add_scalars(Additions a, bint cold) noexcept nogil:
+    """Do one block of additions whose rows are single numbers, taken in order."""
     cdef real* target = <real*>a.target
     cdef const real* source = <const real*>a.source
     cdef real factor = a.scale
@@ -217,6 +223,7 @@ cdef inline void add_scalars(Additions a, bint cold) noexcept nogil:
 
 
 cdef inline void add_block(Additions a) noexcept nogil:
+    """Do one block of additions."""
     # Constant widths spare the narrowest rows a loop that would cost more than their arithmetic.
     if a.width == 1:
         add_rows_of_width(a, 1)

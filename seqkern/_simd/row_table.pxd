@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t
 
-# In order of i: target[target_rows[i]] += factors[e] * source[source_rows[e]], e = entries[i].
+# Rows to add to listed rows of a target. In order of i:
+#     target[target_rows[i]] += factors[e] * source[source_rows[e]], e = entries[i].
 # A NULL list counts up from 0, and NULL factors are all `scale`.
 cdef struct Additions:
     char* target
@@ -14,7 +15,7 @@ cdef struct Additions:
     const int64_t* source_rows
     const char* factors
     double scale
-    bint cold  # fetch the target's rows ahead
+    bint cold  # prefetch the target's rows ahead
     # The same again for further blocks, whose source rows follow these.
     Py_ssize_t blocks
     Py_ssize_t block_stride  # of the target

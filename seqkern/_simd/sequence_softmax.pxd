@@ -1,13 +1,13 @@
-# Softmax down each sequence's rows, and its gradient.
+# Computes the softmax down each sequence's rows, and its gradient.
 
 from libc.math cimport INFINITY
 
 from seqkern._simd.pool_table cimport Softmax
 from seqkern._simd.reductions cimport (
     column_of,
+    elements_for,
     exp_nonpositive,
     fold_rows,
-    lanes_for,
     load_padded,
     next_span,
     rows_share_vectors,
@@ -47,7 +47,7 @@ cdef struct Block:
     const real* grad
     real* out
     Py_ssize_t size  # from its first number to the sequence's end
-    Py_ssize_t pitch
+    Py_ssize_t pitch  # from one row to the next, or one vector if rows share them
     Py_ssize_t columns
 
 # What is known about one vector of columns.
@@ -62,21 +62,25 @@ cdef inline Py_ssize_t vectors_in(Layout layout, Block b) noexcept nogil:
     return (b.columns + VLEN - 1) // VLEN if layout == WHOLE else 1
 
 
-cdef inline int lanes_at(Layout layout, Block b, Py_ssize_t at) noexcept nogil:
-    return lanes_for(b.size - at) if layout == SHARED else b.columns
+cdef inline int elements_at(Layout layout, Block b, Py_ssize_t at) noexcept nogil:
+    """Return how many elements of the vector at `at` are in use, unless the layout is WHOLE."""
+    return elements_for(b.size - at) if layout == SHARED else b.columns
 
 
 cdef inline vec read(Layout layout, Block b, const real* array, Py_ssize_t at) noexcept nogil:
-    return load(array + at) if layout == WHOLE else load_first(array + at, lanes_at(layout, b, at))
+    return (load(array + at) if layout == WHOLE
+            else load_first(array + at, elements_at(layout, b, at)))
 
 
 cdef inline vec read_score(Layout layout, Block b, Py_ssize_t at) noexcept nogil:
+    """Read a vector of scores. In a shared vector, rows past the sequence's end are -inf."""
     if layout == SHARED:
-        return load_padded(b.source + at, lanes_at(layout, b, at), -INFINITY)
+        return load_padded(b.source + at, elements_at(layout, b, at), -INFINITY)
     return read(layout, b, b.source, at)
 
 
 cdef inline void sweep(Pass which, Layout layout, Block b, Totals* totals) noexcept nogil:
+    """Make one pass down a block's rows, to update each column's largest score or its sum."""
     cdef Py_ssize_t vectors = vectors_in(layout, b), first = 0, stop, at, j
     cdef vec v, part
     cdef Totals* t
@@ -102,11 +106,16 @@ cdef inline void sweep(Pass which, Layout layout, Block b, Totals* totals) noexc
 
 
 cdef inline void write_results(Layout layout, Block b, Totals* totals) noexcept nogil:
-    """It repeats the exponentials: reading back what partial stores have just written is slower."""
+    """Write a block's softmax or its gradient, from the totals.
+
+    It computes the exponentials again: reading back what partial stores have just written is
+    slower.
+    """
     cdef Py_ssize_t vectors = vectors_in(layout, b), first = 0, at, j
     cdef vec v
-    for j in range(0 if b.grad else vectors):
-        totals[j].inverse = splat(1) / totals[j].sum
+    if not b.grad:
+        for j in range(vectors):
+            totals[j].inverse = splat(1) / totals[j].sum
     while first < b.size:
         for j in range(vectors):
             at = first + (column_of(j, vectors, b.columns) if layout == WHOLE else 0)
@@ -118,13 +127,14 @@ cdef inline void write_results(Layout layout, Block b, Totals* totals) noexcept 
             if layout == WHOLE:
                 store(b.out + at, v)
             else:
-                store_first(b.out + at, v, lanes_at(layout, b, at))
+                store_first(b.out + at, v, elements_at(layout, b, at))
         first += b.pitch
 
 
 cdef inline void softmax_block(
     Layout layout, Softmax job, Py_ssize_t first, Py_ssize_t stop, Py_ssize_t columns
 ) noexcept nogil:
+    """Compute `columns` columns of one sequence, which lie in numbers [first, stop)."""
     cdef const real* grad = <const real*>job.grad + first if job.grad else NULL
     cdef Block b = Block(
         source=<const real*>job.source + first, grad=grad, out=<real*>job.out + first,

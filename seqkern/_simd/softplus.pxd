@@ -1,4 +1,5 @@
-# log(1 + exp(u)): the cost of taking a branch, to a few units in the last place at any u.
+# Computes softplus(u) = log(1 + exp(u)), to a few units in the last place at any u. In a tree, that
+# is the cost of taking a branch.
 
 from libc.math cimport INFINITY
 
@@ -19,7 +20,7 @@ from seqkern._simd.vector cimport (
 
 
 cdef inline vec log1p_exp_minus_abs(vec u) noexcept nogil:
-    """With e = exp(-|u|) and s = e / (2 + e) <= 1/3, this is 2 atanh(s)."""
+    """Compute log(1 + e), where e = exp(-|u|), as 2 atanh(s) with s = e / (2 + e) <= 1/3."""
     # At the bound the scale is exactly 0, as is the result.
     cdef Reduced e = reduce(at_least(-at_least(u, -u), splat(by_type(-88, -709))), 1)
     cdef Pade p = pade(e.rest, 1)
@@ -40,10 +41,10 @@ cdef inline vec log1p_exp_minus_abs(vec u) noexcept nogil:
 cdef inline void softplus(
     const char* arguments, Py_ssize_t count, char* values, char* mirrored, char* slopes
 ) noexcept nogil:
-    """softplus(u), and where not NULL, softplus(-u) and sigmoid(u).
+    """Write softplus(u) to `values`, softplus(-u) to `mirrored` and sigmoid(u) to `slopes`.
 
-    It reads and writes whole vectors, so the arrays need room past `count`. An output may be
-    `arguments` itself.
+    The last two may be NULL. It reads and writes whole vectors, so the arrays need room past
+    `count`. An output may be `arguments` itself.
     """
     cdef vec u, shared
     cdef Py_ssize_t block

@@ -9,10 +9,10 @@ from libc.stdint cimport int32_t
 from seqkern._simd.plan_table cimport Group
 from seqkern._simd.vector cimport STRIP_VECTORS, real
 
-# `width` and `across` reach the kernels as constants, which unrolls their loops.
+# Where a strip lies. `width` and `across` reach the kernels as constants, which unrolls loops.
 cdef struct Strip:
-    int width
-    bint across
+    int width  # in vectors
+    bint across  # streams, and not along one
     real* memory  # of its first stream
     Py_ssize_t stride
     const real* stored
@@ -24,13 +24,17 @@ cdef inline Strip strip_along(Group g, Py_ssize_t stream, int width) noexcept no
 
 
 cdef inline Py_ssize_t strips_over(Py_ssize_t count) noexcept nogil:
-    """How many whole strips to lay over that many. One costs about as much as three vectors."""
+    """Return how many strips to lay over `count` vectors or streams.
+
+    A strip costs about as much as three single vectors, so a remainder of three gets one more.
+    """
     if count < STRIP_VECTORS:
         return 0
     return count // STRIP_VECTORS + (count % STRIP_VECTORS >= 3)
 
 
 cdef inline Py_ssize_t first_of_strip(Py_ssize_t strip, Py_ssize_t count) noexcept nogil:
+    """Return the vector or stream at which a strip begins. The last may overlap its neighbour."""
     return min(strip * STRIP_VECTORS, count - STRIP_VECTORS)
 
 
@@ -41,5 +45,5 @@ cdef inline Strip strip_across(Group g, Py_ssize_t strip) noexcept nogil:
 
 
 cdef inline real* place(Strip s, const int32_t* addresses, int i) noexcept nogil:
-    """Where vector i of the strip lies, given the addresses from its first vector on."""
+    """Return where vector i of the strip lies, given the addresses from its first vector on."""
     return s.memory + addresses[0] + i * s.stride if s.across else s.memory + addresses[i]

@@ -39,9 +39,10 @@ cdef struct ErrorModel:
     # Independent roundings give a squared share of per_scale * scale^2 + per_squares * norm^2.
     float per_scale
     float per_squares
-    # Roundings that lean one way add up. These are for errors that sum to 1, spread over the row.
-    float per_error  # by an output's sum of weights
-    float per_leaning  # by the sum of their sizes, as if each weight's sign matched its error's
+    # Roundings that lean one way add up. The next two are the cost of errors that sum to 1, spread
+    # evenly over the row.
+    float per_error  # from an output's sum of weights
+    float per_leaning  # from the sum of their sizes, as if each weight's sign matched its error's
     float chance_leaning  # a sum of errors that independent roundings seldom pass
     # The pattern that the outputs' weights most share, padded as `factors` is. Its dot product with
     # a row's errors is what they cost by following it.
@@ -53,7 +54,7 @@ cdef struct Quantizing:
     Py_ssize_t source_stride
     Py_ssize_t rows
     Py_ssize_t depth
-    const float* factors  # multiply each row first; followed by 32 zeros
+    const float* factors  # each row is first multiplied by these; 32 zeros follow them
     int zero_point  # added to each integer
     float least_extent  # scale as if some entry were at least this large
     char* words  # out; each row is written in whole vectors
@@ -62,7 +63,7 @@ cdef struct Quantizing:
     const ErrorModel* error  # or NULL, if the rows are weights
     char* is_within  # out, per row, unless they are weights: whether it may stay in this format
 
-# Work for a product to do between its tiles, while any is left.
+# Prefetching for a product to do between its tiles, while any is left.
 cdef struct Prefetch:
     Py_ssize_t left
     void (*prefetch_some)(Prefetch* prefetch) noexcept nogil
@@ -108,6 +109,7 @@ cdef struct Transposing:
 
 ctypedef void (*ProductKernel)(const Panels* matrix, const Product* product) noexcept nogil
 
+# The sizes and functions of one target, for one float type.
 cdef struct Kernels:
     Py_ssize_t itemsize
     Py_ssize_t vlen  # numbers in a vector
@@ -137,6 +139,7 @@ cdef struct Kernels:
 
 
 cdef inline Py_ssize_t words_for(Precision precision, Py_ssize_t depth) noexcept nogil:
+    """Return the words that hold `depth` numbers: one float, two int16 or four int8 to each."""
     if precision == FULL:
         return depth
     return (depth + 3) // 4 if precision == INT8 else (depth + 1) // 2

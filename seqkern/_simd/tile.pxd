@@ -1,4 +1,4 @@
-# Matrix products on panels, by a tile of sums held in registers.
+# Multiplies rows by panels, with a tile of sums held in registers.
 #
 # Every sum is one chain in depth order, whatever the tile's shape. So a row's bits do not depend
 # on the rows beside it. Shape and precision reach tile() as constants, which unrolls its loops.
@@ -35,9 +35,9 @@ cdef enum:
     PANEL_COLUMNS = PANEL_VECTORS * VLEN
     # Depth per pass: that much of a block's rows stays in the second cache beside the panels.
     BAND_DEPTH = 512
-    # One row waits for its weights, unless they are so few as to stay in the first cache. From the
-    # third cache they come a sixth sooner if they are prefetched, this many bytes ahead.
+    # A product of one row waits for its weights, unless they are few enough for the first cache.
     CACHED_BYTES = 48 << 10
+    # From the third cache, they come a sixth sooner if they are prefetched this far ahead.
     BYTES_AHEAD = 4096
 
 # The position of a tile as it moves down one panel, or a few side by side.
@@ -47,7 +47,7 @@ cdef struct Cursor:
     const char* left
     const char* start
     char* out
-    const char* upcoming  # the next panel, fetched a share by each tile
+    const char* upcoming  # the next panel, of which each tile prefetches a share
     Py_ssize_t upcoming_step
     bint is_streamed  # whether a single row prefetches its weights
     # for integers
@@ -57,6 +57,7 @@ cdef struct Cursor:
 
 
 cdef inline int tallest(Precision precision) noexcept nogil:
+    """Return the most rows that a tile can have."""
     return <int>TILE_ROWS if precision == FULL else <int>INTEGER_TILE_ROWS
 
 
@@ -69,8 +70,12 @@ cdef inline ints add_dot(
 cdef inline void tile(
     Precision precision, Product p, Cursor* at, int rows, int panels, int vectors
 ) noexcept nogil:
+    """Compute one tile of the result, and move the cursor down past its rows.
+
+    The tile has `rows` rows, and `vectors` vectors in each of `panels` neighbouring panels.
+    """
     cdef vec sums[TILE_SUMS]
-    cdef ints counts[TILE_SUMS]  # the sums of integers; sharing a type would make GCC spill them
+    cdef ints int_sums[TILE_SUMS]  # integer sums; GCC would spill them if they shared `sums`
     cdef const real* weight
     cdef vec x
     cdef real* out
@@ -91,7 +96,7 @@ cdef inline void tile(
                 if precision == FULL:
                     sums[i * width + j] = load(start + j * VLEN)
                 else:
-                    counts[i * width + j] = load_ints(at.offsets + j * VLEN)
+                    int_sums[i * width + j] = load_ints(at.offsets + j * VLEN)
     if precision == FULL and p.add_to_out:
         for i in range(rows):
             prefetch_row(at.out + i * p.out_stride, width * VLEN * sizeof(real))
@@ -103,7 +108,7 @@ cdef inline void tile(
                 if precision == FULL:
                     sums[n] = fma_number(left[0], load(weight), sums[n])
                 else:
-                    counts[n] = add_dot(precision, counts[n], left, load_ints(weight))
+                    int_sums[n] = add_dot(precision, int_sums[n], left, load_ints(weight))
         if rows == 1 and panels == 1 and at.is_streamed:
             for j in range(width):
                 prefetch(<const char*>(weights + j * VLEN) + <int>BYTES_AHEAD)
@@ -119,7 +124,7 @@ cdef inline void tile(
         out = <real*>(at.out + i * p.out_stride)
         for j in range(width):
             if precision != FULL:
-                x = to_real(counts[i * width + j]) * load(at.column_scales + j * VLEN)
+                x = to_real(int_sums[i * width + j]) * load(at.column_scales + j * VLEN)
                 x = fma(x, splat(at.row_scales[i]), load(start + j * VLEN))
             elif p.add_to_out:
                 x = sums[i * width + j] + load(out + j * VLEN)
@@ -136,6 +141,10 @@ cdef inline void tile(
 cdef inline void tiles(
     Precision precision, Product p, Cursor* at, Py_ssize_t count, int rows, int vectors
 ) noexcept nogil:
+    """Compute `count` tiles of one shape down a panel, with some prefetching before each.
+
+    The test of the shape drops, at compile time, the cases that this target never uses.
+    """
     if rows <= tallest(precision) and vectors <= PANEL_VECTORS:
         for _ in range(count):
             if p.prefetch and p.prefetch.left:
@@ -164,6 +173,7 @@ cdef inline void tiles_of_shape(
     Precision precision, Product p, Cursor* at, Py_ssize_t count, Py_ssize_t rows,
     Py_ssize_t vectors,
 ) noexcept nogil:
+    """Call tiles() with its width and height as constants."""
     if vectors == 4:
         tiles_of_height(precision, p, at, count, rows, 4)
     elif vectors == 3:
@@ -177,7 +187,10 @@ cdef inline void tiles_of_shape(
 cdef inline void flat_tile(
     Precision precision, Product p, Cursor* at, Py_ssize_t panels
 ) noexcept nogil:
-    """One or two rows have too few sums to hide their latency, so take panels side by side."""
+    """Compute one or two rows with several panels side by side.
+
+    With one panel, so few rows have too few sums to hide the latency of a multiply-add.
+    """
     if p.rows == 2 and tallest(precision) >= 4:
         tile(precision, p, at, 2, 2, PANEL_VECTORS)
     elif panels == 3:
@@ -189,13 +202,14 @@ cdef inline void flat_tile(
 cdef inline void multiply_band(
     Precision precision, const Panels* matrix, Product p, Py_ssize_t top, Py_ssize_t depth
 ) noexcept nogil:
-    """The part of a product that uses `depth` rows of the matrix from `top` on."""
+    """Compute the part of a product that uses `depth` rows of the matrix from `top` on."""
     cdef Cursor at
     cdef Py_ssize_t stored = words_for(precision, matrix.depth), most = tallest(precision)
     cdef Py_ssize_t group = 3 if p.rows == 1 else 2 if p.rows == 2 and most >= 4 else 1
     cdef Py_ssize_t whole = (p.stop - p.first) // PANEL_COLUMNS
     cdef Py_ssize_t panel_bytes = stored * PANEL_COLUMNS * sizeof(real)
-    # Rows are shared out evenly, since a short last tile would wait on latency.
+    # Rows are shared out evenly, since a short last tile would wait on latency. Of `count` tiles,
+    # the first `tall` have `height` rows, and the rest have one fewer.
     cdef Py_ssize_t count = (p.rows + most - 1) // most, height = most
     while count * (height - 1) >= p.rows:
         height -= 1
@@ -205,11 +219,12 @@ cdef inline void multiply_band(
     # With vectors shorter than a cache line, the loads are the limit, and prefetches add to them.
     at.is_streamed = sizeof(vec) == 64 and whole * panel_bytes > <int>CACHED_BYTES
     if p.rows == 1 and at.is_streamed:
-        group = 1  # one panel's sums keep up with any cache, and one stream is fetched best
+        group = 1  # one panel's sums keep up with any cache, and one stream is prefetched best
     at.upcoming_step = min(64, <int>(PANEL_COLUMNS * sizeof(real)) // <int>count + 1)
     while low < high:
         panels = min(group, whole)
         columns = panels * PANEL_COLUMNS
+        # The narrow last panel is taken alone, and counts as 0 panels.
         if panels == 0 or p.last_panel_first and high - low > whole * PANEL_COLUMNS:
             panels, columns = 0, high - low - whole * PANEL_COLUMNS
         whole -= panels
@@ -239,6 +254,7 @@ cdef inline void multiply_band(
 
 
 cdef inline void multiply(const Panels* matrix, const Product* product) noexcept nogil:
+    """Compute a float product. Many rows take a deep matrix in bands, each continuing the sums."""
     cdef Product p = product[0]
     cdef Py_ssize_t top = 0, bands = 1, depth
     if p.rows > TILE_ROWS and not p.add_to_out:

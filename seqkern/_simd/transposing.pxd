@@ -12,6 +12,7 @@ cdef inline real* row_of(const Transposing* t, Py_ssize_t column) noexcept nogil
 cdef inline void square_to_columns(
     const Transposing* t, Py_ssize_t first, Py_ssize_t top, int numbers
 ) noexcept nogil:
+    """Transpose `numbers` numbers, from `top` on, of VLEN listed rows from `first` on."""
     cdef vec square[VLEN]
     cdef real* target = <real*>t.matrix + top * t.columns + first
     cdef int i
@@ -26,6 +27,7 @@ cdef inline void square_to_columns(
 cdef inline void square_to_rows(
     const Transposing* t, Py_ssize_t first, Py_ssize_t top, int numbers
 ) noexcept nogil:
+    """Copy a square back, as the inverse of square_to_columns()."""
     cdef vec square[VLEN]
     cdef const real* source = <const real*>t.matrix + top * t.columns + first
     cdef int i
@@ -58,7 +60,7 @@ cdef inline void move_squares(Transposing t, bint to_rows) noexcept nogil:
 
 
 cdef inline void rows_to_columns(const Transposing* job) noexcept nogil:
-    """The rest of the last vector of columns repeats the last row."""
+    """Copy the listed rows into columns. The last row also fills the rest of its vector."""
     move_squares(job[0], False)
 
 

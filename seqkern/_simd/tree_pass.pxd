@@ -74,6 +74,7 @@ cdef inline void exchange(
 cdef inline void gather_logits(
     TreePass p, const Split* splits, Py_ssize_t count, char* logits, real* block, int width
 ) noexcept nogil:
+    """Copy the logits of `count` splits into `block`, side by side."""
     cdef Py_ssize_t i
     store(block + (count - 1) * width // VLEN * VLEN, splat(0))  # whole vectors are read
     for i in range(count):
@@ -84,6 +85,7 @@ cdef inline void gather_logits(
 cdef inline void descend(
     TreePass p, const Split* splits, Py_ssize_t count, int width
 ) noexcept nogil:
+    """Give the two children of each split their log-probabilities, from the split's own."""
     cdef real zero_costs[SPLIT_BLOCK * VLEN]
     cdef real one_costs[SPLIT_BLOCK * VLEN]
     cdef real* inherited
@@ -102,7 +104,11 @@ cdef inline void descend(
 cdef inline void ascend(
     TreePass p, const Split* splits, Py_ssize_t count, int width
 ) noexcept nogil:
-    """A slot holds the sum of the gradients of the classes below, and then its node's slope."""
+    """Pass the gradients up through some splits, the last one first.
+
+    A child's slot holds the sum of the gradients of the classes below it. The inherited slot gets
+    both children's sum, and the node's own slot gets its slope, the gradient of its logit.
+    """
     cdef real zero_probs[SPLIT_BLOCK * VLEN]
     cdef real one_probs[SPLIT_BLOCK * VLEN]
     cdef Bounds limit = argument_limit(SIGMOID, INFINITY, False)

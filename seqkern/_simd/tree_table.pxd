@@ -7,13 +7,14 @@ cdef struct Table:
     const char* data
     Py_ssize_t width
 
-# A pass over the whole tree works in place, on one slot per class. The root has the last slot. At
-# each node, the child for bit 0 inherits the node's slot, and the child for bit 1 takes the slot
-# with the node's number.
+# A node and its slot. A pass over the whole tree works in place, on one slot per class. The root
+# has the last slot. At each node, the child for bit 0 inherits the node's slot, and the child for
+# bit 1 takes the slot with the node's number.
 cdef struct Split:
     uint32_t node
     uint32_t slot
 
+# The order in which a pass visits a tree's nodes, and the slot in which each class ends up.
 cdef struct Plan:
     Py_ssize_t classes
     const Split* splits  # every node, after its parent

@@ -76,7 +76,7 @@ typedef real_bits vec_bits;
 #define vec_fma(a, b, c) ((a) * (b) + (c))
 #endif
 
-/* sum + x * w, for a number x. NEON takes it from a lane, which compilers seldom find alone. */
+/* Return sum + x * w, for a number x. NEON has a by-element form, which compilers seldom find. */
 #if defined(NEON)
 static CYTHON_INLINE vec fma_number(real x, vec w, vec sum) {
     __asm__(BY_TYPE("fmla %0.4s, %1.4s, %2.s[0]", "fmla %0.2d, %1.2d, %2.d[0]")
@@ -105,7 +105,7 @@ enum { STRIP_VECTORS = 8 };
 enum { STRIP_VECTORS = 4 };
 #endif
 
-/* An array of negative size does not compile, in any version of C. */
+/* Fail to compile unless `holds`. An array of negative size does so in any version of C. */
 #define STATIC_ASSERT(name, holds) typedef char name[(holds) ? 1 : -1]
 /* tile.pxd has one case for each height and width, and one row takes three panels at once. */
 STATIC_ASSERT(tile_has_a_case_for_each_height, TILE_ROWS <= 6);
@@ -116,22 +116,23 @@ STATIC_ASSERT(shuffles_and_scratch_cover_a_vector, VLEN <= 16 && sizeof(vec) <= 
 #define vec_load(p) ((vec)*(const unaligned_vec *)(p))
 #define vec_store(p, v) (*(unaligned_vec *)(p) = (v))
 
+/* Return each element's own index. */
 static CYTHON_INLINE vec positions(void) {
     static const real numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return vec_load(numbers);
 }
 
-/* load_first and store_first touch only `count` numbers, from 1 to VLEN. Other lanes load as 0.
-   first_equal gives the first lane in which two vectors are equal, or VLEN. */
-#define LANE(v, i) ((real *)&(v))[i]
+/* load_first and store_first touch only `count` numbers, from 1 to VLEN. The rest load as 0.
+   first_equal gives the first element in which two vectors are equal, or VLEN. */
+#define ELEMENT(v, i) ((real *)&(v))[i]
 #if defined(X86) && VECTOR_BYTES == 64
 #define load_first(p, count) X86(maskz_loadu)((1u << (count)) - 1, p)
 #define store_first(p, v, count) X86(mask_storeu)(p, (1u << (count)) - 1, v)
 #define first_equal(a, b) __builtin_ctz(COMPARE(a, b, _CMP_EQ_OQ) | 1u << VLEN)
 #elif defined(X86) && VECTOR_BYTES == 32
-#define FIRST_LANES(count) ((__m256i)(positions() < splat((int)(count))))
-#define load_first(p, count) X86(maskload)(p, FIRST_LANES(count))
-/* In pieces, because AVX2's masked store takes about 18 cycles on AMD. */
+#define FIRST_ELEMENTS(count) ((__m256i)(positions() < splat((int)(count))))
+#define load_first(p, count) X86(maskload)(p, FIRST_ELEMENTS(count))
+/* Store in pieces, because AVX2's masked store takes about 18 cycles on AMD. */
 static CYTHON_INLINE void store_first(real *p, vec v, int count) {
     int bytes = count * sizeof(real);
     char *target = (char *)p;
@@ -152,16 +153,16 @@ static CYTHON_INLINE void store_first(real *p, vec v, int count) {
 static CYTHON_INLINE vec load_first(const real *p, int count) {
     vec v = splat(0);
     if (count == VLEN) return vec_load(p);
-    for (int i = 0; i < VLEN - 1; i++) LANE(v, i) = i < count ? p[i] : 0;
+    for (int i = 0; i < VLEN - 1; i++) ELEMENT(v, i) = i < count ? p[i] : 0;
     return v;
 }
 static CYTHON_INLINE void store_first(real *p, vec v, int count) {
     if (count == VLEN) vec_store(p, v);
-    else for (int i = 0; i < VLEN - 1; i++) if (i < count) p[i] = LANE(v, i);
+    else for (int i = 0; i < VLEN - 1; i++) if (i < count) p[i] = ELEMENT(v, i);
 }
 static CYTHON_INLINE int first_equal(vec a, vec b) {
     int first = VLEN;
-    for (int i = VLEN - 1; i >= 0; i--) first = LANE(a, i) == LANE(b, i) ? i : first;
+    for (int i = VLEN - 1; i >= 0; i--) first = ELEMENT(a, i) == ELEMENT(b, i) ? i : first;
     return first;
 }
 #endif
@@ -172,7 +173,7 @@ static CYTHON_INLINE vec square_root(vec v) {
 #elif defined(NEON)
     return NEON(sqrt)(v);
 #else
-    for (int i = 0; i < VLEN; i++) LANE(v, i) = BY_TYPE(sqrtf, sqrt)(LANE(v, i));
+    for (int i = 0; i < VLEN; i++) ELEMENT(v, i) = BY_TYPE(sqrtf, sqrt)(ELEMENT(v, i));
     return v;
 #endif
 }
@@ -190,15 +191,15 @@ static CYTHON_INLINE vec square_root(vec v) {
 #define SHUFFLE(result, a, b, from) result = a
 #endif
 
-/* The low (half = 0) or high halves of a and b, alternating. */
+/* Alternate the elements of the low (half = 0) or high halves of a and b. */
 static CYTHON_INLINE vec interleave(vec a, vec b, int half) {
     vec result = a;
     SHUFFLE(result, a, b, (half * VLEN + i) / 2 + i % 2 * VLEN);
     return result;
 }
 
-/* Exchanges the lanes that lie `distance` apart, a power of two. */
-static CYTHON_INLINE vec swap_lanes(vec v, int distance) {
+/* Exchange the elements that lie `distance` apart, a power of two. */
+static CYTHON_INLINE vec swap_elements(vec v, int distance) {
     vec result = v;
     SHUFFLE(result, v, v, i ^ distance);
     return result;
@@ -220,13 +221,14 @@ static CYTHON_INLINE vec pick(vec a, vec b, const void *pattern) {
 #else
     real both[2 * VLEN];
     vec_store(both, a), vec_store(both + VLEN, b);
-    for (int i = 0; i < VLEN; i++) LANE(a, i) = both[((real_bits *)&order)[i] % (2 * VLEN)];
+    for (int i = 0; i < VLEN; i++) ELEMENT(a, i) = both[((real_bits *)&order)[i] % (2 * VLEN)];
     return a;
 #endif
 }
 
+/* Combine each element with the one `distance` away: their sum if `add`, or else the larger. */
 static CYTHON_INLINE vec fold(vec v, int distance, int add) {
-    vec other = swap_lanes(v, distance);
+    vec other = swap_elements(v, distance);
     return !distance ? v : add ? v + other : (vec)at_least(v, other);
 }
 
@@ -247,6 +249,7 @@ static CYTHON_INLINE real fold_all(vec v, int add) {
 #define count_equal(a, b) ((int)vec_total(if_equal(a, b, splat(1), splat(0))))
 #endif
 
+/* Shift each element's low bits into its exponent, which makes a power of two. */
 static CYTHON_INLINE vec low_bits_as_exponent(vec v) {
     vec_bits bits;
     memcpy(&bits, &v, sizeof v);

@@ -1,19 +1,21 @@
+# Declares the vector type and its primitives, which vector.h defines and explains.
+#
 # Cython takes `vec` for a number, so + - * / work on it. Constants must go through splat().
 
 
 cdef extern from "seqkern/_simd/vector.h" nogil:
-    ctypedef double real
+    ctypedef double real  # float or double, by REAL_BITS
     ctypedef double vec
 
     enum:
         REAL_BITS
-        VLEN
+        VLEN  # elements in a vector
         TILE_ROWS
         PANEL_VECTORS
         STRIP_VECTORS
 
     double by_type "BY_TYPE"(double for_float32, double for_float64)
-    vec splat(real x)
+    vec splat(real x)  # x in every element
     vec positions()
     vec load "vec_load"(const real* source)
     void store "vec_store"(real* target, vec v)
@@ -28,10 +30,10 @@ cdef extern from "seqkern/_simd/vector.h" nogil:
     int first_equal(vec a, vec b)
     int count_equal(vec a, vec b)
     vec square_root(vec v)
-    vec swap_lanes(vec v, int distance)
+    vec swap_elements(vec v, int distance)
     vec interleave(vec a, vec b, int half)
     vec pick(vec a, vec b, const void* pattern)
-    real total "vec_total"(vec v)
+    real total "vec_total"(vec v)  # the sum of its elements
     real largest "vec_largest"(vec v)
     vec low_bits_as_exponent(vec v)
 

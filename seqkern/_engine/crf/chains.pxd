@@ -6,11 +6,11 @@ from seqkern._simd.crf_table cimport Model
 from seqkern._simd.table cimport Kernels
 
 cdef enum Method:
-    BEST_PATH
-    SCALED_SUMS
-    LOG_SUMS  # for float64 only
+    BEST_PATH  # Viterbi decoding
+    SCALED_SUMS  # sums over paths, as probabilities that are rescaled at each step
+    LOG_SUMS  # the same sums as logarithms; for float64 only
 
-# The results that are not NULL are computed.
+# A batch to solve, with its inputs and results. The results that are not NULL are computed.
 cdef struct Problem:
     const Kernels* kernels
     Method method
@@ -22,8 +22,8 @@ cdef struct Problem:
     int64_t* path
     char* totals  # per sequence: the best path's score, or the loss
     char* marginals  # with labels, the gradient of the emissions
-    double* moves  # (tags, tags) += the weighted, expected count of each move
-    # Which sequences this method could not do. Their results are NaN or -1, and add no moves.
+    double* transition_counts  # (tags, tags) += the weighted, expected count of each transition
+    # Which sequences this method could not do. Their results are NaN or -1, and add no counts.
     uint8_t* lost
     int64_t lost_count
 

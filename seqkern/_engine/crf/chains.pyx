@@ -1,7 +1,8 @@
 """Takes each sequence of a batch through a CRF's pass forward and its pass back.
 
-The batch is cut into parts that do not depend on the threads. Each part counts its own moves, and
-the counts are added in order, so gradients have the same bits at any thread count.
+The batch is cut into parts that do not depend on the threads. Each part counts its transitions in
+a table of its own. The tables are added in order, so gradients have the same bits at any thread
+count.
 """
 
 from libc.math cimport INFINITY, NAN, isnan
@@ -17,13 +18,16 @@ from seqkern._engine.ragged.batch cimport length_of
 from seqkern._engine.ragged.shares cimport count_positions, sequences_before
 from seqkern._simd.crf_table cimport TAG_UNIT, Chain, ChainPass, CrfKernels, Scores, Shifts
 
-# Steps between two looks for Ctrl-C. These many stay in the first cache, and keep a float32 sum of
-# moves accurate; with thousands of tags, fewer already take milliseconds.
+# A range is the steps between two checks for Ctrl-C. This many stay in the first cache, and keep a
+# float32 sum of transition counts accurate.
 cdef Py_ssize_t MOST_STEPS = 64
+# With thousands of tags, fewer steps already take milliseconds, so a range's time is capped too.
 cdef double NANOSECONDS_PER_RANGE = 20e6
+# The least work in a part, so that claiming it costs little in comparison.
 cdef double NANOSECONDS_PER_PART = 10e3
-# A part that counts moves must also clear and add up a table of them, which these rows repay.
+# A part that counts transitions must also clear and add up a table, which this many rows repay.
 cdef Py_ssize_t ROWS_PER_TABLE = 256
+# All tables are kept until one thread adds them up, so their number and memory are bounded.
 cdef Py_ssize_t MOST_TABLES = 128
 cdef Py_ssize_t MOST_TABLE_BYTES = 128 << 20
 
@@ -39,6 +43,7 @@ cdef struct Worker:
     Py_ssize_t room  # steps that the arena holds
     char gap[CACHE_LINE]
 
+# What all the threads share while they solve one Problem.
 cdef struct Job:
     Problem* problem
     Scores scores
@@ -48,7 +53,7 @@ cdef struct Job:
     Py_ssize_t steps  # in one range
     double step_nanoseconds
     Py_ssize_t parts
-    double* tables
+    double* tables  # each part's transition counts, or NULL
     Worker* workers
     int worker_count
     char gap[CACHE_LINE]
@@ -57,16 +62,18 @@ cdef struct Job:
 
 
 cdef double step_nanoseconds(const Problem* p) noexcept nogil:
-    cdef double moves = <double>p.model.tags * p.model.tags
-    return 20 + (2 * moves if p.method == LOG_SUMS else 0.3 * moves / p.kernels.vlen)
+    """Estimate the time of one step of one pass."""
+    cdef double transitions = <double>p.model.tags * p.model.tags
+    return 20 + (2 * transitions if p.method == LOG_SUMS else 0.3 * transitions / p.kernels.vlen)
 
 
 cdef double estimate_nanoseconds(const Problem* p) noexcept nogil:
-    cdef int passes = 1 + (p.marginals != NULL) + (p.moves != NULL)
+    cdef int passes = 1 + (p.marginals != NULL) + (p.transition_counts != NULL)
     return passes * step_nanoseconds(p) * count_positions(&p.batch)
 
 
 cdef inline double score_at(const Problem* p, const char* scores, Py_ssize_t i) noexcept nogil:
+    """Return scores[i], or 0 if there are no scores."""
     return number_at(scores, p.kernels.itemsize, i) if scores else 0
 
 
@@ -78,22 +85,26 @@ cdef double score_path(
     const Problem* p, const Chain* chain, const int64_t* path, Py_ssize_t first, Py_ssize_t stop,
     Shifts shifts, const char* peaks,
 ) noexcept nogil:
-    """The score of some steps. Each term is shifted first, so that large ones cancel exactly."""
+    """Return a path's score over steps [first, stop), less the shifts and the peaks.
+
+    Each term is shifted before it is added, so that large ones cancel exactly.
+    """
     cdef Py_ssize_t tags = p.model.tags, t
-    cdef double emitted = 0, moved = 0
+    cdef double emitted = 0, transitions = 0
     for t in range(first, stop):
         emitted += score_at(p, chain.emissions, t * tags + path[t]) - score_at(p, peaks, t - first)
         if t:
-            moved += (score_at(p, p.model.transitions, path[t - 1] * tags + path[t])
-                      - shifts.transitions)
+            transitions += (score_at(p, p.model.transitions, path[t - 1] * tags + path[t])
+                            - shifts.transitions)
     if first == 0:
-        moved += score_at(p, p.model.start, path[0]) - shifts.start
+        transitions += score_at(p, p.model.start, path[0]) - shifts.start
     if stop == chain.length:
-        moved += score_at(p, p.model.end, path[stop - 1]) - shifts.end
-    return emitted + moved
+        transitions += score_at(p, p.model.end, path[stop - 1]) - shifts.end
+    return emitted + transitions
 
 
 cdef bint make_room(const Job* job, Worker* w, Py_ssize_t steps) noexcept nogil:
+    """Grow a worker's scratch memory to hold that many steps. False if out of memory."""
     cdef Py_ssize_t itemsize = job.problem.kernels.itemsize
     cdef Py_ssize_t row = job.scores.pitch * itemsize
     if steps <= w.room:
@@ -113,6 +124,7 @@ cdef bint make_room(const Job* job, Worker* w, Py_ssize_t steps) noexcept nogil:
 
 
 cdef bint begin_sequence(const Job* job, Worker* w) noexcept nogil:
+    """Point a worker's chain at its next sequence. False if out of memory."""
     cdef const Problem* p = job.problem
     cdef Py_ssize_t row = p.batch.offsets[w.sequence]
     cdef Py_ssize_t start = row * p.model.tags * p.kernels.itemsize
@@ -127,7 +139,10 @@ cdef bint begin_sequence(const Job* job, Worker* w) noexcept nogil:
 
 
 cdef double give_up(const Job* job, const Chain* chain) noexcept nogil:
-    """Fill a lost chain's results, and return its total."""
+    """Fill a lost chain's results with NaN or -1, and return its total.
+
+    That is NaN, or -inf for a best path if no score is NaN or +inf.
+    """
     cdef Problem* p = job.problem
     cdef Py_ssize_t i
     cdef bint spoiled = job.spoiled
@@ -142,6 +157,7 @@ cdef double give_up(const Job* job, const Chain* chain) noexcept nogil:
 
 
 cdef void end_sequence(const Job* job, Worker* w) noexcept nogil:
+    """Write the sequence's total and whether it was lost, and go on to the next."""
     cdef const Problem* p = job.problem
     cdef const Chain* chain = &w.chain
     cdef double total = 0
@@ -166,10 +182,11 @@ cdef Py_ssize_t take_steps(const Job* job, Worker* w) noexcept nogil:
     if w.going_back:
         first, stop = (w.step - 1) // job.steps * job.steps, w.step
         job.backward(chain, first, stop)
-        for t in range(first, stop if labels else first):
-            place = t * p.model.tags + labels[t]
-            set_number(chain.marginals, p.kernels.itemsize, place,
-                       score_at(p, chain.marginals, place) - chain.weight)
+        if labels:  # an emission's gradient is its marginal, less 1 for the true tag
+            for t in range(first, stop):
+                place = t * p.model.tags + labels[t]
+                set_number(chain.marginals, p.kernels.itemsize, place,
+                           score_at(p, chain.marginals, place) - chain.weight)
         w.step = first
     else:
         first, stop = w.step, min(w.step + job.steps, chain.length)
@@ -183,6 +200,7 @@ cdef Py_ssize_t take_steps(const Job* job, Worker* w) noexcept nogil:
 
 
 cdef bint begin_part(Job* job, Worker* w) noexcept nogil:
+    """Claim the next part of the batch, and clear its table. False if none is left."""
     cdef const Batch* batch = &job.problem.batch
     cdef Py_ssize_t part = shared_add(&job.next_part, 1), size = job.scores.pitch * job.scores.pitch
     cdef Py_ssize_t share = (count_positions(batch) + job.parts - 1) // job.parts
@@ -191,13 +209,13 @@ cdef bint begin_part(Job* job, Worker* w) noexcept nogil:
     w.sequence = sequences_before(batch, part * share)
     w.stop = sequences_before(batch, (part + 1) * share)
     if job.tables:
-        w.chain.moves = job.tables + part * size
-        memset(w.chain.moves, 0, size * sizeof(double))
+        w.chain.transition_counts = job.tables + part * size
+        memset(w.chain.transition_counts, 0, size * sizeof(double))
     return True
 
 
 cdef bint work(Job* job, Worker* w, Thread* thread) noexcept nogil:
-    """Returns False if it had to pause."""
+    """Solve sequences until no part is left or memory runs out. False if it had to pause."""
     cdef Py_ssize_t steps
     while True:
         while w.sequence == w.stop:
@@ -214,7 +232,11 @@ cdef bint work(Job* job, Worker* w, Thread* thread) noexcept nogil:
 
 
 cdef void run_workers(void* task, Thread* thread) noexcept nogil:
-    """A team that resumes may be smaller, so a thread also finishes the parts of those missing."""
+    """Do one thread's share of the job.
+
+    A team that resumes after a pause may be smaller, so a thread also finishes the parts of those
+    that are missing.
+    """
     cdef Job* job = <Job*>task
     cdef int index = thread.index
     mode = flush_tiny_results()
@@ -224,6 +246,7 @@ cdef void run_workers(void* task, Thread* thread) noexcept nogil:
 
 
 cdef void add_tables(const Job* job) noexcept nogil:
+    """Add the parts' tables, in order, to the problem's transition counts."""
     cdef const Problem* p = job.problem
     cdef Py_ssize_t tags = p.model.tags, pitch = job.scores.pitch, part, i, j
     cdef double* total = job.tables
@@ -231,18 +254,21 @@ cdef void add_tables(const Job* job) noexcept nogil:
     for part in range(1, job.parts):
         for i in range(tags * pitch):
             total[i] += job.tables[part * pitch * pitch + i]
-    for i in range(0 if job.spoiled else tags):
+    if job.spoiled:
+        return
+    for i in range(tags):
         for j in range(tags):
             count = total[i * pitch + j]
-            if p.method == SCALED_SUMS:
+            if p.method == SCALED_SUMS:  # its kernels leave out this factor
                 count *= score_at(p, job.scores.leaving, i * pitch + j)
-            p.moves[i * tags + j] += count
+            p.transition_counts[i * tags + j] += count
 
 
 cdef void plan(Job* job, Problem* p) noexcept nogil:
+    """Choose the passes, the steps in a range, and the numbers of parts and workers."""
     cdef const CrfKernels* kernels = &p.kernels.crf
     cdef double nanoseconds = estimate_nanoseconds(p)
-    cdef Py_ssize_t moves = p.model.tags * p.model.tags
+    cdef Py_ssize_t transitions = p.model.tags * p.model.tags
     memset(job, 0, sizeof(Job))
     if p.method == BEST_PATH:
         job.forward, job.backward = kernels.best_forward, kernels.best_backward
@@ -255,14 +281,15 @@ cdef void plan(Job* job, Problem* p) noexcept nogil:
     job.problem, job.step_nanoseconds = p, step_nanoseconds(p)
     job.steps = max(1, min(MOST_STEPS, <Py_ssize_t>(NANOSECONDS_PER_RANGE / job.step_nanoseconds)))
     job.parts = <Py_ssize_t>min(nanoseconds / NANOSECONDS_PER_PART, 4.0 * p.batch.sequences)
-    if p.moves:
+    if p.transition_counts:
         job.parts = min(job.parts, p.batch.rows // ROWS_PER_TABLE, MOST_TABLES,
-                        MOST_TABLE_BYTES // (moves * <Py_ssize_t>sizeof(double)))
+                        MOST_TABLE_BYTES // (transitions * <Py_ssize_t>sizeof(double)))
     job.parts = max(job.parts, 1)
     job.worker_count = team_size(nanoseconds, min(job.parts, p.batch.sequences))
 
 
 cdef void lay_out(Job* job, Arena* arena) noexcept nogil:
+    """Reserve the memory of the prepared scores, the workers and the tables."""
     cdef const Problem* p = job.problem
     cdef Scores* s = &job.scores
     s.tags, s.pitch = p.model.tags, round_up(p.model.tags, max(p.kernels.vlen, <int>TAG_UNIT))
@@ -270,11 +297,12 @@ cdef void lay_out(Job* job, Arena* arena) noexcept nogil:
     s.leaving, s.arriving = reserve(arena, s.pitch * row), reserve(arena, s.pitch * row)
     s.start, s.end, s.ceilings = reserve(arena, row), reserve(arena, row), reserve(arena, row)
     job.workers = <Worker*>reserve(arena, job.worker_count * sizeof(Worker))
-    if p.moves:
+    if p.transition_counts:
         job.tables = <double*>reserve(arena, job.parts * s.pitch * s.pitch * sizeof(double))
 
 
 cdef Status solve(Problem* p) noexcept nogil:
+    """Compute the results by the problem's method, and mark the sequences that it loses."""
     cdef Job job
     cdef Arena arena = Arena(NULL, 0)
     cdef Py_ssize_t i
@@ -293,7 +321,7 @@ cdef Status solve(Problem* p) noexcept nogil:
     cdef Status status = run_team(run_workers, &job, job.worker_count, False, True)
     if status == DONE and job.out_of_memory:
         status = OUT_OF_MEMORY
-    if status == DONE and p.moves:
+    if status == DONE and p.transition_counts:
         add_tables(&job)
     for i in range(job.worker_count):
         release(&job.workers[i].arena)
@@ -302,14 +330,18 @@ cdef Status solve(Problem* p) noexcept nogil:
 
 
 cdef void finish_gradients(const Problem* p, double* start, double* end) noexcept nogil:
-    """Take the labels' own moves from the expected ones. `start` and `end` begin as zeros."""
+    """Turn the expected counts into the transitions' gradient, by subtracting the labels' own.
+
+    Also sum the gradients of the start and the end into `start` and `end`, which begin as zeros.
+    """
     cdef Py_ssize_t tags = p.model.tags, sequence, first, stop, t, j
     cdef double weight
     for sequence in range(p.batch.sequences):
         first, stop = p.batch.offsets[sequence], p.batch.offsets[sequence + 1]
         weight = weight_of(p, sequence)
         for t in range(first + 1, stop):
-            p.moves[p.labels[t - 1] * tags + p.labels[t]] -= weight
-        for j in range(tags if first < stop else 0):
-            start[j] += score_at(p, p.marginals, first * tags + j)
-            end[j] += score_at(p, p.marginals, (stop - 1) * tags + j)
+            p.transition_counts[p.labels[t - 1] * tags + p.labels[t]] -= weight
+        if first < stop:
+            for j in range(tags):
+                start[j] += score_at(p, p.marginals, first * tags + j)
+                end[j] += score_at(p, p.marginals, (stop - 1) * tags + j)

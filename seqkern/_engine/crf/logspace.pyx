@@ -1,4 +1,4 @@
-"""The sums over a chain's paths as float64 logarithms: slow, but nothing can underflow.
+"""Sums over a chain's paths in float64 logarithms. That is slow, but nothing can underflow.
 
 `states` are the logarithms of the sums so far, less their largest. `extras` are the marginals.
 """
@@ -16,13 +16,15 @@ cdef struct Sum:
     double rest  # the sum is exp(largest) * rest
 
 
-cdef Sum weigh(const double* state, const void* moves, Py_ssize_t tags, double* out) noexcept nogil:
-    """Sum exp(state + moves). `out` gets the terms of the rest."""
+cdef Sum sum_exponentials(
+    const double* state, const void* transitions, Py_ssize_t tags, double* out
+) noexcept nogil:
+    """Sum exp(state + transitions). `out` gets the terms, each divided by the largest."""
     cdef Sum result = Sum(largest=-INFINITY, rest=0)
     cdef Py_ssize_t i
     cdef double below
     for i in range(tags):
-        out[i] = state[i] + (<const double*>moves)[i]
+        out[i] = state[i] + (<const double*>transitions)[i]
         result.largest = max(result.largest, out[i])
     for i in range(tags):
         below = out[i] - result.largest
@@ -35,11 +37,12 @@ cdef inline double log_of(Sum total) noexcept nogil:
     return total.largest + log(total.rest) if total.rest else -INFINITY
 
 
-cdef inline const double* moves_into(Scores s, Py_ssize_t tag) noexcept nogil:
+cdef inline const double* transitions_into(Scores s, Py_ssize_t tag) noexcept nogil:
     return <const double*>s.arriving + tag * s.pitch
 
 
 cdef double subtract_largest(double* row, Py_ssize_t tags) noexcept nogil:
+    """Subtract a row's largest number from all of it, and return that number."""
     cdef double largest = -INFINITY
     cdef Py_ssize_t j
     for j in range(tags):
@@ -50,6 +53,7 @@ cdef double subtract_largest(double* row, Py_ssize_t tags) noexcept nogil:
 
 
 cdef void sum_forward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    """Take steps [first, stop) of the forward algorithm, adding to the chain's log_total."""
     cdef Scores s = chain.scores[0]
     cdef double* state = <double*>chain.states + (first * s.pitch if chain.keeps_steps else 0)
     cdef double* terms = <double*>chain.carried
@@ -61,21 +65,26 @@ cdef void sum_forward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept 
             if t == 0:
                 state[j] += (<const double*>s.start)[j]
             elif state[j] > -INFINITY:
-                state[j] += log_of(weigh(state - s.pitch, moves_into(s, j), s.tags, terms))
+                state[j] += log_of(
+                    sum_exponentials(state - s.pitch, transitions_into(s, j), s.tags, terms)
+                )
         chain.log_total += subtract_largest(state, s.tags)
         for j in range(s.tags):
             chain.lost |= not state[j] <= 0
         state += s.pitch
     state -= s.pitch
     if stop == chain.length:
-        chain.log_total += log_of(weigh(state, s.end, s.tags, terms))
+        chain.log_total += log_of(sum_exponentials(state, s.end, s.tags, terms))
         chain.lost |= not chain.log_total > -INFINITY
     elif not chain.keeps_steps:
         memcpy(<double*>chain.states - s.pitch, state, s.tags * sizeof(double))
 
 
 cdef void sum_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
-    """Each tag hands its marginal back to those before it, by their shares of its sum."""
+    """Compute the marginals and transition counts of steps [first, stop), last step first.
+
+    Each tag hands its marginal back to the tags of the step before, by their shares of its sum.
+    """
     cdef Scores s = chain.scores[0]
     cdef double* terms = <double*>chain.carried
     cdef const double* state
@@ -86,7 +95,7 @@ cdef void sum_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept
         state = <const double*>chain.states + t * s.pitch
         marginals = <double*>chain.extras + t * s.pitch
         if t + 1 == chain.length:
-            share = 1 / weigh(state, s.end, s.tags, terms).rest
+            share = 1 / sum_exponentials(state, s.end, s.tags, terms).rest
             for i in range(s.tags):
                 marginals[i] = share * terms[i]
         else:
@@ -94,10 +103,12 @@ cdef void sum_backward(Chain* chain, Py_ssize_t first, Py_ssize_t stop) noexcept
             for j in range(s.tags):
                 if marginals[s.pitch + j] == 0:
                     continue
-                share = marginals[s.pitch + j] / weigh(state, moves_into(s, j), s.tags, terms).rest
+                share = marginals[s.pitch + j] / sum_exponentials(
+                    state, transitions_into(s, j), s.tags, terms
+                ).rest
                 for i in range(s.tags):
                     marginals[i] += share * terms[i]
-                    if chain.moves:
-                        chain.moves[i * s.pitch + j] += chain.weight * share * terms[i]
+                    if chain.transition_counts:
+                        chain.transition_counts[i * s.pitch + j] += chain.weight * share * terms[i]
         for i in range(s.tags):
             (<double*>chain.marginals)[t * s.tags + i] = chain.weight * marginals[i]

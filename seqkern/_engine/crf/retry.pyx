@@ -20,6 +20,7 @@ cdef inline char* reserve_like(Arena* arena, const void* original, Py_ssize_t co
 
 
 cdef void lay_out(Problem* rest, Arena* arena, const Problem* p, Py_ssize_t rows) noexcept nogil:
+    """Reserve the arrays of `rest`, a float64 problem for the sequences that `p` lost."""
     cdef Py_ssize_t tags = p.model.tags, sequences = p.lost_count
     rest.batch.offsets = <int64_t*>reserve(arena, 8 * (sequences + 1))
     rest.lost = <uint8_t*>reserve(arena, sequences)
@@ -78,6 +79,7 @@ cdef void take_inputs(Problem* rest, const Problem* p) noexcept nogil:
 
 
 cdef void give_results(const Problem* rest, Problem* p) noexcept nogil:
+    """Copy the results of `rest` to the places of the lost sequences in `p`."""
     cdef Py_ssize_t tags = p.model.tags, count = 0, sequence, first, length, place
     for sequence in range(p.batch.sequences):
         if not p.lost[sequence]:
@@ -92,6 +94,7 @@ cdef void give_results(const Problem* rest, Problem* p) noexcept nogil:
 
 
 cdef Status solve_lost(Problem* p, Method method, const Kernels* float64) noexcept nogil:
+    """Solve the lost sequences again, in float64 and by `method`."""
     cdef Problem rest = p[0]  # it adds to the same counts of transitions
     cdef Arena arena = Arena(NULL, 0)
     cdef Py_ssize_t rows = 0, sequence
@@ -111,6 +114,7 @@ cdef Status solve_lost(Problem* p, Method method, const Kernels* float64) noexce
 
 
 cdef Status solve_with_retries(Problem* p, const Kernels* float64) noexcept nogil:
+    """Solve a problem, and retry what it loses until no more careful method is left."""
     cdef Status status = solve(p)
     cdef Py_ssize_t i
     if status != DONE or p.lost_count == 0:
@@ -119,7 +123,7 @@ cdef Status solve_with_retries(Problem* p, const Kernels* float64) noexcept nogi
         return solve_lost(p, p.method, float64)
     if p.method == SCALED_SUMS:
         return solve_lost(p, LOG_SUMS, float64)
-    if p.moves:  # a sequence has no path at all, or a NaN
+    if p.transition_counts:  # what is still lost has no path at all, or a NaN
         for i in range(p.model.tags * p.model.tags):
-            p.moves[i] = NAN
+            p.transition_counts[i] = NAN
     return DONE

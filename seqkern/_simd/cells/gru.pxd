@@ -2,6 +2,9 @@
 #
 # A gate's last vector may run on into other numbers of the input row. They end up in the lane's
 # padding, and in no result.
+#
+# A function named `_with` is the body of a kernel. Its callers pass the usual options as constants,
+# so that they get an inlined copy without branches on those.
 
 from libc.math cimport INFINITY
 
@@ -78,7 +81,7 @@ cdef inline void update_state_with(
 cdef inline void open_gates(
     const CellLayout* cell, const char* inputs, char* lanes, Py_ssize_t count
 ) noexcept nogil:
-    """r, z = f(W x + b + U h + c)"""
+    """Compute the gates r, z = f(W x + b + U h + c), and unless reset_after, r * h too."""
     cdef bint mix = not cell.flags & RESET_AFTER
     if cell.gate_activation == SIGMOID:
         open_gates_with(SIGMOID, cell[0], <const real*>inputs, <real*>lanes, count, mix)
@@ -91,7 +94,10 @@ cdef inline void open_gates(
 cdef inline void update_state(
     const CellLayout* cell, const char* inputs, char* lanes, Py_ssize_t count
 ) noexcept nogil:
-    """n = g(Wn x + bn + its recurrent term), and h = z * h + (1 - z) * n"""
+    """Compute n = g(Wn x + bn + its recurrent term), and then h = z * h + (1 - z) * n.
+
+    Without UPDATE_KEEPS_STATE, z and 1 - z change places.
+    """
     cdef bint after = cell.flags & RESET_AFTER
     if cell.activation == TANH:
         update_state_with(TANH, cell[0], <const real*>inputs, <real*>lanes, count, after)
@@ -110,6 +116,11 @@ cdef inline void whole_step(
 cdef inline void step_back_with(
     Curve f, Curve g, CellLayout cell, BackStep s, bint reset_after, bint candidate_only
 ) noexcept nogil:
+    """Compute the gradients of the gates' arguments, and the part of h's that skips the product.
+
+    With `candidate_only`, store only the candidate's. Unless reset_after, the reset gate's gradient
+    needs that to go back through Un first.
+    """
     cdef Py_ssize_t hidden = cell.hidden, width = cell.padded, lane, block, at
     cdef const real* saved
     cdef real* carried

@@ -2,6 +2,9 @@
 #
 # A gate's last vector may run on into other numbers of the input row. They end up in the lane's
 # padding, and in no result. The clip bounds the gates and the candidate, never the cell state.
+#
+# The gates are i, k (forget) and o, and n is the candidate. f is the gates' activation, and g that
+# of the candidate and the cell state.
 
 from libc.math cimport INFINITY
 
@@ -25,7 +28,7 @@ from seqkern._simd.vector cimport VLEN, add_to, fma, load, real, store, vec
 cdef inline vec argument(
     const CellLayout* cell, const real* x, const real* unit, int gate
 ) noexcept nogil:
-    """W x + b + U h + c"""
+    """Return one vector of a gate's argument, W x + b + U h + c."""
     return load(x + cell.gate_at[gate]) + load(unit + cell.product_at[gate])
 
 
@@ -33,6 +36,7 @@ cdef inline void update_cell_state(
     Activation f, Activation g, CellLayout cell, const real* inputs, real* lane, Py_ssize_t count,
     const real* peepholes,
 ) noexcept nogil:
+    """Compute i, k and n, and then c = k * c + i * n."""
     cdef Bounds f_limit = argument_limit(f, cell.clip, cell.saturates_nan)
     cdef Bounds g_limit = argument_limit(g, cell.clip, cell.saturates_nan)
     cdef Py_ssize_t block, at
@@ -62,6 +66,7 @@ cdef inline void gate_output(
     Activation f, Activation g, CellLayout cell, const real* inputs, real* lane, Py_ssize_t count,
     const real* peepholes,
 ) noexcept nogil:
+    """Compute o, and then o * g(c)."""
     cdef Bounds f_limit = argument_limit(f, cell.clip, cell.saturates_nan)
     cdef Bounds g_limit = argument_limit(g, INFINITY, False)
     cdef Py_ssize_t block, at
@@ -92,13 +97,14 @@ cdef inline void step_with(
 
 
 cdef inline bint is_usual(const CellLayout* cell) noexcept nogil:
+    """True for sigmoid and tanh with no peepholes, which get an inlined copy of their own."""
     return cell.gate_activation == SIGMOID and cell.activation == TANH and not cell.unit_weights
 
 
 cdef inline void step(
     const CellLayout* cell, const char* inputs, char* lanes, Py_ssize_t count
 ) noexcept nogil:
-    """c = k * c + i * n, and then o * g(c)"""
+    """Compute the gates, then c = k * c + i * n, and then o * g(c)."""
     if is_usual(cell):
         step_with(SIGMOID, TANH, cell, inputs, lanes, count, NULL)
     else:
@@ -111,6 +117,7 @@ cdef inline void step_back_with(
     Activation gate_activation, Activation activation, double clip, CellLayout cell, BackStep s,
     const real* peepholes,
 ) noexcept nogil:
+    """Compute the gradients of the gates' arguments, and of the cell state before the step."""
     cdef Curve f = curve_of(gate_activation, clip), g = curve_of(activation, clip)
     cdef Curve unclipped_g = curve_of(activation, INFINITY)
     cdef Bounds no_clip = argument_limit(activation, INFINITY, False)
@@ -169,7 +176,7 @@ cdef inline void step_back(const CellLayout* cell, const BackStep* s) noexcept n
 
 
 cdef inline void projection_back(const CellLayout* cell, const BackStep* s) noexcept nogil:
-    """The projection's result is h, so its gradient is that of h."""
+    """Store the gradient of the projection's result, which is h."""
     cdef Py_ssize_t lane, block
     cdef real* gradients
     for lane in range(s.count):
