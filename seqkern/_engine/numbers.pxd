@@ -1,4 +1,4 @@
-# Single numbers of a float32 or float64 array, for work too small to need a kernel.
+# Reads and writes single numbers of a float32 or float64 array, for work too small for a kernel.
 
 
 cdef inline double number_at(const char* data, Py_ssize_t itemsize, Py_ssize_t i) noexcept nogil:

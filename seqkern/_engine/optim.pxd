@@ -7,6 +7,7 @@ cdef struct Part:
     Update update
     Py_ssize_t first_block  # set by count_blocks
 
+# One step of an optimiser, over all its parameters.
 cdef struct Step:
     Part* parts
     Py_ssize_t count

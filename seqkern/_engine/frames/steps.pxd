@@ -20,7 +20,7 @@ cdef enum:
 
 # The first words of the steps that _simd/plan_table.pxd does not describe. Strides count numbers.
 
-# The runs follow. Between two ports they are moved in their order, and may overlap.
+# A copy of some runs, which follow. Between two ports they are moved in order, and may overlap.
 cdef struct Copy:
     int32_t source_port
     int32_t target_port
@@ -45,7 +45,8 @@ cdef struct Recurrence:
     int32_t saturates_nan
     int32_t begins_at_zero  # so that the first product's result is its bias
 
-# Rows of a stored table. The address of each index follows. With no width, it only checks them.
+# A lookup of rows in a stored table. The address of each index follows. With a width of 0, it only
+# checks the indices.
 cdef struct Lookup:
     int32_t indices
     int32_t table
@@ -78,8 +79,9 @@ cdef struct FramePlan:
 cdef struct Port:
     float* data
     Py_ssize_t stride
-    const int64_t* row_of_frame  # or NULL if those are the same
+    const int64_t* row_of_frame  # or NULL if frame k has row k
 
+# What happened while a group ran its steps.
 cdef struct Outcome:
     # Whether it met a number that is not finite, where runtimes may differ on what follows.
     bint is_tainted

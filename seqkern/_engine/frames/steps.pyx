@@ -21,6 +21,7 @@ from seqkern._simd.table cimport Product
 cdef enum:
     SIZE = 4  # bytes in a number
 
+# One group's run through a plan.
 cdef struct Pass:
     const Kernels* kernels
     Group group
@@ -48,6 +49,7 @@ cdef struct Rows:
 
 
 cdef inline Grid grid_of(const Pass* p, Py_ssize_t rows) noexcept nogil:
+    """Choose whether a call takes one stream's `rows` rows, or one row from each stream."""
     # Two tiles' worth of one stream's rows run at full speed, and lie closer together.
     if rows >= min(p.group.streams, 2 * p.kernels.tile_rows):
         return Grid(calls=p.group.streams, rows=rows, across=False)
@@ -57,6 +59,7 @@ cdef inline Grid grid_of(const Pass* p, Py_ssize_t rows) noexcept nogil:
 cdef inline Rows rows_at(
     const Pass* p, Grid grid, Py_ssize_t address, Py_ssize_t stride
 ) noexcept nogil:
+    """Locate a grid's rows, given their address and stride in one stream's memory."""
     cdef char* data = <char*>(p.group.memory + address)
     if grid.across:
         return Rows(data=data, call_stride=stride * SIZE, stride=p.group.stride * SIZE)
@@ -64,6 +67,7 @@ cdef inline Rows rows_at(
 
 
 cdef inline float* row_of(const Pass* p, int port, Py_ssize_t stream) noexcept nogil:
+    """Return a stream's row of a port, or its own memory for MEMORY."""
     if port == MEMORY:
         return p.group.memory + stream * p.group.stride
     cdef const Port* array = &p.ports[port]
@@ -86,7 +90,10 @@ cdef inline void prefetch_states(Pass* p, Py_ssize_t count) noexcept nogil:
 
 
 cdef inline void prefetch_over(Pass* p, Py_ssize_t calls) noexcept nogil:
-    """Spread the step's prefetches over that many products: a core waits for only so many lines."""
+    """Spread the step's prefetches over that many products.
+
+    A core can wait for only so many cache lines at once.
+    """
     p.prefetches_per_call = 0
     if p.step.prefetched_count:
         p.prefetches_per_call = p.step.prefetched_count * p.group.streams // calls + 1
@@ -110,7 +117,10 @@ cdef inline void multiply_rows(
 cdef void redo_nan_results(
     float* memory, const Dense* step, const DenseLayer* layer
 ) noexcept nogil:
-    """Sum again without the zero weights, which carry an infinity into other blocks as NaN."""
+    """Sum each NaN result again, without the zero weights.
+
+    Those keep the blocks apart, but zero times an infinity carries a NaN into other blocks.
+    """
     cdef const Matrix* matrix = &layer.matrix
     cdef const float* weights
     cdef float* out
@@ -161,6 +171,7 @@ cdef inline void copy_grid(Grid grid, Rows target, Rows source, Py_ssize_t width
 
 
 cdef void run_recurrence(Pass* p, const Recurrence* step, const Layer* layer) noexcept nogil:
+    """Take each stream's sequences through a layer, one time step after another."""
     cdef CellLayout layout = layer.cell.layout
     cdef Py_ssize_t width = round_up(state_width(&layer.cell, 0), p.kernels.vlen), time, call
     cdef Grid grid = grid_of(p, step.sequences)

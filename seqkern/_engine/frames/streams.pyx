@@ -18,7 +18,7 @@ cdef struct Wave:
     Py_ssize_t unit  # groups begin at multiples of this
     char* scratch
     Py_ssize_t scratch_bytes  # for each thread
-    int64_t failure  # the least of the groups', or -1
+    int64_t failure  # the least Outcome.failure of any group, or -1
 
 
 cdef Status run_frame(const FramePlan* plan, const Port* ports, Outcome* outcome) noexcept nogil:
@@ -32,6 +32,7 @@ cdef Status run_frame(const FramePlan* plan, const Port* ports, Outcome* outcome
 
 
 cdef void record_failure(Wave* wave, int64_t failure) noexcept nogil:
+    """Keep the least failure of any group, so that the error does not depend on timing."""
     cdef int64_t known = shared_read(&wave.failure)
     while not 0 <= known <= failure and not shared_replace(&wave.failure, known, failure):
         known = shared_read(&wave.failure)
@@ -51,7 +52,7 @@ cdef void run_groups(void* job, Py_ssize_t first, Py_ssize_t stop, int thread) n
 
 
 cdef Status run_wave(Wave* wave, int most_threads) noexcept nogil:
-    """Cut the wave into equal groups, as many for each thread."""
+    """Run a wave, cut into groups of about equal size, with equally many for each thread."""
     cdef double nanoseconds = wave.count * wave.plan.nanoseconds
     cdef Py_ssize_t largest = wave.plan.largest_group
     cdef int threads = min(most_threads, team_size(nanoseconds, wave.count))

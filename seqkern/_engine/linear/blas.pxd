@@ -1,3 +1,5 @@
+# Declares the table through which BLAS is called.
+#
 # blas.pyx imports SciPy, which takes longer than most programs spend in seqkern. So nothing
 # cimports its functions: matrix.pyx imports it on first need, and finds them in this table.
 
@@ -20,11 +22,11 @@ cdef enum:
     # The most columns in a BlasProduct. Threads split a product only at multiples of this, so they
     # make the same calls, and change no bit.
     BLAS_COLUMNS = 128
-    # gemv reads the weights once for each row; beyond this many, packing them once is quicker.
+    # The most rows for gemv, which reads the weights once for each. With more, packing is quicker.
     GEMV_ROWS = 4
-    # The same for a gemm that does not pack. OpenBLAS has one up to 1,200 results.
+    # The most rows for a gemm that does not pack. OpenBLAS has one for up to 1,200 results.
     GEMM_ROWS = 16
 
 cdef struct Blas:
-    bint has_small_gemm  # which neither packs nor starts threads
+    bint has_small_gemm  # a gemm for small matrices, which neither packs nor starts threads
     void (*add_product)(const BlasProduct* product) noexcept nogil

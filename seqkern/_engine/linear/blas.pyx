@@ -1,4 +1,4 @@
-"""The only user of SciPy's BLAS.
+"""Multiplies matrices with SciPy's BLAS. No other module calls it.
 
 Callers keep sizes and strides within a C int. Each product is cut into pieces that OpenBLAS runs on
 the calling thread, because its own threads would fight ours.
@@ -33,7 +33,7 @@ cdef Blas blas
 
 
 def openblas_core():
-    """The kernels that SciPy's OpenBLAS chose, or None if it uses another BLAS."""
+    """Name the kernels that SciPy's OpenBLAS chose, or return None if it uses another BLAS."""
     from scipy.linalg import cython_blas
 
     # NumPy loads a second OpenBLAS, so ask through SciPy's own module. Windows does not look in a
@@ -61,6 +61,7 @@ def forget_callers():
 
 
 cdef void gemm(BlasProduct p) noexcept nogil:
+    """Add a product to `out` with one call of sgemm or dgemm."""
     # BLAS is column-major, so it is asked for the transpose: right' @ left'.
     cdef bint by_rows = p.right.column_stride == p.itemsize
     cdef bint plain_left = p.left_depth_stride == p.itemsize
@@ -82,6 +83,7 @@ cdef void gemm(BlasProduct p) noexcept nogil:
 
 
 cdef void add_by_piece(const BlasProduct* p) noexcept nogil:
+    """Add a product by gemm, in pieces small enough that OpenBLAS starts no threads."""
     cdef Py_ssize_t height = min(p.rows, <Py_ssize_t>(GEMM_ROWS if blas.has_small_gemm else 64))
     cdef Py_ssize_t limit = SMALL_GEMM if blas.has_small_gemm else SERIAL_GEMM
     cdef Py_ssize_t band = limit // (height * GEMM_COLUMNS), across, along, down
@@ -102,6 +104,10 @@ cdef void add_by_piece(const BlasProduct* p) noexcept nogil:
 
 
 cdef void add_by_row(BlasProduct p) noexcept nogil:
+    """Add a product by gemv, row by row, in pieces small enough to start no threads.
+
+    A line is a contiguous row or column of `right`, and a piece is some whole lines.
+    """
     cdef bint by_rows = p.right.column_stride == p.itemsize
     cdef char* form = "N" if by_rows else "T"
     cdef Py_ssize_t stride = p.right.depth_stride if by_rows else p.right.column_stride
@@ -133,6 +139,7 @@ cdef void add_by_row(BlasProduct p) noexcept nogil:
 
 
 cdef void add_product(const BlasProduct* p) noexcept nogil:
+    """Add a product to `out`, first waiting if MOST_CALLERS threads are already in BLAS."""
     while shared_add(&callers, 1) >= MOST_CALLERS:
         shared_add(&callers, -1)
         sleep_briefly()

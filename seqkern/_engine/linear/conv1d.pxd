@@ -8,7 +8,8 @@ cdef struct Windows:
     Py_ssize_t padding_before
     Py_ssize_t padding_after
 
-# A float32 layer whose input row is a window, step after step. Signals have their channels first.
+# A convolution, as a float32 dense layer whose input row is one window. That row holds the window's
+# steps in order, each with its channels side by side.
 cdef struct Convolution:
     const DenseLayer* layer
     Windows windows

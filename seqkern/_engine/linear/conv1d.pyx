@@ -1,4 +1,4 @@
-"""A convolution along one axis, as a dense layer on the overlapping windows of its signals."""
+"""Convolves signals along one axis, by running a dense layer on their overlapping windows."""
 
 from libc.string cimport memcpy, memset
 
@@ -17,16 +17,16 @@ cdef struct Job:
     Py_ssize_t count  # of each signal's windows
     Py_ssize_t channels
     char* scratch
-    Py_ssize_t input_bytes  # of a block's rows, and the most that their steps can take
+    Py_ssize_t input_bytes  # of a block's input rows; the steps under them take no more
     Py_ssize_t scratch_bytes  # per thread
     Status status
 
 
-cdef inline void swap_axes(
+cdef inline void transpose_floats(
     float* target, Py_ssize_t target_stride, const float* source, Py_ssize_t source_stride,
     Py_ssize_t rows, Py_ssize_t columns,
 ) noexcept nogil:
-    """Of a source with that many rows and columns. Strides count numbers."""
+    """Write the transpose of a (rows, columns) source to `target`. Strides count numbers."""
     cdef Py_ssize_t row, column, i, j
     cdef Py_ssize_t whole_rows = rows // 4 * 4, whole_columns = columns // 4 * 4
     cdef float square[4][4]
@@ -49,7 +49,10 @@ cdef inline void swap_axes(
 cdef void gather_steps(
     const Job* job, Py_ssize_t window, Py_ssize_t windows, float* steps
 ) noexcept nogil:
-    """The steps under some windows of one signal, each with its channels side by side."""
+    """Copy the steps under some windows of one signal, each with its channels side by side.
+
+    The windows begin with number `window`. Steps in the padding are zeros.
+    """
     cdef const Convolution* c = job.convolution
     cdef Py_ssize_t first = window % job.count * c.windows.hop - c.windows.padding_before
     cdef Py_ssize_t stop = first + (windows - 1) * c.windows.hop + c.windows.steps
@@ -60,14 +63,17 @@ cdef void gather_steps(
     if inside > 0 and job.channels == 1:
         memcpy(steps + start - first, signal + start, inside * sizeof(float))
     elif inside > 0:
-        swap_axes(steps + (start - first) * job.channels, job.channels, signal + start, c.length,
-                  job.channels, inside)
+        transpose_floats(steps + (start - first) * job.channels, job.channels, signal + start,
+                         c.length, job.channels, inside)
 
 
 cdef Status convolve_block(
     const Job* job, Py_ssize_t first, Py_ssize_t stop, char* scratch
 ) noexcept nogil:
-    """Windows are counted through all signals, so that short signals share a product."""
+    """Convolve windows [first, stop) in one product, and write their results to y.
+
+    Windows are numbered through all the signals, so that short signals share a product.
+    """
     cdef const Convolution* c = job.convolution
     cdef Py_ssize_t outputs = c.layer.matrix.width, stride = c.layer.matrix.columns
     cdef Py_ssize_t hop_bytes = c.windows.hop * job.channels * sizeof(float), window = first, taken
@@ -88,8 +94,8 @@ cdef Status convolve_block(
     window = first
     while window < stop and status == DONE:
         taken = min(stop - window, job.count - window % job.count)
-        swap_axes(c.y + window // job.count * outputs * job.count + window % job.count, job.count,
-                  results + (window - first) * stride, stride, taken, outputs)
+        transpose_floats(c.y + window // job.count * outputs * job.count + window % job.count,
+                         job.count, results + (window - first) * stride, stride, taken, outputs)
         window += taken
     return status
 
@@ -104,7 +110,7 @@ cdef void convolve_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
 
 
 cdef Status run_convolution(const Convolution* c) noexcept nogil:
-    """It never takes the GIL."""
+    """Convolve all the signals, without ever taking the GIL."""
     cdef Py_ssize_t count = window_count(&c.windows, c.length), depth = c.layer.matrix.depth
     cdef Py_ssize_t windows = c.signals * count, rows = min(windows, BLOCK_WINDOWS)
     cdef Py_ssize_t blocks = (windows + BLOCK_WINDOWS - 1) // BLOCK_WINDOWS

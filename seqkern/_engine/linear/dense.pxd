@@ -18,7 +18,7 @@ cdef struct DenseProduct:
     Py_ssize_t out_width  # the matrix's width, or with its padding
     bint interruptible  # if not, the product never takes the GIL
 
-# Prepared weights of shape (matrix.depth, matrix.width).
+# A dense layer, with prepared weights of shape (matrix.depth, matrix.width).
 cdef struct DenseLayer:
     Matrix matrix
     Panels dots  # `data` is NULL if they are not used
@@ -41,7 +41,7 @@ cdef Status run_groups(
 cdef inline DenseProduct dense_product(
     const DenseLayer* layer, const char* x, Py_ssize_t rows, char* out, bint interruptible
 ) noexcept nogil:
-    """For contiguous `x` and `out`."""
+    """Describe a layer's product for a contiguous `x` and `out`."""
     cdef const Matrix* matrix = &layer.matrix
     cdef Py_ssize_t size = matrix.kernels.itemsize
     cdef const Panels* dots = NULL

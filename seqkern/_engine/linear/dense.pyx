@@ -1,4 +1,4 @@
-"""Many rows times one matrix, with a bias and an activation, on as many threads as pay."""
+"""Multiplies rows by one matrix, with a bias and an activation, on as many threads as pay."""
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
@@ -51,7 +51,11 @@ cdef struct Job:
 
 
 cdef bint dots_win(const Kernels* kernels, Py_ssize_t depth, Py_ssize_t width) noexcept nogil:
-    """True if one dot product for each output beats the tile, which costs `depth` a row."""
+    """True if one dot product for each output beats the tile.
+
+    For very few outputs, the tile costs `depth` multiply-adds a row. Each dot product costs `depth
+    / vlen`, plus PER_DOT_PRODUCT to sum its vector.
+    """
     return depth >= kernels.vlen > width and decide(
         DOT_PRODUCTS, width * (depth // kernels.vlen + PER_DOT_PRODUCT) < depth
     )
@@ -73,7 +77,7 @@ cdef bint prepare_dense(
     DenseLayer* layer, const Kernels* kernels, Strided weight, Py_ssize_t inputs,
     Py_ssize_t outputs, const char* bias, Precision precision,
 ) noexcept nogil:
-    """With no activation yet. False if out of memory.
+    """Prepare a layer's weights and bias, with no activation yet. False if out of memory.
 
     The weight must outlive the layer, and the caller must call release_dense() either way.
     """
@@ -90,7 +94,9 @@ cdef bint prepare_dense(
         memcpy(layer.bias, bias, outputs * size)
     if not layer.matrix.finite:
         layer.dots.data = NULL
-    for column in range(outputs if layer.dots.data else 0):
+    if not layer.dots.data:
+        return True
+    for column in range(outputs):
         copy_rows(layer.dots.data + column * round_up(inputs, kernels.vlen) * size, size,
                   weight.data + column * weight.column_stride, weight.depth_stride, inputs, size)
     return True
@@ -103,11 +109,16 @@ cdef void release_dense(DenseLayer* layer) noexcept nogil:
 
 
 cdef double dense_nanoseconds(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:
-    """A rough cost: 200 bytes of weights a nanosecond, but four times that for the first row."""
+    """Estimate a product's time on one thread.
+
+    A row gets through about 200 bytes of weights a nanosecond. The first row takes four times as
+    long, since it waits for the weights.
+    """
     return (rows + 3) * (weight_bytes(matrix) / 200.0 + matrix.columns / 8.0)
 
 
 cdef void finish_block(const Kernels* kernels, Activating a) noexcept nogil:
+    """Apply the activation to a block's results, and leave them in the target."""
     cdef Py_ssize_t size = a.width * kernels.itemsize
     if a.source != a.target and (a.activation == IDENTITY or a.width < kernels.vlen):
         copy_rows(a.target, a.target_stride, a.source, a.source_stride, a.rows, size)
@@ -122,7 +133,10 @@ cdef inline void prefetch_next_rows(
     Prefetcher* prefetcher, const DenseProduct* d, Py_ssize_t row, Py_ssize_t width,
     Py_ssize_t skipped,
 ) noexcept nogil:
-    """For the block below the one that begins at `row`, `skipped` bytes into its results."""
+    """Set up the prefetch of the inputs and results of the block below the one at `row`.
+
+    That block is `width` columns wide, and begins `skipped` bytes into each row of results.
+    """
     cdef const Kernels* kernels = d.matrix.kernels
     cdef Py_ssize_t panels = 1 + (width - 1) // kernels.panel_columns
     row = min(row + BLOCK_ROWS, d.rows)
@@ -135,6 +149,7 @@ cdef inline void prefetch_next_rows(
 
 
 cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
+    """Multiply and activate blocks [first, stop), which are numbered across and then down."""
     cdef const Job* job = <const Job*>task
     cdef const DenseProduct* d = &job.dense
     cdef const Kernels* kernels = d.matrix.kernels
@@ -171,6 +186,7 @@ cdef void multiply_blocks(void* task, Py_ssize_t first, Py_ssize_t stop, int thr
 
 
 cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
+    """Run a dense product, cut into blocks of rows and columns that threads share."""
     cdef const Matrix* matrix = dense.matrix
     cdef Py_ssize_t down = (dense.rows + BLOCK_ROWS - 1) // BLOCK_ROWS, unit = column_unit(matrix)
     cdef Py_ssize_t rows = min(BLOCK_ROWS, dense.rows), tile_rows = matrix.kernels.tile_rows
@@ -185,7 +201,8 @@ cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
         return DONE
     job.dense, job.block_rows, job.block_columns = dense[0], BLOCK_ROWS, BLOCK_COLUMNS
     if threads > 1 and down < 4 * threads:  # too few blocks of rows to share out evenly
-        # Narrow weights do not divide evenly either. BLAS's bits would depend on the block's rows.
+        # Cut whichever has more pieces, the rows or the columns. But BLAS's bits depend on a
+        # block's rows, so with BLAS cut only the columns.
         if matrix.backend == TILE and tiles_down > matrix.columns // unit:
             job.block_rows = tile_rows * (1 + (tiles_down - 1) // round_up(down, threads))
             down = (dense.rows + job.block_rows - 1) // job.block_rows
@@ -205,7 +222,8 @@ cdef Status run_dense(const DenseProduct* dense) noexcept nogil:
         return OUT_OF_MEMORY
     job.scratch = reserve(&arena, 0)
     cdef Py_ssize_t blocks = down * job.blocks_across
-    # Subnormal numbers count as zero, as in a recurrent layer, whose bits an embedding must have.
+    # Subnormal numbers count as zero, as they do in a recurrent layer. An embedding table, which is
+    # made here, must have the same bits as that layer's own product.
     if dense.interruptible and nanoseconds > <double>NANOSECONDS_PER_LOOK:
         status = run_interruptible_chunks(
             multiply_blocks, &job, blocks, nanoseconds / blocks, threads, FLUSH_SUBNORMALS

@@ -1,7 +1,7 @@
-"""The gradients of a dense layer.
+"""Finds the gradients of a dense layer.
 
-The rows are cut into parts by their number alone, and the parts' sums are added in order. So the
-bits do not depend on the thread count.
+The rows are cut into parts by the shapes alone, and the parts' sums are added in order. So the bits
+do not depend on the thread count. A task sums one band of outputs over one part of the rows.
 """
 
 from libc.string cimport memset
@@ -55,9 +55,10 @@ cdef inline Py_ssize_t blocks_in(const Job* job, Py_ssize_t part) noexcept nogil
     return (first_row(job, part + 1) - first_row(job, part) + BLOCK_ROWS - 1) // BLOCK_ROWS
 
 
-cdef void pass_activation(
+cdef void activation_backward(
     void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 ) noexcept nogil:
+    """Turn numbers [first, stop) of grad_y into gradients of the activation's argument."""
     cdef const Job* job = <const Job*>task
     cdef const DenseBackward* run = job.run
     cdef Py_ssize_t skipped = first * run.kernels.itemsize
@@ -66,6 +67,7 @@ cdef void pass_activation(
 
 
 cdef void sum_band(const Job* job, Py_ssize_t part, Py_ssize_t band, int thread) noexcept nogil:
+    """Add this round's blocks of one part to a band of its weight and bias sums."""
     cdef const DenseBackward* run = job.run
     cdef Py_ssize_t size = run.kernels.itemsize, block, row
     cdef double one64 = 1
@@ -93,6 +95,7 @@ cdef void sum_bands(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) n
 
 
 cdef Status sum_in_rounds(Job* job, double nanoseconds, int threads) noexcept nogil:
+    """Fill all the parts' sums, and check for Ctrl-C between rounds."""
     cdef Py_ssize_t tasks = job.parts * job.bands, blocks = blocks_in(job, 0)
     cdef Py_ssize_t rounds = min(blocks, 1 + <Py_ssize_t>(nanoseconds / tasks / ROUND_NANOSECONDS))
     cdef Py_ssize_t i
@@ -106,6 +109,7 @@ cdef Status sum_in_rounds(Job* job, double nanoseconds, int threads) noexcept no
 
 
 cdef void add_up_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Add the parts' sums, in order, into outputs [first, stop) of grad_weight and grad_bias."""
     cdef const Job* job = <const Job*>task
     cdef const DenseBackward* run = job.run
     cdef Py_ssize_t part, blocks
@@ -135,6 +139,7 @@ cdef void lay_out_job(Job* job, Arena* arena, int threads) noexcept nogil:
 
 
 cdef Status write_grad_x(const DenseBackward* run, const char* grad) noexcept nogil:
+    """Write grad_x = grad @ weight."""
     cdef Py_ssize_t size = run.kernels.itemsize
     cdef Strided transposed = Strided(data=run.weight, depth_stride=run.inputs * size,
                                       column_stride=size)
@@ -153,7 +158,7 @@ cdef Status run_dense_backward(const DenseBackward* run) noexcept nogil:
     cdef double nanoseconds = 1 + numbers * (run.inputs + 16.0) * run.kernels.itemsize / 200
     cdef Arena arena = Arena(NULL, 0)
     cdef Job job
-    # A part has rows enough that its sums are small beside them, in memory and in time.
+    # Each part has enough rows that its own sums add little memory or time.
     job.run, job.parts = run, run.rows // (BLOCK_ROWS + 8 * min(run.inputs + 16, run.outputs))
     job.parts = max(1, min(job.parts, <Py_ssize_t>MOST_PARTS))
     cdef int threads = team_size(nanoseconds, job.parts * run.outputs)
@@ -163,7 +168,7 @@ cdef Status run_dense_backward(const DenseBackward* run) noexcept nogil:
         return OUT_OF_MEMORY
     lay_out_job(&job, &arena, threads)
     if run.activation != IDENTITY:
-        run_chunks(pass_activation, &job, numbers, 1 << 16, team_size(numbers / 2.0, numbers))
+        run_chunks(activation_backward, &job, numbers, 1 << 16, team_size(numbers / 2.0, numbers))
     cdef Status status = sum_in_rounds(&job, nanoseconds, threads)
     if status == DONE:
         run_chunks(add_up_parts, &job, run.outputs, 16, team_size(

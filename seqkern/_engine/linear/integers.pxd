@@ -19,7 +19,7 @@ cdef struct Format:
     ErrorModel error
 
 cdef enum:
-    COUNTERS = 8  # threads that shared one would wait for its cache line
+    COUNTERS = 8  # several, since threads that shared one would wait for its cache line
 
 # How many rows a matrix has multiplied, by precision.
 cdef struct RowCounts:
@@ -42,7 +42,11 @@ cdef struct Formats:
 
 
 cdef inline bint repay(Py_ssize_t depth, Py_ssize_t columns) noexcept nogil:
-    """Whether a matrix is multiplied in integers. In a very deep one, int8 sums could overflow."""
+    """True if a matrix of this shape should be multiplied in integers.
+
+    In a small one, scaling the rows costs more than integers save. In a very deep one, int8 sums
+    could overflow.
+    """
     return 4 <= depth <= 65536 and decide(
         INTEGERS, depth >= LEAST_INTEGER_DEPTH and columns >= LEAST_INTEGER_COLUMNS
         and depth * columns >= LEAST_INTEGER_WEIGHTS,

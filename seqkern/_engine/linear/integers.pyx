@@ -1,9 +1,10 @@
-"""Products in int16 and int8, with a bound on their error.
+"""Multiplies in int16 and int8, with a bound on the error.
 
 Weights are scaled per output, and rows as they come. Each input is first multiplied by the RMS of
 its weights, so a feature's units do not matter. A row's rounding error is known before its product;
 if that is over the bound, or most of the row rounds to zero, it takes the next finer format. So its
 bits depend on it alone.
+
 Most models never need the finer formats, so each is made when a row first takes it.
 """
 
@@ -24,9 +25,11 @@ cdef double[3] ERROR_BOUNDS = [0, 2e-3, 0.1]
 cdef double LEAST_WEIGHT = 1e-9
 # Independent rounding errors sum to within this many deviations, in all but one row of 400.
 cdef double CHANCE = 3
-# Equal numbers would round the same way, and their errors add up. So factors vary by this share.
+# Equal numbers would round the same way, and their errors add up. So factors vary by this
+# fraction.
 cdef double JITTER = 0.08
-# From the mean size of the outputs' shares in a pattern to their RMS, with room to spare.
+# The pattern measures the mean size of the outputs' errors. This scales that to their RMS, with
+# room to spare.
 cdef double PATTERN_MARGIN = 1.5
 
 cdef enum:
@@ -34,6 +37,7 @@ cdef enum:
     RETRY_ROWS = 24
     SPARE_FACTORS = 32  # the zeros that Quantizing.factors ends with
 
+# The scratch memory of a product in one integer format.
 cdef struct Workspace:
     Quantizing job
     int64_t* retried  # the rows that are over the bound
@@ -45,6 +49,7 @@ cdef struct Workspace:
 cdef Quantizing lay_out_rows(
     const Formats* formats, Precision precision, Py_ssize_t rows, Arena* arena
 ) noexcept nogil:
+    """Reserve memory for that many quantised rows, and describe the job of filling it."""
     cdef Py_ssize_t depth = formats.depth
     cdef Quantizing q
     q.rows, q.depth, q.factors, q.zero_point, q.least_extent = rows, depth, formats.factors, 0, 0
@@ -69,6 +74,7 @@ cdef inline Workspace lay_out_workspace(
 
 
 cdef Py_ssize_t bounded_workspace(const Formats* formats, Py_ssize_t rows) noexcept nogil:
+    """Return the bytes of workspace that multiply_bounded() needs for that many rows."""
     cdef Arena arena = Arena(NULL, 0)
     cdef int precision
     for precision in range(INT16, formats.coarsest + 1):
@@ -119,8 +125,10 @@ cdef bint find_factors(Formats* formats) noexcept nogil:
 
 
 cdef float largest_pair(const float* weights, Py_ssize_t depth) noexcept nogil:
-    """The largest sum of two weights that will be neighbouring bytes. AVX2 adds their products
-    in 16 bits, which cannot saturate if this, too, is scaled to 127."""
+    """Return the largest absolute sum of two weights that will be neighbouring bytes.
+
+    AVX2 adds their products in 16 bits, which cannot saturate if this sum, too, is scaled to 127.
+    """
     cdef Py_ssize_t words = words_for(INT8, depth), half, k
     cdef float largest = 0
     for half in range(2):
@@ -130,9 +138,10 @@ cdef float largest_pair(const float* weights, Py_ssize_t depth) noexcept nogil:
 
 
 cdef void find_importance(const Formats* formats, float* importance) noexcept nogil:
-    """Weigh each input's errors by its factor, as if all inputs were alike before their factors.
+    """Set the weight of each input's errors to its factor, relative to the geometric mean.
 
-    An input whose factor is far from the usual one is probably in other units, so that is bounded.
+    That assumes the inputs are alike before their factors. One whose factor is far from the mean is
+    probably in other units, so the importance is kept between 0.5 and 2.
     """
     cdef Py_ssize_t count = 0, k
     cdef double exponents = 0
@@ -170,6 +179,7 @@ cdef void add_to_pattern(float* pattern, const Column* c, float share) noexcept 
 cdef void fill_column(
     Formats* formats, Quantizing q, Column c, Py_ssize_t column, Py_ssize_t stride
 ) noexcept nogil:
+    """Quantise one output's weights into the panels, and add them to the error model."""
     cdef const Kernels* kernels = formats.kernels
     cdef Format* made = &formats.formats[<int>c.precision]
     cdef const Panels* panels = &made.panels
@@ -302,7 +312,8 @@ cdef bint fill(
 cdef inline void count_rows(
     Formats* formats, Precision precision, const Product* p, Py_ssize_t rows
 ) noexcept nogil:
-    # Threads' stacks lie megabytes apart, so an address there tells them apart.
+    """Add to the count of rows that were multiplied in that precision."""
+    # Threads' stacks lie megabytes apart, so a hash of a stack address picks a thread's counter.
     cdef size_t counter = (<size_t>&rows >> 20) * 0x9E3779B1U % 0x100000000ULL >> 29
     if p.first == 0:  # a row that is multiplied in parts counts once
         shared_add(&formats.counts[counter % COUNTERS].rows[<int>precision], rows)
@@ -356,6 +367,7 @@ cdef void multiply_unpacked(const Formats* formats, const Product* p) noexcept n
 
 
 cdef void multiply_in(Formats* formats, Precision asked, Product p) noexcept nogil:
+    """Multiply the rows in one format, and hand those over the bound to the next finer one."""
     cdef const Kernels* kernels = formats.kernels
     cdef Precision precision = kernels.served[<int>asked]
     cdef const Format* own = &formats.formats[<int>precision]

@@ -8,7 +8,7 @@ cdef enum Backend:
     TILE  # panels, and our register tile
     BLAS  # the caller's memory
 
-# Some (depth, width) blocks side by side, each padded to whole vectors.
+# A weight matrix: `count` (depth, width) blocks side by side, each padded to whole vectors.
 cdef struct Matrix:
     const Kernels* kernels
     Backend backend
@@ -27,7 +27,7 @@ cdef inline Product plain_product(
     const Matrix* matrix, const char* left, Py_ssize_t left_stride, Py_ssize_t rows,
     const char* bias, char* out, Py_ssize_t out_stride,
 ) noexcept nogil:
-    """out = bias + left @ matrix, in all columns, for a row-major `left`."""
+    """Describe out = bias + left @ matrix, in all columns, for a row-major `left`."""
     return Product(
         left=left, left_stride=left_stride, left_depth_stride=matrix.kernels.itemsize, rows=rows,
         start=bias, start_stride=0, start_is_column=False, out=out, out_stride=out_stride, first=0,
@@ -37,12 +37,12 @@ cdef inline Product plain_product(
 
 
 cdef inline Py_ssize_t column_unit(const Matrix* matrix) noexcept nogil:
-    """A product may be split at multiples of this many columns."""
+    """Return the number of columns at whose multiples a product may be split."""
     return matrix.kernels.panel_columns if matrix.backend == TILE else BLAS_COLUMNS
 
 
 cdef inline Py_ssize_t weight_bytes(const Matrix* matrix) noexcept nogil:
-    """What a product reads of the matrix."""
+    """Return how many bytes of the matrix a product reads."""
     cdef Py_ssize_t words = words_for(matrix.precision, matrix.depth)
     return words * matrix.columns * matrix.kernels.itemsize
 

@@ -1,4 +1,4 @@
-"""A weight matrix, and the choice of what multiplies by it.
+"""Prepares a weight matrix, and chooses the back end that multiplies by it.
 
 Weights that are prepared once go to the tile. Weights that serve one small call go to BLAS where
 they lie, as does everything in a build with no vectors.
@@ -22,8 +22,8 @@ from seqkern._simd.table cimport FULL
 cdef Py_ssize_t MOST_FOR_BLAS = 15000
 # Columns packed by one task: whole vectors, and a kilobyte of each row for the prefetcher.
 cdef Py_ssize_t STRIP_COLUMNS = 256
-# Four times the real pace of packing, so that a team packs only what no core's cache would hold.
-# Fetching a smaller matrix from the core that packed it takes longer than the team saves.
+# This is four times the real pace of packing, so that a team packs only what no core's cache would
+# hold. Reading a smaller matrix from the core that packed it takes longer than the team saves.
 cdef double PACKED_PER_NANOSECOND = 40
 
 cdef const Blas* blas = NULL
@@ -50,8 +50,9 @@ cdef bint blas_takes_all() noexcept nogil:
 
 
 cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t steps) except -1:
-    """For a matrix of that size that serves `rows` rows in `steps` products, and is then dropped.
+    """True if BLAS on the weights in place is quicker than packing them for the tile.
 
+    The matrix has that many weights, serves `rows` rows in `steps` products, and is then dropped.
     The answer is lay_out_matrix()'s `in_place`.
     """
     if weights < LEAST_FOR_BLAS or rows > GEMM_ROWS or steps > GEMV_ROWS:
@@ -61,7 +62,7 @@ cdef bint blas_beats_packing(Py_ssize_t weights, Py_ssize_t rows, Py_ssize_t ste
 
 
 cdef Py_ssize_t workspace_bytes(const Matrix* matrix, Py_ssize_t rows) noexcept nogil:
-    """What a product of that many rows needs in Product.workspace."""
+    """Return the bytes that a product of that many rows needs in Product.workspace."""
     if matrix.precision == FULL:
         return 0
     return integers.bounded_workspace(matrix.formats, rows)
@@ -100,6 +101,7 @@ cdef struct Filling:
 
 
 cdef void fill_strips(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Pack strips [first, stop) into the panels, and count those that are not all finite."""
     cdef Filling* job = <Filling*>task
     cdef const Matrix* matrix = job.matrix
     cdef Py_ssize_t strip, block, skipped
@@ -143,6 +145,7 @@ cdef void release_matrix(Matrix* matrix) noexcept nogil:
 
 
 cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
+    """Run a product on the matrix's back end, on the calling thread."""
     if product.rows == 0 or product.first >= product.stop:
         return
     if matrix.precision != FULL:
@@ -160,6 +163,7 @@ cdef void multiply(const Matrix* matrix, const Product* product) noexcept nogil:
 
 
 cdef void add_by_blas(const Matrix* matrix, const Product* p) noexcept nogil:
+    """Add left @ matrix to `out`, block by block, cut at multiples of BLAS_COLUMNS."""
     cdef Py_ssize_t size = matrix.kernels.itemsize, padded = matrix.columns // matrix.count
     cdef Py_ssize_t low, high, start
     cdef BlasProduct part

@@ -11,9 +11,10 @@ from libc.string cimport memset
 from seqkern._simd.table cimport INT8, Precision, words_for
 
 cdef enum:
-    SUMS = 8  # kept side by side, so that the compiler can use vectors
+    SUMS = 8  # partial sums kept side by side, so that the compiler can use vectors
 
-# One output's weights, packed as _simd/quantize.pxd says. Zeros pad its arrays to whole SUMS.
+# One output's weights, packed as _simd/quantize.pxd says. Zeros pad its arrays of floats to a
+# multiple of SUMS.
 cdef struct Column:
     Precision precision
     Py_ssize_t depth
@@ -23,7 +24,7 @@ cdef struct Column:
     const float* importance  # of each weight's error, about 1
     float* errors  # out: each weight less its integer, in units of the scale
     double squared_error  # out: their sum of squares
-    # out: the sums of the weights, of their sizes and of their squares
+    # out: the sums of the weights, of their absolute values and of their squares
     double total
     double sizes
     double squares
@@ -36,7 +37,7 @@ cdef inline int integer_at(const Column* c, Py_ssize_t word, int field) noexcept
 
 
 cdef inline bint try_to_move(Column* c, Py_ssize_t k, int step) noexcept nogil:
-    """Add `step` to integer k, unless a sum could then overflow."""
+    """Add `step` to integer k. False, with nothing changed, if a sum could then overflow."""
     cdef Py_ssize_t count = words_for(c.precision, c.depth), word = k % count
     cdef int field = <int>(k // count), moved = integer_at(c, word, field) + step
     cdef double squared_error = c.squared_error + 1 - 2 * step * c.errors[k]
@@ -44,7 +45,7 @@ cdef inline bint try_to_move(Column* c, Py_ssize_t k, int step) noexcept nogil:
         if abs(moved) > 127 or abs(moved + integer_at(c, word, field ^ 1)) > 128:
             return False
         (<int8_t*>c.words)[4 * word + field] = <int8_t>moved
-    else:  # the scale allows for errors of that norm
+    else:  # the int16 scale leaves room for rounding errors only up to this norm
         if 4 * squared_error > c.depth + 4:
             return False
         (<int16_t*>c.words)[2 * word + field] = <int16_t>moved
@@ -67,7 +68,10 @@ cdef inline Py_ssize_t scattering_stride(Py_ssize_t count) noexcept nogil:
 cdef inline double cancel_among(
     Column* c, float sign, double total, Py_ssize_t first, Py_ssize_t stride
 ) noexcept nogil:
-    """Cancel `total` by the weights of that sign, nearest a half first. Returns what is left."""
+    """Cancel the error `total` by rounding some weights of that sign the other way.
+
+    Those nearest a half go first. Returns the error that is left.
+    """
     cdef int step = 1 if total > 0 else -1
     cdef Py_ssize_t k = first
     # Among random weights, twice as many as are needed lie within this distance of a half.
@@ -96,7 +100,8 @@ cdef inline double sum_of(const float* sums) noexcept nogil:
 
 cdef inline void cancel_errors(Column* c, Py_ssize_t seed, Py_ssize_t stride) noexcept nogil:
     """Measure a column and cancel its errors. Equal weights move in an order that `seed` sets."""
-    cdef float gain = 1 / c.scale if c.scale > 0 else 0, rounder = 12582912  # as quantize() does
+    # Adding 1.5 * 2^23 and taking it away rounds a float to a whole number, as quantize() does.
+    cdef float gain = 1 / c.scale if c.scale > 0 else 0, rounder = 12582912
     cdef const float* weights = c.weights
     cdef const float* importance = c.importance
     cdef float* errors = c.errors

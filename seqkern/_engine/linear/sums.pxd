@@ -2,7 +2,7 @@ from seqkern._base.arena cimport Arena
 from seqkern._simd.table cimport Prefetch, Kernels
 
 cdef enum:
-    # Blocks that add into one running sum. After more, float32 would begin to drift.
+    # A stretch is the blocks that add into one running sum. With more, float32 would drift.
     BLOCKS_PER_STRETCH = 256
 
 # One thread's part of a weight's gradient, with rows padded to whole vectors.

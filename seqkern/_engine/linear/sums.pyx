@@ -1,4 +1,4 @@
-"""Weight gradients, summed by block and then by stretch of blocks to keep their error small."""
+"""Sums weight gradients by block, and then by stretch of blocks, to keep their error small."""
 
 from libc.string cimport memset
 
@@ -30,7 +30,10 @@ cdef void lay_out(
     Sum* total, Arena* arena, const Kernels* kernels, Py_ssize_t rows, Py_ssize_t width,
     bint long_run, char* result,
 ) noexcept nogil:
-    """Only a `long_run` may pass one stretch. The sum runs in `result` itself if it can."""
+    """Reserve a sum's memory. It runs in `result` itself, if that is given and needs no padding.
+
+    Only a `long_run` gets a settled sum. Any other keeps all its blocks in the running one.
+    """
     total.kernels, total.rows, total.width = kernels, rows, width
     total.stride = round_up(width, kernels.vlen) * kernels.itemsize
     total.running = reserve(arena, rows * total.stride)
@@ -56,7 +59,7 @@ cdef void add_rows(
 
 
 cdef inline Py_ssize_t in_stretch(const Sum* total, Py_ssize_t blocks) noexcept nogil:
-    """How many of the blocks are in the running sum."""
+    """Return how many of the blocks are in the running sum."""
     return blocks % BLOCKS_PER_STRETCH if total.settled else blocks
 
 
@@ -72,6 +75,7 @@ cdef inline void settle(
 cdef void add_outer_products(
     const Sum* total, Py_ssize_t blocks, const OuterProducts* p
 ) noexcept nogil:
+    """Add a block's left.T @ right to rows [first, stop) of the sum."""
     cdef Py_ssize_t size = total.kernels.itemsize, low = p.first
     cdef Arena arena = Arena(NULL, <size_t>p.panels)
     cdef Strided right = Strided(p.right, p.right_stride, size)
@@ -90,6 +94,7 @@ cdef void add_outer_products(
 
 
 cdef void add_block(const Sum* total, Py_ssize_t blocks, const char* block) noexcept nogil:
+    """Add a block that is already summed, and laid out as the sum is."""
     add_rows(total, total.running, total.stride, block, 0, total.rows,
              in_stretch(total, blocks) > 0)
     settle(total, blocks, 0, total.rows)
@@ -98,7 +103,10 @@ cdef void add_block(const Sum* total, Py_ssize_t blocks, const char* block) noex
 cdef bint collect(
     const Sum* total, Py_ssize_t blocks, Py_ssize_t first, Py_ssize_t stop, char* result, bint begun
 ) noexcept nogil:
-    """Bring some rows into an unpadded result. Returns whether that has now begun."""
+    """Add rows [first, stop) to an unpadded result, or overwrite one that has not `begun`.
+
+    Returns whether the result now holds any block. If it does not, those rows are zeros.
+    """
     cdef Py_ssize_t size = total.width * total.kernels.itemsize
     if in_stretch(total, blocks):
         add_rows(total, result, size, total.running, first, stop, begun)

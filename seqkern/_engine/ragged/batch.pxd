@@ -27,6 +27,7 @@ cdef inline Batch ragged_batch(
 
 
 cdef inline bint is_mapped(const Batch* batch) noexcept nogil:
+    """True if the caller's rows are not simply the sequences end to end."""
     return batch.time_major or batch.row_order != NULL
 
 

@@ -1,4 +1,4 @@
-"""Measuring, searching and sorting the sequences of a ragged batch."""
+"""Measures, searches and sorts the sequences of a ragged batch."""
 
 from libc.stdint cimport INT64_MAX, uint64_t
 from libc.string cimport memset
@@ -29,7 +29,10 @@ cdef Py_ssize_t measure_offsets(
 
 
 cdef Py_ssize_t sum_lengths(Indices lengths, Py_ssize_t count, int64_t* offsets) noexcept nogil:
-    """Returns the position of a length that is negative or overflows the sum, or -1."""
+    """Turn lengths into offsets.
+
+    Returns the position of the first length that is negative or overflows the sum, or -1.
+    """
     cdef int64_t total = 0, length
     cdef Py_ssize_t i
     offsets[0] = 0
@@ -43,7 +46,7 @@ cdef Py_ssize_t sum_lengths(Indices lengths, Py_ssize_t count, int64_t* offsets)
 
 
 cdef Py_ssize_t sequence_at(const Batch* batch, Py_ssize_t row) noexcept nogil:
-    """The sequence that owns `row`."""
+    """Find the sequence that owns `row`."""
     cdef Py_ssize_t low = 0, high = batch.sequences, middle
     while high - low > 1:
         middle = (low + high) // 2
@@ -55,14 +58,17 @@ cdef Py_ssize_t sequence_at(const Batch* batch, Py_ssize_t row) noexcept nogil:
 
 
 cdef void sort_longest_first(const Batch* batch, int64_t* order, int64_t* spare) noexcept nogil:
-    """A stable radix sort. `order` (out) and `spare` each hold one number per sequence."""
+    """List the sequences in `order`, longest first, by a stable radix sort.
+
+    `order` and the scratch memory `spare` each hold one number per sequence.
+    """
     cdef Py_ssize_t places[DIGITS]
     cdef Py_ssize_t i, digit, total
     cdef int passes = 1, turn, shift
     cdef int64_t sequence
     while passes * DIGIT_BITS < 64 and batch.longest >> passes * DIGIT_BITS:
         passes += 1
-    if passes % 2:
+    if passes % 2:  # so that the last pass writes to the caller's `order`
         order, spare = spare, order
     for turn in range(passes):
         shift = turn * DIGIT_BITS

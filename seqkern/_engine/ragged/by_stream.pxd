@@ -5,6 +5,7 @@ from libc.string cimport memset
 
 from seqkern._base.arena cimport Arena, reserve
 
+# The rows of a call, grouped by stream.
 cdef struct ByStream:
     Py_ssize_t count  # of the streams that are named
     int64_t* streams  # those, in the order of their first rows
@@ -27,7 +28,7 @@ cdef inline void lay_out_by_stream(ByStream* s, Arena* arena, Py_ssize_t rows) n
 
 
 cdef inline void find_streams(ByStream* s, const int64_t* streams, Py_ssize_t rows) noexcept nogil:
-    """List the streams, and leave each one's count of rows in the offset that will be its end."""
+    """List the streams that the rows name, and leave stream i's row count in offsets[i + 1]."""
     cdef Py_ssize_t row
     cdef uint64_t index
     memset(s.table, -1, sizeof(int64_t) << s.bits)

@@ -11,13 +11,15 @@ from seqkern._base.arena cimport CACHE_LINE
 from seqkern._engine.ragged.indices cimport ROW_BUFFER, Selection, row_at
 
 cdef enum:
-    # Sampled this often, a row takes some 6,000 additions, and a plain sum is off by up to 1e-4.
+    # A row is crowded once it is sampled this often. It then takes some 6,000 additions, and a
+    # plain sum is off by up to 1e-4.
     CROWDED_SAMPLES = 6
 
 cdef struct Tally:
     int64_t row
     int64_t hits
 
+# The crowded rows of one scatter-add, and their sums.
 cdef struct Crowd:
     Py_ssize_t count  # of crowded rows; if it is 0, the other fields mean nothing
     int64_t* samples  # one row from each ROW_BUFFER entries
@@ -31,7 +33,7 @@ cdef struct Crowd:
 
 
 cdef inline uint64_t scramble(uint64_t number, uint64_t size) noexcept nogil:
-    """A number below `size`, which is under 2**32, that follows no period of `number`."""
+    """Hash `number` to a value below `size`, which must be under 2**32."""
     number *= 0x9E3779B97F4A7C15ULL
     return (((number ^ number >> 32) * 0x9E3779B97F4A7C15ULL) >> 32) * size >> 32
 
@@ -58,7 +60,7 @@ cdef inline bint list_crowded(Crowd* crowd, const Selection* selection) noexcept
 
 
 cdef inline bint assign_slots(Crowd* crowd) noexcept nogil:
-    """False if two rows have the same bits under the mask."""
+    """Enter each crowded row in `slots`. False if two have the same bits under the mask."""
     cdef int slot
     for slot in range(crowd.count):
         crowd.slots[crowd.rows[slot] & crowd.mask] = slot
@@ -71,7 +73,10 @@ cdef inline bint assign_slots(Crowd* crowd) noexcept nogil:
 cdef inline bint find_crowd(
     Crowd* crowd, const Selection* selection, Py_ssize_t blocks, Py_ssize_t width, const char* table
 ) noexcept nogil:
-    """Fill a zeroed crowd, which then needs free_crowd(). False if memory ran out."""
+    """Find the crowded rows, and allocate their sums. False if memory ran out.
+
+    `crowd` must begin zeroed, and needs free_crowd() either way.
+    """
     if selection.count < CROWDED_SAMPLES * ROW_BUFFER:
         return True
     if not list_crowded(crowd, selection):
@@ -89,7 +94,7 @@ cdef inline bint find_crowd(
     crowd.totals = <double*>calloc(items * (2 + crowd.spacing) + 2 * width, sizeof(float))
     if not crowd.totals:
         return False
-    # A whole number of rows away from the table, so that a row number can name a partial sum.
+    # The partial sums lie a whole number of rows from the table, so a row number can name one.
     cdef char* start = <char*>(crowd.totals + items) + row_bytes
     crowd.partials = <float*>(start - (<Py_ssize_t>start - <Py_ssize_t>table) % row_bytes)
     return True
@@ -124,6 +129,7 @@ cdef inline void divert(
 
 
 cdef inline void empty_partial(const Crowd* crowd, Py_ssize_t block, int64_t row) noexcept nogil:
+    """If `row` is crowded, move its partial sum into its float64 total."""
     cdef int slot = crowd.slots[row & crowd.mask]
     cdef float* partial = partial_of(crowd, block, slot)
     cdef double* total = total_of(crowd, block, slot)
@@ -137,6 +143,7 @@ cdef inline void empty_partial(const Crowd* crowd, Py_ssize_t block, int64_t row
 cdef inline void add_totals(
     const Crowd* crowd, Py_ssize_t block, char* target, int64_t first_row, int64_t stop_row
 ) noexcept nogil:
+    """Add the sums of the crowded rows in [first_row, stop_row) to the block at `target`."""
     cdef float* row
     cdef Py_ssize_t k
     cdef int slot

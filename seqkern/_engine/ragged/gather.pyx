@@ -9,26 +9,29 @@ from seqkern._engine.ragged.indices cimport ROW_BUFFER, resolve
 from seqkern._engine.ragged.rows cimport copy_rows, run_copy, take_rows
 
 cdef enum:
-    # A copy of fewer items than this costs less than its call, so the loops change places.
+    # Copying fewer items than this costs less than the call, so the longer loop goes inside.
     SHORT_RUN = 12
-    # Blocks in one such pass: the next index still finds their lines in the first cache.
+    # Blocks per pass of gather_down_blocks(): the next index finds their lines in the first cache.
     BLOCK_RUN = 128
-    # Fetching rows of several lines ahead costs more than it saves in a table up to this size.
+    # In a table up to this size, prefetching rows of several cache lines costs more than it saves.
     WARM_BYTES = 4 << 20
 
 
 cdef inline bint is_cold(const Gather* job) noexcept nogil:
+    """True if the table is so large that its rows are worth prefetching."""
     cdef Py_ssize_t size = job.width * job.itemsize
     return job.selection.rows * size > (WARM_BYTES if size > CACHE_LINE else NEAR_CACHE_BYTES)
 
 
 cdef inline bint has_whole_rows(const Gather* job) noexcept nogil:
+    """True if each row of the source is contiguous."""
     return job.width == 1 or job.item_stride == job.itemsize
 
 
 cdef inline void take_from_block(
     const Gather* job, char* target, const char* block, const int64_t* rows, Py_ssize_t count
 ) noexcept nogil:
+    """Copy the listed rows of one block to consecutive rows of `target`."""
     cdef Py_ssize_t item = job.itemsize, size = job.width * item, i
     if has_whole_rows(job):
         take_rows(target, size, block, job.row_stride, rows, count, size, is_cold(job))
@@ -45,16 +48,17 @@ cdef inline void take_from_block(
 
 
 cdef void gather_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Fill rows [first, stop) of the target, which are numbered through all the blocks."""
     cdef const Gather* job = <const Gather*>task
     cdef Py_ssize_t per_block = job.selection.count, entry = first % per_block, count
     cdef const char* block = job.source + first // per_block * job.block_stride
     cdef int64_t buffer[ROW_BUFFER]
     cdef const int64_t* rows
-    # When most lines of a small block are wanted, it is quicker to fetch the next one in order.
-    cdef bint dense = job.blocks > 1 and 0 < job.block_stride < per_block * CACHE_LINE
+    # When most lines of a small block are wanted, it is quicker to prefetch the whole next one.
+    cdef bint wants_most = job.blocks > 1 and 0 < job.block_stride < per_block * CACHE_LINE
     while first < stop:
         count = min(<Py_ssize_t>ROW_BUFFER, per_block - entry, stop - first)
-        if dense and entry == 0:
+        if wants_most and entry == 0:
             prefetch_row(block + job.block_stride, job.block_stride)
         rows = resolve(&job.selection, entry, count, buffer)
         if not rows:
@@ -87,7 +91,11 @@ cdef inline Py_ssize_t take_in_range(
 
 
 cdef void gather_scalars(void* task, Py_ssize_t first, Py_ssize_t stop, int thread) noexcept nogil:
-    """Checks each index as it goes, since a copy of it would cost a quarter of the time."""
+    """Gather 4- or 8-byte items from one contiguous block.
+
+    Each index is checked as it is used, since copying them first would cost a quarter of the time.
+    gather_range() takes over at a negative or bad index, and for the last few.
+    """
     cdef const Gather* job = <const Gather*>task
     if job.row_stride == 4 and job.selection.indices.wide:
         first = take_in_range(job, first, stop, 4, True)
@@ -103,7 +111,7 @@ cdef void gather_scalars(void* task, Py_ssize_t first, Py_ssize_t stop, int thre
 cdef void gather_down_blocks(
     void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 ) noexcept nogil:
-    """For a few indices into many blocks: each index is followed through a run of blocks."""
+    """Gather a few rows from each of many blocks, taking each index through a run of blocks."""
     cdef const Gather* job = <const Gather*>task
     cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count, run, k
     cdef int64_t buffer[SHORT_RUN]
@@ -119,7 +127,7 @@ cdef void gather_down_blocks(
 
 cdef void gather_rows(const Gather* job) noexcept nogil:
     cdef Py_ssize_t size = job.width * job.itemsize, count = job.selection.count
-    # In bytes of plain copying: a row's own, and its index or the wait for a cold line.
+    # A row's cost, in bytes of plain copying: its own, plus its index or the wait for a cold line.
     cdef Py_ssize_t cost = size + (CACHE_LINE if is_cold(job) else 8)
     if count < SHORT_RUN and 2 * count < job.blocks and size < CACHE_LINE and has_whole_rows(job):
         run_copy(gather_down_blocks, <void*>job, job.blocks, count * cost)

@@ -5,7 +5,7 @@ from seqkern._simd.table cimport Kernels
 # The caller's int32 or int64 array, read in place.
 cdef struct Indices:
     const void* data
-    bint wide
+    bint wide  # int64
 
 # `count` rows of a table, each named by `depth` indices into axes of the given sizes.
 cdef struct Selection:
@@ -14,8 +14,9 @@ cdef struct Selection:
     Py_ssize_t depth
     const Py_ssize_t* sizes
     Py_ssize_t rows  # the product of the sizes
-    # NULL for private int64 row numbers that are in range. Otherwise the indices are the caller's,
-    # which another thread may refill, so resolve() checks each as it copies it, and counts here.
+    # NULL if the indices are private int64 row numbers that are in range. Otherwise they are the
+    # caller's, which another thread may refill. So resolve() checks each as it copies it, and
+    # counts its failures here.
     int64_t* failures
     const Kernels* kernels  # for that check
 
@@ -39,7 +40,7 @@ cdef Py_ssize_t first_unresolvable(const Selection* selection) noexcept nogil
 
 
 cdef inline int64_t row_at(const Selection* selection, Py_ssize_t entry) noexcept nogil:
-    """For sampling: an index that is out of range gives row 0."""
+    """Return one entry's row, or 0 if its index is out of range. It is meant for sampling."""
     cdef int64_t buffer
     cdef const int64_t* row = resolve(selection, entry, 1, &buffer)
     return row[0] if row else 0

@@ -15,7 +15,7 @@ cdef struct Check:
     Indices indices
     int64_t low
     int64_t stop
-    int64_t suspects
+    int64_t suspects  # parts that may hold an index outside [low, stop)
 
 
 cdef void check_part(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
@@ -28,7 +28,7 @@ cdef void check_part(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread)
 cdef Py_ssize_t first_outside(
     const Kernels* kernels, Indices indices, Py_ssize_t count, int64_t low, int64_t stop
 ) noexcept nogil:
-    """The position of the first index outside [low, stop), or -1."""
+    """Return the position of the first index outside [low, stop), or -1."""
     cdef Check job = Check(kernels=kernels, indices=indices, low=low, stop=stop, suspects=0)
     cdef Py_ssize_t i
     run_copy(check_part, &job, count, 2)  # reading an index takes as long as copying 2 bytes
@@ -40,14 +40,14 @@ cdef Py_ssize_t first_outside(
 
 
 cdef inline int64_t from_start(int64_t index, int64_t size) noexcept nogil:
-    """A negative index counts from the end."""
+    """Add `size` to a negative index, which counts from the end. It takes no branch."""
     return index + (size & -<int64_t>(<uint64_t>index >> 63))
 
 
 cdef inline void flatten(
     const integer* index, const Py_ssize_t* sizes, Py_ssize_t depth, Py_ssize_t count, int64_t* rows
 ) noexcept nogil:
-    """Row numbers, of which one with an index out of range is negative."""
+    """Turn each `depth` indices into a row number, which is negative if any is out of range."""
     cdef Py_ssize_t i, axis
     cdef uint64_t row, value, outside
     for i in range(count):
@@ -66,7 +66,10 @@ cdef inline bint in_range(const Selection* s, const int64_t* rows, Py_ssize_t co
 cdef inline bint copy_checked(
     const integer* index, const Selection* s, Py_ssize_t count, int64_t* rows
 ) noexcept nogil:
-    """The check reads the copy, which nothing else can change."""
+    """Turn `count` entries into row numbers in `rows`. False if any index is out of range.
+
+    The check reads the copy, which nothing else can change.
+    """
     cdef Py_ssize_t sizes[3]
     cdef Py_ssize_t i, size = s.rows
     if s.depth == 1:
@@ -93,7 +96,10 @@ cdef inline bint copy_checked(
 cdef const int64_t* resolve(
     const Selection* selection, Py_ssize_t first, Py_ssize_t count, int64_t* buffer
 ) noexcept nogil:
-    """Row numbers for `count` entries, perhaps in `buffer`. NULL if an index is out of range."""
+    """Return the row numbers of `count` entries, or NULL if an index is out of range.
+
+    They lie in `buffer`, unless the selection is private and so holds them already.
+    """
     cdef const void* data = selection.indices.data
     cdef Py_ssize_t start = first * selection.depth
     cdef bint valid
@@ -127,12 +133,13 @@ cdef void resolve_part(void* task, Py_ssize_t first, Py_ssize_t stop, int _threa
 
 
 cdef void resolve_all(const Selection* selection, int64_t* rows) noexcept nogil:
+    """Write every entry's row number to `rows`. A bad index is counted in `failures`."""
     cdef Resolution job = Resolution(selection=selection, rows=rows)
     run_copy(resolve_part, &job, selection.count, sizeof(int64_t))
 
 
 cdef Py_ssize_t first_unresolvable(const Selection* selection) noexcept nogil:
-    """The position of the first index outside [-size, size) for its axis, or -1."""
+    """Return the position of the first index outside [-size, size) for its axis, or -1."""
     cdef Py_ssize_t i, size
     for i in range(selection.count * selection.depth):
         size = selection.sizes[i % selection.depth]

@@ -9,6 +9,7 @@ cdef struct Rearrangement:
     const char* source
     char* target
 
+# A copy of a ragged batch into (sequences, longest) rows, with the gaps filled.
 cdef struct Padding:
     Rearrangement copy
     const char* fill  # whole items to repeat, or NULL for zeros

@@ -1,4 +1,4 @@
-"""Reversal, joining, padding and the time-major layout."""
+"""Reverses, joins and pads sequences, and moves them to and from the time-major layout."""
 
 from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memchr, memcpy, memset
@@ -21,7 +21,7 @@ cdef enum:
     BURST = 32
     # The same where sequences are shorter than this on average, so that less is written twice.
     SHORT_BURST = 4
-    # Bytes to fetch ahead. Reversal reads each sequence backwards and then jumps forwards, which
+    # Bytes to prefetch ahead. Reversal reads each sequence backwards and then jumps forwards, which
     # the hardware's prefetcher cannot follow.
     LOOKAHEAD = 4096
     # Sequences to transpose together: a line of each must stay in the first cache between steps.
@@ -30,6 +30,7 @@ cdef enum:
     # With fewer sequences than this at a step, it is quicker to follow each along its rows.
     THIN_STEP = 8
 
+# A copy of separate sequences into one ragged batch.
 cdef struct Joining:
     Rearrangement copy
     const char** starts  # of each sequence, or NULL if they lie `steps` rows apart in the source
@@ -75,7 +76,11 @@ cdef inline void reverse_burst(
 cdef inline void reverse_sequences(
     Rearrangement job, Py_ssize_t row, Py_ssize_t stop, Py_ssize_t size, int burst
 ) noexcept nogil:
-    """`burst` is 0 unless the rows are scalars, of which it makes a multiple of 16 bytes."""
+    """Fill target rows [row, stop), each from its mirror image in its sequence.
+
+    `burst` rows are reversed at once, and must make a multiple of 16 bytes. It is 0 unless the rows
+    are scalars.
+    """
     cdef const int64_t* bounds = job.batch.offsets + sequence_at(&job.batch, row)
     cdef Py_ssize_t end, mirror
     while row < stop:
@@ -101,6 +106,7 @@ cdef inline void reverse_sequences(
 
 
 cdef void reverse_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Call reverse_sequences() with constant sizes, for which the compiler specialises it."""
     cdef Rearrangement job = (<Rearrangement*>task)[0]
     cdef bint short_sequences = job.batch.rows < SHORT_BURST * job.batch.sequences
     if job.row_bytes == 1:
@@ -126,6 +132,7 @@ cdef void reverse(const Rearrangement* job) noexcept nogil:
 cdef inline void copy_kept(
     const Padding* job, char* target, Py_ssize_t first, Py_ssize_t count
 ) noexcept nogil:
+    """Copy `count` source rows, from row `first` on, to consecutive rows of `target`."""
     cdef Py_ssize_t size = job.copy.row_bytes, item, i
     if job.columns == 0:
         copy_row(target, job.copy.source + first * size, count * size)
@@ -137,6 +144,7 @@ cdef inline void copy_kept(
 
 
 cdef void pad_rows(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Fill rows [first, stop) of the padded target, from the source or with the fill."""
     cdef Padding* job = <Padding*>task
     cdef const Batch* batch = &job.copy.batch
     cdef Py_ssize_t size = job.copy.row_bytes, sequence = first // batch.longest
@@ -169,6 +177,7 @@ cdef inline const char* sequence_start(const Joining* job, Py_ssize_t sequence) 
 
 
 cdef void join_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Fill rows [row, stop) of the ragged target from the separate sequences."""
     cdef Joining* job = <Joining*>task
     cdef const Batch* batch = &job.copy.batch
     cdef Py_ssize_t size = job.copy.row_bytes, sequence = sequence_at(batch, row), end
@@ -183,12 +192,13 @@ cdef void join_rows(void* task, Py_ssize_t row, Py_ssize_t stop, int _thread) no
 
 
 cdef void unpad(const Rearrangement* copy, Py_ssize_t steps) noexcept nogil:
+    """Copy a batch that is padded to `steps` rows a sequence into a ragged one."""
     cdef Joining job = Joining(copy=copy[0], starts=NULL, steps=steps)
     run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
 
 
 cdef void concatenate(const Rearrangement* copy, const char** sequences) noexcept nogil:
-    """Like unpad, from sequences that each lie in a place of their own."""
+    """Copy sequences that each lie in a place of their own into a ragged batch."""
     cdef Joining job = Joining(copy=copy[0], starts=sequences, steps=0)
     run_copy(join_rows, &job, copy.batch.rows, copy.row_bytes)
 
@@ -196,7 +206,9 @@ cdef void concatenate(const Rearrangement* copy, const char** sequences) noexcep
 cdef Py_ssize_t count_runs(const Mask* mask) noexcept nogil:
     cdef const uint8_t* line
     cdef Py_ssize_t runs = 0, steps = mask.steps, sequence, step
-    for sequence in range(mask.sequences if steps else 0):
+    if steps == 0:
+        return 0
+    for sequence in range(mask.sequences):
         line = mask.keep + sequence * steps
         runs += line[0]
         for step in range(1, steps):
@@ -207,7 +219,7 @@ cdef Py_ssize_t count_runs(const Mask* mask) noexcept nogil:
 cdef inline Py_ssize_t find_byte(
     const uint8_t* line, int byte, Py_ssize_t step, Py_ssize_t steps
 ) noexcept nogil:
-    """Its first place from `step` on, or else `steps`."""
+    """Return the first place of `byte` from `step` on, or else `steps`."""
     if step == steps or line[step] == byte:
         return step
     cdef const uint8_t* found = <const uint8_t*>memchr(line + step, byte, steps - step)
@@ -237,7 +249,7 @@ cdef void find_runs(
 cdef void find_steps(
     const Batch* batch, const int64_t* order, int64_t* step_offsets
 ) noexcept nogil:
-    """Where each step begins in the time-major layout, given the sequences longest first."""
+    """Find where each step begins in the time-major layout, given the sequences longest first."""
     cdef Py_ssize_t live = batch.sequences, step
     step_offsets[0] = 0
     for step in range(batch.longest):
@@ -263,6 +275,11 @@ cdef inline void exchange(
 cdef void transpose_ranks(
     void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 ) noexcept nogil:
+    """Transpose the sequences order[first:stop], a group at a time.
+
+    A group goes step by step while at least THIN_STEP of it are live. The rest of each sequence is
+    then copied along its rows.
+    """
     cdef Transposition* job = <Transposition*>task
     cdef const Batch* batch = &job.copy.batch
     cdef const int64_t* steps = job.step_offsets
@@ -289,6 +306,7 @@ cdef void transpose_ranks(
 cdef void transpose(
     const Rearrangement* copy, const int64_t* order, const int64_t* step_offsets, bint to_time_major
 ) noexcept nogil:
+    """Copy a ragged batch to or from the time-major layout that find_steps() describes."""
     cdef Transposition job = Transposition(
         copy=copy[0], order=order, step_offsets=step_offsets, to_time_major=to_time_major
     )

@@ -12,10 +12,10 @@ cdef struct Pooling:
 
 # The gradient of a maximum, as one addition per sequence and column into a flat array.
 cdef struct Routing:
-    const char* grad
+    const char* grad  # a row per sequence
     const int64_t* target_rows  # for each row of the batch; NULL for itself
-    int64_t* places  # out
-    char* amounts  # out
+    int64_t* places  # out: where each addition goes in the flat array
+    char* amounts  # out: what it adds
 
 cdef double nanoseconds_to_read(
     const Kernels* kernels, const Batch* batch, Py_ssize_t width

@@ -1,4 +1,4 @@
-"""Pooling and softmax over each sequence's rows, and their gradients.
+"""Pools each sequence's rows or takes their softmax, and finds the gradients of both.
 
 A long sequence is pooled in pieces, whose results are then pooled in turn. That lets threads share
 it and keeps float32 sums accurate. The cuts depend on the sequence alone, and so do its bits.
@@ -20,7 +20,7 @@ cdef double BYTES_PER_NANOSECOND = 48
 # A piece is about one thread's turn of work, with enough rows that its result is small beside it.
 cdef Py_ssize_t PIECE_BYTES = 256 * 1024
 cdef Py_ssize_t LEAST_PIECE_ROWS = 64
-# Enough to cover the latency of memory, yet small beside the first cache.
+# How far ahead to prefetch: enough to cover the latency of memory, yet little of the first cache.
 cdef Py_ssize_t BYTES_AHEAD = 8192
 # A prefetch costs as much as a load, and gains nothing on a table in the second cache.
 cdef Py_ssize_t CACHED_TABLE_BYTES = 1 << 20
@@ -39,6 +39,7 @@ cdef struct Job:
 cdef double nanoseconds_to_read(
     const Kernels* kernels, const Batch* batch, Py_ssize_t width
 ) noexcept nogil:
+    """Estimate the time that one thread takes to read a batch's rows and write one a sequence."""
     cdef double row = 0.1 + width * (kernels.itemsize / BYTES_PER_NANOSECOND)
     return batch.rows * row + batch.sequences * (row + 4)
 
@@ -67,6 +68,7 @@ cdef Status run(ChunkTask task, Job* job, double reads, bint flush) noexcept nog
 
 
 cdef void take_pieces(const Job* job, const Pieces* pieces) noexcept nogil:
+    """Pool some pieces, or spread the gradient over them if the job has no `out`."""
     cdef const Pooling* p = &job.pooling
     cdef Py_ssize_t slot = (p.batch.offsets[pieces.first] + pieces.skip) // job.piece_rows
     if not job.out:
@@ -100,8 +102,11 @@ cdef void visit_pieces(void* task, Py_ssize_t first, Py_ssize_t stop, int _threa
 
 
 cdef void join_pieces(const Job* job, Py_ssize_t sequence) noexcept nogil:
-    """The first piece's result takes the row before the others, which may be an earlier sequence's.
-    So the sequences must be joined in order."""
+    """Pool the results of a long sequence's pieces into its row of `out`.
+
+    The first piece's result is copied to the row of `partial` before the others. That row may be an
+    earlier sequence's, so the sequences must be joined in order.
+    """
     cdef const Batch* batch = &job.pooling.batch
     cdef char* out = job.out + sequence * job.row_bytes
     cdef int64_t slots[2]
@@ -129,14 +134,16 @@ cdef Status pool(const Pooling* pooling, char* out) noexcept nogil:
         return OUT_OF_MEMORY
     job.partial = reserve(&arena, 0)
     cdef Status status = run(visit_pieces, &job, 1, False)
-    for sequence in range(pooling.batch.sequences if status == DONE else 0):
-        if length_of(&pooling.batch, sequence) > job.piece_rows:
-            join_pieces(&job, sequence)
+    if status == DONE:
+        for sequence in range(pooling.batch.sequences):
+            if length_of(&pooling.batch, sequence) > job.piece_rows:
+                join_pieces(&job, sequence)
     release(&arena)
     return status
 
 
 cdef Status spread(const Pooling* pooling, Spreading spreading) noexcept nogil:
+    """Spread the gradient of each sequence's sum or mean over its rows and weights."""
     cdef Job job = new_job(pooling)
     job.spreading = spreading
     if job.row_bytes == 0 and spreading.grad_weights:
@@ -145,7 +152,10 @@ cdef Status spread(const Pooling* pooling, Spreading spreading) noexcept nogil:
 
 
 cdef void route_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    """Until the gradients replace them, `amounts` are the maxima."""
+    """Route the gradients of the sequences that begin in a range of positions.
+
+    `amounts` first holds the maxima, until the gradients replace them.
+    """
     cdef const Job* job = <const Job*>task
     cdef const Pooling* p = &job.pooling
     cdef Routing r = job.routing
@@ -167,6 +177,7 @@ cdef void route_range(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread
 
 
 cdef Status route_maxima(const Pooling* pooling, Routing routing) noexcept nogil:
+    """List the additions that send each maximum's gradient to the first row that holds it."""
     cdef Job job = new_job(pooling)
     job.routing = routing
     return run(route_range, &job, 3, False)

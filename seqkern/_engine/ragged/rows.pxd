@@ -4,19 +4,20 @@ from libc.string cimport memcpy
 from seqkern._base.parallel cimport ChunkTask
 
 cdef enum:
-    # From here on the C library's wider moves repay the call.
+    # Above this many bytes, the C library's wider moves repay the call.
     LONG_ROW = 256
 
 
 cdef inline void copy_ends(
     char* target, const char* source, Py_ssize_t size, size_t part
 ) noexcept nogil:
+    """Copy the first and the last `part` bytes of a row, which may overlap."""
     memcpy(target, source, part)
     memcpy(target + size - part, source + size - part, part)
 
 
 cdef inline void copy_row(char* target, const char* source, Py_ssize_t size) noexcept nogil:
-    """memcpy, inlined for short rows as fixed moves, of which the last may overlap."""
+    """Copy like memcpy. A short row is inlined as moves of fixed size, which may overlap."""
     cdef Py_ssize_t done = 32
     if size > LONG_ROW:
         memcpy(target, source, size)
@@ -38,7 +39,7 @@ cdef inline void copy_row(char* target, const char* source, Py_ssize_t size) noe
 
 
 # Each copies `count` rows of `size` bytes. Strides count bytes and may be zero or negative.
-# Listed rows are fetched ahead if they are `cold`, that is, unlikely to be in a near cache.
+# Listed rows are prefetched if they are `cold`, that is, unlikely to be in a near cache.
 
 cdef void copy_rows(
     char* target, Py_ssize_t target_stride, const char* source, Py_ssize_t source_stride,

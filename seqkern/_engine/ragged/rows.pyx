@@ -1,4 +1,4 @@
-"""The one row copy: strided, from listed rows, or to listed rows."""
+"""Copies rows for the whole engine: strided, from listed rows, or to listed rows."""
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -11,6 +11,7 @@ cdef double BYTES_PER_NANOSECOND = 16
 # Long enough that handing out a chunk is free, short enough to balance the threads.
 cdef Py_ssize_t CHUNK_BYTES = 256 * 1024
 
+# The source or the target of a copy.
 cdef struct Side:
     char* data
     Py_ssize_t stride
@@ -24,6 +25,7 @@ cdef inline char* row_at(Side side, bint listed, Py_ssize_t i) noexcept nogil:
 cdef inline void move(
     Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size, bint cold
 ) noexcept nogil:
+    """Copy `count` rows. The target's are listed if `put`, and the source's if `take`."""
     cdef Py_ssize_t i, ahead, done = 0
     cdef Side listed = target if put else source
     if cold:
@@ -41,6 +43,7 @@ cdef inline void move(
 cdef inline void take_scalars(
     char* target, const char* source, const int64_t* rows, Py_ssize_t count, size_t size, bint cold
 ) noexcept nogil:
+    """Set target[i] = source[rows[i]], for contiguous arrays of 4- or 8-byte items."""
     cdef Py_ssize_t done = 0, i
     while done + SCALAR_RUN + (SCALARS_AHEAD if cold else 0) <= count:
         for i in range(SCALAR_RUN):
@@ -55,7 +58,10 @@ cdef inline void take_scalars(
 cdef inline void pack_scalars(
     char* target, const char* source, Py_ssize_t stride, Py_ssize_t count, size_t size
 ) noexcept nogil:
-    """Four at a time, since a core can load more of them in a cycle than it can store."""
+    """Copy strided 4- or 8-byte items to a contiguous target.
+
+    They are stored four at a time, since a core can load more in a cycle than it can store.
+    """
     cdef uint32_t narrow[4]
     cdef uint64_t wide[4]
     cdef char* held = <char*>narrow if size == 4 else <char*>wide
@@ -72,7 +78,7 @@ cdef inline void pack_scalars(
 cdef inline void move_any_size(
     Side target, bint put, Side source, bint take, Py_ssize_t count, Py_ssize_t size, bint cold
 ) noexcept nogil:
-    # A constant size leaves only the moves.
+    """Call move() with a constant size where it can, which removes copy_row()'s branches."""
     if size == 4:
         move(target, put, source, take, count, 4, False)
     elif size == 8:

@@ -1,6 +1,6 @@
-"""The one scatter-add.
+"""Adds rows into selected rows of a table: the scatter-add of the whole engine.
 
-Each row of the target belongs to one thread, which adds to it in index order. So the sums
+Each row of the target has one owner, a thread that adds to it in index order. So the sums
 have the same bits at any thread count, with no locks and no partial copies.
 """
 
@@ -37,7 +37,7 @@ cdef struct Job:
     bint cold
     Crowd crowd
     int owners
-    # Each owns one range of rows. Interleaved rows would have the threads fight over cache lines.
+    # Owner i has rows [bounds[i], bounds[i + 1]). Interleaved rows would share cache lines.
     int64_t bounds[MOST_OWNERS + 1]
 
 
@@ -47,7 +47,7 @@ cdef int compare_rows(const void* a, const void* b) noexcept nogil:
 
 
 cdef void divide_rows(Job* job) noexcept nogil:
-    """Give the owners ranges that about equally many indices fall in."""
+    """Give each owner a range of rows, such that about equally many indices fall in each."""
     cdef const Selection* selection = &job.scatter.selection
     cdef int64_t samples[MOST_OWNERS * SAMPLES_PER_OWNER]
     cdef int count = job.owners * SAMPLES_PER_OWNER, i
@@ -63,7 +63,7 @@ cdef void divide_rows(Job* job) noexcept nogil:
 
 
 cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t first) noexcept nogil:
-    """The additions of one block from entry `first` on, with their target rows still to be set."""
+    """Describe one block's additions from entry `first` on, leaving the count and rows unset."""
     cdef const Scatter* s = &job.scatter
     cdef Py_ssize_t block_bytes = s.selection.rows * job.row_bytes
     cdef Additions a = Additions(
@@ -83,6 +83,7 @@ cdef inline Additions additions(const Job* job, Py_ssize_t block, Py_ssize_t fir
 cdef inline Py_ssize_t keep_owned(
     const int64_t* bounds, const int64_t* rows, Py_ssize_t count, int64_t* kept, int64_t* entries
 ) noexcept nogil:
+    """List the rows in [bounds[0], bounds[1]) and their entries. Returns how many."""
     cdef Py_ssize_t i, found = 0
     cdef uint64_t low = bounds[0], span = bounds[1] - bounds[0]
     for i in range(count):
@@ -92,6 +93,7 @@ cdef inline Py_ssize_t keep_owned(
 
 
 cdef void add_share(const Job* job, Py_ssize_t block, int owner) noexcept nogil:
+    """Do the additions that fall in one owner's rows of one block."""
     cdef const Selection* selection = &job.scatter.selection
     cdef int64_t buffer[ROW_BUFFER]
     cdef int64_t kept[ROW_BUFFER]
@@ -121,7 +123,10 @@ cdef void add_share(const Job* job, Py_ssize_t block, int owner) noexcept nogil:
 
 
 cdef void add_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    """A part is one owner's share of one block. High rows, usually the slowest, go first."""
+    """Do parts [first, stop), each of which is one owner's share of one block.
+
+    High rows, which are usually the slowest, go first.
+    """
     cdef const Job* job = <const Job*>task
     cdef const Selection* selection = &job.scatter.selection
     cdef int64_t buffer[ROW_BUFFER]

@@ -1,4 +1,4 @@
-# Dividing a batch among threads. Each sequence takes one position, and then one for each row, so
+# Divides a batch among threads. Each sequence takes one position, and then one for each row, so
 # that a range of positions is a fair share even of empty sequences.
 
 from seqkern._engine.ragged.batch cimport Batch
@@ -13,7 +13,7 @@ cdef inline Py_ssize_t position_of(const Batch* batch, Py_ssize_t sequence) noex
 
 
 cdef inline Py_ssize_t sequences_before(const Batch* batch, Py_ssize_t position) noexcept nogil:
-    """How many sequences begin before a position."""
+    """Count the sequences that begin before a position."""
     cdef Py_ssize_t low = 0, high = batch.sequences, middle
     while low < high:
         middle = (low + high) // 2

@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from seqkern._engine.ragged.indices cimport Selection
 
-# One bit per row of a table, and how many rows before these 64 are marked.
+# The marks of 64 rows of a table, one bit each, and how many earlier rows are marked.
 cdef struct Marks:
     uint64_t bits
     int64_t before

@@ -1,4 +1,4 @@
-"""Finds the different rows of a selection, with a bitmap of the table or by sorting.
+"""Finds the distinct rows of a selection, with a bitmap of the table or by sorting.
 
 The selection must be private, since it is read twice.
 """
@@ -14,7 +14,7 @@ cdef inline int64_t count_bits(uint64_t bits) noexcept nogil:
 
 
 cdef Py_ssize_t mark_rows(const Selection* selection, Marks* marks) noexcept nogil:
-    """Fill zeroed marks for the selection's table. Returns how many different rows it names."""
+    """Mark the selected rows in `marks`, which must begin zeroed. Returns how many are distinct."""
     cdef int64_t buffer[ROW_BUFFER]
     cdef const int64_t* rows
     cdef Py_ssize_t first = 0, count, i, total = 0
@@ -63,9 +63,10 @@ cdef void rank_rows(
 
 
 cdef Py_ssize_t rank_sorted(int64_t* rows, int64_t* order, Py_ssize_t count) noexcept nogil:
-    """Given the `order` that sorts them, replace rows by their ranks and list them in `order`.
+    """Replace each row by its rank among the distinct rows, and return how many those are.
 
-    Returns how many differ.
+    `order` comes in as the permutation that sorts the rows, and leaves as the list of distinct
+    rows.
     """
     cdef Py_ssize_t found = 0, i, entry
     cdef int64_t previous = -1

@@ -14,6 +14,7 @@ cdef void clear_range(void* data, Py_ssize_t first, Py_ssize_t stop, int _thread
 
 
 cdef void clear(char* data, Py_ssize_t size) noexcept nogil:
+    """Zero `size` bytes, on as many threads as pay."""
     run_copy(clear_range, data, size, 1)
 
 
@@ -24,7 +25,10 @@ cdef void touch_range(void* data, Py_ssize_t first, Py_ssize_t stop, int _thread
 
 
 cdef void touch_pages(char* zeros, Py_ssize_t size) noexcept nogil:
-    """Fault pages in by writing. An addition reads first, which would fault each page twice."""
+    """Fault in the pages of fresh zeros by writing to each.
+
+    An addition reads before it writes, which would fault each page twice.
+    """
     cdef Py_ssize_t pages = size // PAGE_BYTES
     # A chunk spans a few huge pages, so that two threads seldom wait for the same one.
     run_chunks(touch_range, zeros, pages, 2048, team_size(pages * 200.0, pages // 2048))

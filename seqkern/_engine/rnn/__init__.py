@@ -1,1 +1,1 @@
-"""Recurrent layers of any cell, forwards and backwards. Only a descriptor names gates."""
+"""Runs recurrent layers of any cell, forwards and backwards. Only a descriptor names gates."""

@@ -1,4 +1,4 @@
-"""The backward pass of any cell: the forward pass's schedule and stages, run the other way.
+"""Runs the backward pass of any cell: the forward pass's schedule and stages, the other way.
 
 After a block of steps, a few products turn its gradient rows into the gradients of x and the
 weights, while they are still in the cache. Sequences are dealt by a fixed rule and the shares' sums
@@ -63,7 +63,7 @@ from seqkern._simd.table cimport Kernels, Product, Strided
 cdef Py_ssize_t BLOCK_ROWS = 192
 # A share of whole sequences has its own weight gradients, which cost about this many rows to add.
 cdef Py_ssize_t LEAST_ROWS = 48
-# Packing more weights than this takes a good part of the time that Ctrl-C may wait.
+# Packing more weights than this takes long enough that Ctrl-C is checked for afterwards.
 cdef Py_ssize_t SLOW_TO_PACK = 4 << 20
 
 cdef enum:
@@ -76,9 +76,11 @@ cdef struct Job:
     Matrix input  # the forward pass's matrices, transposed
     Matrix matrices[MOST_STAGES]
     char* zeros
-    char* results[MOST_SUMS]
-    bint wants_initial
+    char* results[MOST_SUMS]  # where each sum finally goes
+    bint wants_initial  # whether the initial states' gradients are asked for
 
+# One share's scratch memory. BackStep, in _simd/cell_table.pxd, describes the arrays that the
+# kernels see.
 cdef struct Worker:
     Share share
     const Job* job
@@ -89,7 +91,7 @@ cdef struct Worker:
     char* carried  # per lane
     # per visit
     char* grad_y
-    int64_t* earlier_rows
+    int64_t* earlier_rows  # the row that the forward pass took one step before
     char* previous
     char* gradients
     Py_ssize_t gradient_stride
@@ -99,12 +101,13 @@ cdef struct Worker:
     int64_t* block_rows  # the plan's, kept while the next block is planned
     Py_ssize_t visits
     Py_ssize_t blocks  # finished so far
-    int sums_left  # to add the present block to, once its steps are taken
+    int sums_left  # how many sums still lack the block whose steps were just taken
     char* block_unit_sums
     Sum sums[MOST_SUMS]
 
 
 cdef Py_ssize_t gradient_bytes(const Layer* layer) noexcept nogil:
+    """Return the stride of gradient rows, with room for a kernel to write a vector past the end."""
     cdef const Cell* cell = &layer.cell
     cdef Py_ssize_t width = after_input_gradients(cell, layer.kernels)
     cdef int i
@@ -116,6 +119,7 @@ cdef Py_ssize_t gradient_bytes(const Layer* layer) noexcept nogil:
 
 
 cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job, bint first) noexcept nogil:
+    """Reserve a worker's memory. The `first` one sums straight into the results where it can."""
     cdef const Layer* layer = job.run.layer
     cdef const Cell* cell = &layer.cell
     cdef Py_ssize_t capacity = job.sharing.capacity, rows, width
@@ -150,6 +154,7 @@ cdef void lay_out_worker(Worker* w, Arena* arena, const Job* job, bint first) no
 cdef inline void take_saved(
     const Worker* w, char* target, Py_ssize_t stride, int slot, const int64_t* rows
 ) noexcept nogil:
+    """Copy one slot of the listed saved rows to `target`, one row for each visit."""
     cdef const CellLayout* layout = &w.cell.layout
     take_rows(target, stride, w.run.saved + layout.saved_at[slot] * w.size,
               layout.saved_width * w.size, rows, w.visits, w.cell.widths[slot] * w.size,
@@ -157,7 +162,10 @@ cdef inline void take_saved(
 
 
 cdef void plan_next_block(Worker* w) noexcept nogil:
-    """Early, so that its rows arrive during the products that finish the present block."""
+    """Plan the next block, and set up the prefetch of its rows.
+
+    This is done early, so that they arrive during the products that finish the present block.
+    """
     cdef const Backward* run = w.run
     cdef Plan* plan = &w.share.plan
     cdef Py_ssize_t saved_bytes = w.cell.layout.saved_width * w.size
@@ -168,7 +176,7 @@ cdef void plan_next_block(Worker* w) noexcept nogil:
 
 
 cdef void begin_block(Worker* w) noexcept nogil:
-    """Fetch each visit's output gradient, and the states that its step began with."""
+    """Gather each visit's output gradient, and the states that its step began with."""
     cdef const Plan* plan = &w.share.plan
     cdef const int64_t* ended
     cdef Py_ssize_t stride = w.cell.state_count * w.span, first, index, i
@@ -191,6 +199,7 @@ cdef void begin_block(Worker* w) noexcept nogil:
     for state in range(w.cell.state_count):
         previous, ended, first = w.previous + state * w.span, plan.ended_lanes, 0
         take_saved(w, previous, stride, w.cell.states[state], w.earlier_rows)
+        # A lane that ends here took its first forward step, which began with the initial state.
         for index in range(plan.step_count):
             for i in range(plan.steps[index].endings):
                 read_state(previous + (first + ended[i]) * stride, &w.run.initial[state],
@@ -199,6 +208,7 @@ cdef void begin_block(Worker* w) noexcept nogil:
 
 
 cdef void take_step(Share* share, Step step) noexcept nogil:
+    """Take one step backwards: each stage's kernel and then its product, last stage first."""
     cdef Worker* w = <Worker*>share
     cdef const Cell* cell = w.cell
     cdef Py_ssize_t visit = share.visit, stride = (cell.state_count + 1) * w.span
@@ -226,11 +236,13 @@ cdef void take_step(Share* share, Step step) noexcept nogil:
 
 
 cdef void write_grad_x(Worker* w) noexcept nogil:
+    """Multiply the block's gradient rows by the input weights, and write or add them to grad_x."""
     cdef const Backward* run = w.run
     cdef Py_ssize_t low = part_start(&w.share, w.visits, 0), i
     cdef Py_ssize_t count = part_start(&w.share, w.visits, 1) - low
     cdef Py_ssize_t size = run.layer.inputs * w.size
-    if w.job.input.backend == BLAS:  # which rounds a row by its neighbours, so one thread takes all
+    # BLAS rounds a row differently with different neighbours, so one thread takes all the rows.
+    if w.job.input.backend == BLAS:
         low, count = 0, w.visits if w.share.writes else 0
     cdef const int64_t* rows = w.block_rows + low
     cdef Product product = plain_product(
@@ -251,6 +263,7 @@ cdef void write_grad_x(Worker* w) noexcept nogil:
 cdef inline void add_outer_products(
     Worker* w, int index, Py_ssize_t gradient_at, const char* rows, Py_ssize_t stride
 ) noexcept nogil:
+    """Add the block's gradients.T @ rows to this share's part of one sum."""
     cdef const Sum* total = &w.sums[index]
     cdef Py_ssize_t band = sums.row_unit(), bands = (total.rows + band - 1) // band
     cdef OuterProducts products = OuterProducts(
@@ -263,8 +276,8 @@ cdef inline void add_outer_products(
     sums.add_outer_products(total, w.blocks, &products)
 
 
-cdef void add_block_to(Worker* w, int index) noexcept nogil:
-    """One of the worker's sums."""
+cdef void add_block_to_sum(Worker* w, int index) noexcept nogil:
+    """Add the present block to one of the worker's sums, in the order that MOST_SUMS gives."""
     cdef const Cell* cell = w.cell
     if index == 0:
         take_rows(w.rows, w.row_stride, w.run.x, w.run.x_stride, w.block_rows, w.visits,
@@ -280,18 +293,22 @@ cdef void add_block_to(Worker* w, int index) noexcept nogil:
 
 
 cdef bint finish_block(Worker* w) noexcept nogil:
-    """False if it must pause first. In a wide layer, each sum takes a tenth of a second."""
+    """Add the present block to the sums that still lack it. False if it must pause first.
+
+    It can pause between sums because, in a wide layer, each takes a tenth of a second.
+    """
     while w.sums_left:
         # A lockstep team pauses only after a barrier, so its threads never stop at different sums.
         if must_return(w.share.thread, w.visits * w.run.layer.row_nanoseconds / 2):
             return False
-        add_block_to(w, w.cell.stage_count + 2 - w.sums_left)
+        add_block_to_sum(w, w.cell.stage_count + 2 - w.sums_left)
         w.sums_left -= 1
         w.blocks += w.sums_left == 0
     return True
 
 
 cdef bint work(Share* share) noexcept nogil:
+    """Take a share through all its blocks. False if it must pause; it then resumes there."""
     cdef Worker* w = <Worker*>share
     cdef LaneState states[MOST_STATES]
     cdef int i
@@ -317,12 +334,18 @@ cdef bint work(Share* share) noexcept nogil:
 
 
 cdef inline int summing_shares(const Job* job) noexcept nogil:
-    """With split products, all shares fill different rows of the first one's sums."""
+    """Count the shares with sums of their own.
+
+    With split products there is one, since all shares fill different rows of the first one's sums.
+    """
     return 1 if job.sharing.split_products else job.sharing.shares
 
 
 cdef void add_up_shares(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    """Parts [first, stop) of every sum, which has as many parts as there are shares."""
+    """Add the shares' sums, in order, into parts [first, stop) of every result.
+
+    Each result is cut into as many parts as there are shares.
+    """
     cdef const Job* job = <const Job*>task
     cdef const Worker* w
     cdef int parts = job.sharing.shares, index, share
@@ -338,6 +361,7 @@ cdef void add_up_shares(void* task, Py_ssize_t first, Py_ssize_t stop, int _thre
 
 
 cdef void write_unit_sums(const Job* job) noexcept nogil:
+    """Copy the unit sums to the gradients of the biases and the unit weights."""
     cdef const Cell* cell = &job.run.layer.cell
     cdef char** gradients = job.run.gradients
     cdef const char* found = job.results[cell.stage_count + 1]
@@ -345,8 +369,10 @@ cdef void write_unit_sums(const Job* job) noexcept nogil:
     cdef int gate
     if gradients[<int>BIAS_IH]:
         memcpy(gradients[<int>BIAS_IH], found, cell.gates * size)
-    for gate in range(cell.gates if gradients[<int>BIAS_HH] else 0):
-        memcpy(gradients[<int>BIAS_HH] + gate * size, found + cell.bias_hh_sums[gate] * size, size)
+    if gradients[<int>BIAS_HH]:
+        for gate in range(cell.gates):
+            memcpy(gradients[<int>BIAS_HH] + gate * size, found + cell.bias_hh_sums[gate] * size,
+                   size)
     if cell.unit_weight_rows:
         memcpy(gradients[<int>UNIT_WEIGHTS],
                found + (cell.unit_sums - cell.unit_weight_rows) * size,
@@ -394,8 +420,9 @@ cdef void begin_workers(Job* job) noexcept nogil:
         arena = Arena(NULL, <size_t>w)
         lay_out_worker(w, &arena, job, share == 0)
         begin_share(&w.share, &job.sharing, share)
-        for index in range(w.cell.stage_count + 2 if share >= summing_shares(job) else 0):
-            w.sums[index] = first.sums[index]
+        if share >= summing_shares(job):
+            for index in range(w.cell.stage_count + 2):
+                w.sums[index] = first.sums[index]
 
 
 cdef Status run_backward(const Backward* run) noexcept nogil:
@@ -413,7 +440,7 @@ cdef Status run_backward(const Backward* run) noexcept nogil:
     lay_out_job(&job, &arena)
     fill_transposed(&job.input, layer.weights.input)
     for i in range(layer.cell.stage_count):
-        if i or run.batch.longest > 1 or job.wants_initial:
+        if i or run.batch.longest > 1 or job.wants_initial:  # else take_step() skips the product
             fill_transposed(&job.matrices[i], layer.weights.blocks[i][0])
     fill_queue(&job.sharing.queue, not layer.reverse, False)
     for i in range(layer.cell.state_count):

@@ -1,4 +1,4 @@
-# A cell as data: its slots, which of them are states, and the stages of one step.
+# Describes a cell as data: its slots, which of them are states, and the stages of one step.
 
 from libc.math cimport INFINITY
 from libc.string cimport memset
@@ -31,8 +31,8 @@ cdef struct Stage:
     Parameter weight
     int first_block  # the weight's rows are blocks, one for each slot that a product fills
     int blocks
-    int source
-    int target
+    int source  # the slot that the product reads
+    int target  # the first slot that it fills
     bint kernel_reads_source  # so that the backward product adds to the kernel's gradient
     StageKernels kernels
 
@@ -46,15 +46,16 @@ cdef struct Cell:
     int stage_count
     Stage stages[MOST_STAGES]
     int unit_weight_rows
-    # The unit sums begin with the gradient of bias_ih, and end with that of any unit weights.
+    # Unit sums are rows of one number per unit, which the backward kernels add up. They begin with
+    # the gradient of bias_ih, and end with that of any unit weights.
     int unit_sums
-    int bias_hh_sums[MOST_GATES]
+    int bias_hh_sums[MOST_GATES]  # for each gate, the unit sum that is its gradient of bias_hh
 
 
 cdef inline void begin_cell(
     Cell* cell, const Kernels* kernels, Py_ssize_t hidden, int gates, int slots
 ) noexcept nogil:
-    """What most cells have: gates in order, slots of one width, and the usual activations."""
+    """Set what most cells have: gates in order, slots of one width, and the usual activations."""
     cdef int i
     memset(cell, 0, sizeof(Cell))
     cell.layout.gate_activation, cell.layout.activation, cell.layout.clip = SIGMOID, TANH, INFINITY
@@ -70,7 +71,10 @@ cdef inline void begin_cell(
 cdef inline Py_ssize_t after_input_gradients(
     const Cell* cell, const Kernels* kernels
 ) noexcept nogil:
-    """The first place in a gradient row that the gradients of W x + b cannot run on into."""
+    """Return the first place in a gradient row that is safely past the gradients of W x + b.
+
+    Kernels write whole vectors, so they may write beyond the end of those gradients.
+    """
     return cell.gates * cell.layout.padded + kernels.vlen
 
 

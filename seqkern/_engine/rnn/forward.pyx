@@ -1,4 +1,4 @@
-"""The forward pass of any cell.
+"""Runs the forward pass of any cell.
 
 Each thread plans a block of steps, multiplies all the block's inputs in one product, and then takes
 the steps. It does so layer after layer, so rows between layers never leave the cache.
@@ -37,47 +37,48 @@ from seqkern._engine.rnn.walk cimport LaneState, from_layer, lane_state, pass_ov
 from seqkern._simd.cell_table cimport MOST_STATES
 from seqkern._simd.table cimport Product
 
-# Rows to multiply at once: enough to repay fetching the input weights.
+# Rows to multiply at once: enough to repay reading the input weights.
 cdef Py_ssize_t BLOCK_ROWS = 64
 
+# One share's scratch memory.
 cdef struct Worker:
     Share share
     const Forward* run
     char* features  # per visit: a row of x, then the output of each layer in turn
     Py_ssize_t feature_stride
-    char* input_rows  # per visit
-    char* all_lanes
-    Py_ssize_t layer_bytes  # of those
+    char* input_rows  # per visit: W x + b
+    char* all_lanes  # layer after layer
+    Py_ssize_t layer_bytes  # of one layer's lanes
     char* workspace
-    # of the layer that is on the block
+    # of the layer that is now running
     const Layer* layer
     char* lanes
     Py_ssize_t lane_stride
     Py_ssize_t input_stride
-    bint skips_zeros
+    bint skips_zeros  # whether a sequence's first step may skip the product with its zero state
 
 
 cdef void lay_out_worker(
     Share* share, Arena* arena, const Forward* run, const Sharing* sharing
 ) noexcept nogil:
-    """A `share` of NULL only reserves the memory."""
+    """Reserve a worker's memory, and set up `share` in it. NULL only reserves the memory."""
     cdef Worker sizing
     cdef Worker* w = <Worker*>share if share else &sizing
-    cdef Py_ssize_t workspace = 0, features = 8, lane = 0, index
+    cdef Py_ssize_t workspace = 0, features = 8, lane_bytes = 0, index  # 8 bytes hold a token
     cdef Py_ssize_t size = run.layers.kernels.itemsize
     cdef const Layer* layer
     for index in range(run.layer_count):
         layer = &run.layers[index]
         workspace = max(workspace, layer_workspace(layer, sharing.capacity))
         features = max(features, layer.inputs * size, layer.cell.layout.span * size)
-        lane = max(lane, layer.cell.layout.lane_width * size)
+        lane_bytes = max(lane_bytes, layer.cell.layout.lane_width * size)
     reserve(arena, sizeof(Worker))
-    w.run, w.feature_stride, w.layer_bytes = run, features, sharing.lanes * lane
+    w.run, w.feature_stride, w.layer_bytes = run, features, sharing.lanes * lane_bytes
     w.workspace = reserve(arena, workspace)
     lay_out_plan(&w.share.plan, arena, sharing.lanes, sharing.capacity)
     w.features = reserve(arena, sharing.capacity * features)
     # A lane is wider than an input row, so this leaves room to read a vector past the last.
-    w.input_rows = reserve(arena, sharing.capacity * lane)
+    w.input_rows = reserve(arena, sharing.capacity * lane_bytes)
     w.all_lanes = reserve(arena, run.layer_count * w.layer_bytes)
 
 
@@ -85,14 +86,14 @@ cdef inline void affine(
     Worker* w, const Matrix* matrix, const char* bias, const char* left, Py_ssize_t left_stride,
     Py_ssize_t rows, char* out, Py_ssize_t out_stride,
 ) noexcept nogil:
-    """out = bias + left @ matrix."""
+    """Compute out = bias + left @ matrix."""
     cdef Product product = plain_product(matrix, left, left_stride, rows, bias, out, out_stride)
     product.workspace = w.workspace
     multiply_shared(&w.share, matrix, &product)
 
 
 cdef void find_input_rows(Worker* w) noexcept nogil:
-    """W x + b for every visit of the block."""
+    """Find W x + b for every visit of the block."""
     cdef const Forward* run = w.run
     cdef const Layer* layer = w.layer
     cdef const int64_t* rows = w.share.plan.rows
@@ -113,11 +114,12 @@ cdef void find_input_rows(Worker* w) noexcept nogil:
 
 
 cdef inline char* slot_of(const Worker* w, int slot) noexcept nogil:
-    """In the first lane."""
+    """Return a slot's address in the first lane."""
     return w.lanes + w.layer.cell.layout.lane_at[slot] * w.layer.kernels.itemsize
 
 
 cdef inline void save_rows(Worker* w, const int64_t* rows, Py_ssize_t live) noexcept nogil:
+    """Copy the live lanes, without their padding, to their saved rows for the backward pass."""
     cdef const Cell* cell = &w.layer.cell
     cdef Py_ssize_t size = w.layer.kernels.itemsize, stride = cell.layout.saved_width * size
     cdef int slot
@@ -130,6 +132,7 @@ cdef inline void save_rows(Worker* w, const int64_t* rows, Py_ssize_t live) noex
 
 
 cdef void take_step(Share* share, Step step) noexcept nogil:
+    """Take one step: each stage's product and then its kernel. Then write the output rows."""
     cdef Worker* w = <Worker*>share
     cdef const Layer* layer = w.layer
     cdef const Cell* cell = &layer.cell
@@ -187,6 +190,7 @@ cdef bint run_layer(Share* share) noexcept nogil:
 
 
 cdef bint work(Share* share) noexcept nogil:
+    """Take a share through all its blocks. False if it must pause."""
     return take_blocks(share, (<Worker*>share).run, run_layer)
 
 
@@ -203,7 +207,8 @@ cdef Status run_forward(const Forward* run) noexcept nogil:
         row_nanoseconds += layer.row_nanoseconds
         widest = max(widest, layer.cell.layout.lane_width * layer.kernels.itemsize)
         if uses_blas(layer):
-            # BLAS may round a row by its neighbours, which must not depend on the thread count.
+            # BLAS may round a row differently with different neighbours. So a batch of up to
+            # GEMM_ROWS rows is never divided by sequence, whatever the thread count.
             least_rows = GEMM_ROWS + 1
     cdef Py_ssize_t row_bytes = run.x_stride + run.y_stride + (widest if run.saved else 0)
     choose_sharing(
@@ -222,14 +227,14 @@ cdef Status run_forward(const Forward* run) noexcept nogil:
         one_share.position = <size_t>share
         lay_out(share, &one_share, run, &sharing)
         begin_share(share, &sharing, i)
-    cdef bint any_empty = sharing.queue.count < run.batch.sequences
-    for index in range(run.layer_count if any_empty else 0):
-        layer = &run.layers[index]
-        for i in range(layer.cell.state_count):
-            pass_over_empty(
-                &run.batch, from_layer(run.initial[i], index), from_layer(run.final[i], index),
-                state_width(&layer.cell, i) * layer.kernels.itemsize,
-            )
+    if sharing.queue.count < run.batch.sequences:  # some sequences are empty
+        for index in range(run.layer_count):
+            layer = &run.layers[index]
+            for i in range(layer.cell.state_count):
+                pass_over_empty(
+                    &run.batch, from_layer(run.initial[i], index), from_layer(run.final[i], index),
+                    state_width(&layer.cell, i) * layer.kernels.itemsize,
+                )
     cdef Status status = run_shares(
         &sharing, transposed.work if narrow else work, run.interruptible
     )

@@ -24,7 +24,7 @@ cdef struct Forward:
 
 
 cdef inline void prefetch_for_block(Share* share, const Forward* run) noexcept nogil:
-    """The rows that the planned block will write, and those that the next will probably read."""
+    """Set up the prefetch of the rows that this block will write, and the next will likely read."""
     cdef const Layer* last = &run.layers[run.layer_count - 1]
     cdef const Plan* plan = &share.plan
     cdef Py_ssize_t saved_bytes = last.cell.layout.saved_width * last.kernels.itemsize
@@ -42,7 +42,7 @@ cdef inline void prefetch_for_block(Share* share, const Forward* run) noexcept n
 
 
 cdef inline bint take_blocks(Share* share, const Forward* run, ShareTask run_layer) noexcept nogil:
-    """Take each block through all the layers. After a pause, it goes on where it stopped."""
+    """Take each block through all the layers. False if it must pause; it then resumes there."""
     while share.step or plan_block(&share.plan):
         if share.step == 0:
             prefetch_for_block(share, run)

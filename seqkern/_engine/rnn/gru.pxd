@@ -1,4 +1,4 @@
-# The GRU's descriptor.
+# Describes the GRU to the engine: its slots, its state and its stages.
 
 from seqkern._engine.rnn.cell cimport (
     WEIGHT_HH,
@@ -25,6 +25,11 @@ from seqkern._simd.table cimport Kernels
 cdef inline void describe_gru(
     Cell* cell, const Kernels* kernels, Py_ssize_t hidden, bint reset_after, bint update_keeps_state
 ) noexcept nogil:
+    """Describe a GRU in `cell`.
+
+    With `reset_after`, one product serves all three gates. Otherwise the candidate's product needs
+    the reset gate's result, and so is a second stage.
+    """
     begin_cell(cell, kernels, hidden, 3, GRU_SLOTS)
     cell.layout.flags = RESET_AFTER * reset_after | UPDATE_KEEPS_STATE * update_keeps_state
     cell.state_count, cell.states[0] = 1, STATE

@@ -54,6 +54,7 @@ cdef inline Py_ssize_t output_bytes(const Layer* layer) noexcept nogil:
 
 
 cdef inline Py_ssize_t largest_matrix(const Layer* layer) noexcept nogil:
+    """Return how many weights the larger of the input and recurrent matrices has."""
     cdef const Cell* cell = &layer.cell
     return cell.gates * cell.layout.hidden * max(layer.inputs, state_width(cell, 0))
 
@@ -65,7 +66,7 @@ cdef inline bint uses_blas(const Layer* layer) noexcept nogil:
 
 
 cdef inline bint multiplies_in_float(const Layer* layer) noexcept nogil:
-    """Whether all its products go to the float tile."""
+    """True if all the layer's products go to the float tile."""
     cdef int last = layer.cell.stage_count - 1
     return not uses_blas(layer) and FULL == max(
         layer.input.precision, layer.matrices[0].precision, layer.matrices[last].precision
@@ -73,6 +74,6 @@ cdef inline bint multiplies_in_float(const Layer* layer) noexcept nogil:
 
 
 cdef inline Py_ssize_t tiles_for(const Layer* layer, Py_ssize_t rows) noexcept nogil:
-    """About how many tiles one product of all the gates takes."""
+    """Estimate how many tiles one product of all the gates takes, for that many rows."""
     cdef const Kernels* kernels = layer.kernels
     return rows * layer.cell.layout.input_width // (kernels.tile_rows * kernels.panel_columns)

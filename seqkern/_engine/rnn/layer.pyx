@@ -76,7 +76,7 @@ cdef void estimate_cost(Layer* layer) noexcept nogil:
 
 
 cdef bint joins_gates(const Layer* layer) noexcept nogil:
-    """Whether the first stage's product is narrower with no padding between its gates."""
+    """True if the first stage's gates can be one block, which is narrower for lack of padding."""
     cdef const Stage* stage = &layer.cell.stages[0]
     cdef Py_ssize_t width = layer.cell.widths[stage.target], vlen = layer.kernels.vlen
     return layer.weights.in_order and (
@@ -161,6 +161,7 @@ cdef void release_layer(Layer* layer) noexcept nogil:
 
 
 cdef Py_ssize_t layer_workspace(const Layer* layer, Py_ssize_t rows) noexcept nogil:
+    """Return the bytes of workspace that any of the layer's products needs for that many rows."""
     cdef Py_ssize_t most = 0
     cdef int index
     if layer.precision != FULL:

@@ -1,4 +1,4 @@
-# The LSTM's descriptor.
+# Describes the LSTM to the engine: its slots, its states and its stages.
 
 from seqkern._engine.rnn.cell cimport (
     WEIGHT_HH,
@@ -24,7 +24,7 @@ from seqkern._simd.table cimport Kernels
 cdef inline void describe_lstm(
     Cell* cell, const Kernels* kernels, Py_ssize_t hidden, Py_ssize_t projection, bint peepholes
 ) noexcept nogil:
-    """`projection` is the width of h, or 0 for none."""
+    """Describe an LSTM in `cell`. `projection` is the width of a projected h, or 0 for none."""
     cdef int output = PROJECTED if projection else GATED
     begin_cell(cell, kernels, hidden, LSTM_GATES, output + 1)
     cell.state_count, cell.states[0], cell.states[1] = 2, output, CELL_STATE

@@ -5,10 +5,10 @@ from seqkern._engine.rnn.layer cimport Layer
 from seqkern._engine.rnn.walk cimport States
 from seqkern._simd.cell_table cimport MOST_STATES
 
-# What a step that is left out gives.
+# What y holds at a step that the lengths or the mask leave out.
 cdef enum Gap:
     ZEROS
-    LAST_STATE  # the output state that it passes on, which may be the first one
+    LAST_STATE  # the output state that it passes on, which may be the initial one
     LAST_OUTPUT  # the output of the step before, or zeros
 
 # One or two directions side by side, on a padded batch. y has a row for each row of x.
@@ -22,7 +22,7 @@ cdef struct Padded:
     const int32_t* lengths  # or NULL; each from 0 to `steps`
     const int32_t* mask  # or NULL: for each row of x, whether its step is taken
     Gap gap  # with anything but ZEROS, there is one forward direction
-    bint empty_ends_in_zeros  # otherwise an empty sequence keeps its first state
+    bint empty_ends_in_zeros  # otherwise an empty sequence keeps its initial state
     States initial[MOST_STATES]
     States final[MOST_STATES]  # out
     char* y  # out, or NULL

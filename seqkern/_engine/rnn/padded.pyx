@@ -17,7 +17,7 @@ from seqkern._simd.cell_table cimport IDENTITY
 
 # With fewer sequences than this for each thread, the steps cannot keep all threads at their peak.
 cdef Py_ssize_t SEQUENCES_PER_THREAD = 3
-# With fewer steps than this, W x is too small a product to take apart from them.
+# With fewer steps than this, W x is too small a product to be worth multiplying ahead.
 cdef Py_ssize_t LEAST_STEPS_AHEAD = 8
 
 # One pass for each direction.
@@ -31,11 +31,15 @@ cdef inline Py_ssize_t row_of(const Padded* p, Py_ssize_t sequence, Py_ssize_t s
 
 
 cdef inline bint is_taken(const Padded* p, Py_ssize_t sequence, Py_ssize_t step) noexcept nogil:
+    """True if the mask, or else the lengths, keep this step. One of them must be given."""
     return p.mask[row_of(p, sequence, step)] != 0 if p.mask else step < p.lengths[sequence]
 
 
 cdef Batch steps_taken(const Padded* p, int64_t* offsets) noexcept nogil:
-    """List the rows that count as a ragged batch. They go behind the offsets."""
+    """Describe the steps that are taken as a ragged batch.
+
+    `offsets` needs room for the batch's offsets and, after them, for the list of its rows.
+    """
     cdef int64_t* rows = offsets + p.sequences + 1
     cdef Py_ssize_t longest = 0, count = 0, sequence, step
     offsets[0] = 0
@@ -70,6 +74,7 @@ cdef void fill_gaps(const Padded* p) noexcept nogil:
 
 
 cdef void zero_empty(const Padded* p, const Batch* batch, States final) noexcept nogil:
+    """Zero one final state of each empty sequence, in every direction."""
     cdef Py_ssize_t sequence
     cdef int i
     for sequence in range(p.sequences):
@@ -80,6 +85,7 @@ cdef void zero_empty(const Padded* p, const Batch* batch, States final) noexcept
 
 
 cdef Forward pass_of(const Padded* p, const Batch* batch, int direction) noexcept nogil:
+    """Describe the forward pass of one direction."""
     cdef Py_ssize_t size = output_bytes(p.layers)
     cdef Forward run
     cdef int state
@@ -121,6 +127,7 @@ cdef void run_direction(void* job, int index, int _count) noexcept nogil:
 
 
 cdef Status run_directions(const Padded* p, const Batch* batch) noexcept nogil:
+    """Run each direction's pass, side by side or one after the other."""
     cdef double nanoseconds = batch.rows * p.layers.row_nanoseconds
     cdef int threads = team_size(p.directions * nanoseconds, host_pool().threads), i
     # A thread for each direction needs no barrier, and each reads only its own weights. More
@@ -154,7 +161,7 @@ cdef Status run_directions(const Padded* p, const Batch* batch) noexcept nogil:
 
 
 cdef Status run_padded(const Padded* p) noexcept nogil:
-    """A host's pool must be in use."""
+    """Run a layer on a padded batch. A host's thread pool must be in use."""
     cdef Batch batch = uniform_batch(p.sequences, p.steps)
     cdef Arena arena = Arena(NULL, 0)
     cdef bint has_gaps = (p.lengths or p.mask) and batch.rows

@@ -12,21 +12,21 @@ cdef struct Queue:
     bint first_come  # share them out by demand, not by a fixed rule
     # Written by every thread, so it gets a cache line of its own.
     char gap_before[CACHE_LINE]
-    int64_t taken
+    int64_t taken  # places claimed so far, after those that were dealt
     char gap_after[CACHE_LINE]
 
 # One time step of a block. Lanes [0, carried) go on; lanes [carried, live) begin a sequence.
 cdef struct Step:
     Py_ssize_t live
     Py_ssize_t carried
-    Py_ssize_t endings
+    Py_ssize_t endings  # lanes whose sequence ends with this step
 
 # One share's lanes, and the next few steps for them. A visit is one lane at one step.
 cdef struct Plan:
     Queue* queue
     int share
     int shares
-    Py_ssize_t dealt  # -1 once the queue is empty
+    Py_ssize_t dealt  # sequences begun so far, or -1 once the queue is empty
     Py_ssize_t claimed, claim_stop  # places in the queue that are ours but not begun
     Py_ssize_t allowance  # rows left of an even share
     Py_ssize_t lanes
@@ -35,8 +35,8 @@ cdef struct Plan:
     # per lane
     Py_ssize_t live
     int64_t* next_row  # counted as if sequences lay end to end
-    int64_t* end_row
-    int64_t* owner
+    int64_t* end_row  # one step past the sequence's last
+    int64_t* owner  # the sequence in the lane
     # per step
     Py_ssize_t step_count
     Step* steps

@@ -1,4 +1,4 @@
-"""Which rows a thread works on at each step.
+"""Plans which rows a thread works on at each step.
 
 A thread runs several sequences side by side, each in a lane, and refills a lane when its sequence
 ends. So the batch is never reordered or padded, and threads never wait for each other.
@@ -20,6 +20,7 @@ cdef void lay_out_queue(Queue* queue, Arena* arena, const Batch* batch) noexcept
 
 
 cdef void fill_queue(Queue* queue, bint reverse, bint first_come) noexcept nogil:
+    """Queue the sequences that have rows, longest first."""
     cdef const Batch* batch = queue.batch
     cdef int64_t* order = <int64_t*>queue.order
     queue.reverse, queue.first_come, queue.taken = reverse, first_come, 0
@@ -33,11 +34,15 @@ cdef void fill_queue(Queue* queue, bint reverse, bint first_come) noexcept nogil
 cdef Py_ssize_t lanes_per_share(
     const Batch* batch, int shares, Py_ssize_t tile_rows
 ) noexcept nogil:
-    """As many lanes as stay full until the longest sequence ends; more would leave a thin tail."""
+    """Choose as many lanes as stay full until the longest sequence ends.
+
+    More would leave a tail of steps with few live lanes. Above MOST_LANES, the sequences go in
+    several equal rounds. From one tile up, the number is rounded up to whole tiles.
+    """
     cdef Py_ssize_t steps = max(1, batch.longest) * shares
     cdef Py_ssize_t full = max(1, (batch.rows + steps - 1) // steps)
-    cdef Py_ssize_t waves = (full + MOST_LANES - 1) // MOST_LANES
-    cdef Py_ssize_t lanes = (full + waves - 1) // waves
+    cdef Py_ssize_t rounds = (full + MOST_LANES - 1) // MOST_LANES
+    cdef Py_ssize_t lanes = (full + rounds - 1) // rounds
     return lanes if lanes < tile_rows else round_up(lanes, tile_rows)
 
 
@@ -62,8 +67,8 @@ cdef void begin_plan(Plan* plan, Queue* queue, int share, int shares) noexcept n
 
 
 cdef inline Py_ssize_t next_place(Plan* plan) noexcept nogil:
-    """Where in the queue this thread's next sequence is, or -1 if it has enough for now."""
-    # A quarter of the lanes: the threads still end together, and seldom touch the shared count.
+    """Return the place in the queue of this share's next sequence, or -1 if it has enough now."""
+    # Claim a quarter of the lanes at once: threads still end together, and seldom touch `taken`.
     cdef Py_ssize_t claim = (plan.lanes + 3) // 4
     # The first sequences are always dealt, so that no thread takes all the longest. Dealing to
     # and fro evens out the totals.
@@ -81,6 +86,7 @@ cdef inline Py_ssize_t next_place(Plan* plan) noexcept nogil:
 
 
 cdef inline void refill_lanes(Plan* plan) noexcept nogil:
+    """Begin a sequence in each free lane, while the queue has any for this share."""
     cdef Queue* queue = plan.queue
     cdef Py_ssize_t place
     cdef int64_t sequence, first, stop
@@ -146,7 +152,10 @@ cdef bint plan_block(Plan* plan) noexcept nogil:
 
 
 cdef void find_rows(const Plan* plan, int64_t shift, int64_t* rows) noexcept nogil:
-    """The row `shift` steps from each visit. Past its sequence's end, it is some other row."""
+    """List the caller's row that lies `shift` steps from each visit.
+
+    Where that is outside the visit's sequence, it gives some other row of the batch.
+    """
     cdef Batch batch = plan.queue.batch[0]
     cdef Py_ssize_t i
     cdef int64_t row, sequence

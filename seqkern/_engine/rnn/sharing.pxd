@@ -13,7 +13,7 @@ from seqkern._simd.table cimport Prefetch, Product
 # How threads divide one pass over a batch.
 cdef struct Sharing:
     int shares  # each has scratch memory, and usually a thread
-    bint prefetches
+    bint prefetches  # whether the batch is so large that its rows are prefetched
     bint split_products  # if not, each share has whole sequences of its own
     Py_ssize_t lanes  # per share
     Py_ssize_t capacity  # visits in a block
@@ -22,17 +22,17 @@ cdef struct Sharing:
     char* scratch
     Py_ssize_t scratch_bytes  # per share
 
-# One share, and how far it has come. It begins that share's scratch memory.
+# One share, and how far it has come. It lies at the start of that share's scratch memory.
 cdef struct Share:
     Sharing* sharing
     Thread* thread
     Plan plan
     bint finished
     bint writes  # with split products, only one share writes what all have computed
-    bint odd_step
+    bint odd_step  # whether products take their panels last first
     Prefetcher prefetcher
     Prefetch* prefetch  # the prefetcher's, or NULL if the rows will be in the cache anyway
-    Py_ssize_t layer_index  # forwards: the layer that is on the block
+    Py_ssize_t layer_index  # forwards: the layer that is now running
     # the next step of the block
     Py_ssize_t step
     Py_ssize_t visit
@@ -59,7 +59,10 @@ cdef inline char* scratch_of(const Sharing* sharing, int share) noexcept nogil:
 
 
 cdef inline Py_ssize_t part_start(const Share* share, Py_ssize_t count, int later) noexcept nogil:
-    """Where this share's part of `count` items begins, or with later = 1, where the next does."""
+    """Return where this share's part of `count` items begins, or with later = 1, ends.
+
+    Unless products are split, its part is all of them.
+    """
     if share.sharing.split_products:
         return count * (share.thread.index + later) // share.thread.count
     return count * later

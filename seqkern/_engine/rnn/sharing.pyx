@@ -1,4 +1,4 @@
-"""How threads share a pass over a batch, forwards or backwards.
+"""Divides a pass over a batch among threads, forwards or backwards.
 
 Usually each takes whole sequences. With too few of those, the threads split the products instead:
 all take the same steps in lockstep, and each computes some columns of every product.
@@ -23,10 +23,10 @@ from seqkern._engine.ragged.rows cimport copy_rows
 from seqkern._engine.rnn.layer cimport largest_matrix
 from seqkern._engine.rnn.schedule cimport begin_plan, lanes_per_share, lay_out_queue
 
-# Weights that one core has just packed are in its cache. Another core takes as long to fetch them
+# Weights that one core has just packed are in its cache. Another core takes as long to read them
 # as to multiply this many rows.
-cdef Py_ssize_t ROWS_TO_FETCH_WEIGHTS = 48
-cdef Py_ssize_t MOST_WEIGHTS_IN_ONE_CACHE = 2_000_000  # a team packs any more
+cdef Py_ssize_t ROWS_TO_READ_WEIGHTS = 48
+cdef Py_ssize_t MOST_WEIGHTS_IN_ONE_CACHE = 2_000_000  # a larger matrix is packed by a team
 
 cdef struct Job:
     Sharing* sharing
@@ -37,12 +37,16 @@ cdef void choose_sharing(
     Sharing* sharing, const Layer* layer, const Batch* batch, double row_nanoseconds,
     Py_ssize_t row_bytes, Py_ssize_t block_rows, Py_ssize_t least_rows,
 ) noexcept nogil:
-    """A row reads and writes `row_bytes`. A share of whole sequences must get `least_rows`."""
+    """Choose how many shares a pass has, their lanes, and whether they split the products.
+
+    Each row reads and writes `row_bytes`. A block has about `block_rows` rows, and a share of whole
+    sequences must get at least `least_rows`.
+    """
     # One wide step would gain from a team in a tight loop, but a stream's threads fall asleep
     # between frames, and waking them costs more. So its wait for the weights is not counted.
     cdef Py_ssize_t rows = batch.rows
     if layer.serves_one_pass and largest_matrix(layer) < MOST_WEIGHTS_IN_ONE_CACHE:
-        rows -= ROWS_TO_FETCH_WEIGHTS
+        rows -= ROWS_TO_READ_WEIGHTS
     cdef int threads = team_size(rows * row_nanoseconds, batch.rows + MOST_SPLITS)
     cdef Py_ssize_t full_lanes = batch.rows // max(1, batch.longest)
     cdef int by_sequence = max(
@@ -68,7 +72,10 @@ cdef void lay_out_sharing(
     Sharing* sharing, Arena* arena, const Batch* batch, Py_ssize_t scratch_bytes,
     Py_ssize_t widest_result,
 ) noexcept nogil:
-    """`widest_result` is the most bytes in a row of any product."""
+    """Reserve `scratch_bytes` for each share, and the memory that the shares have in common.
+
+    `widest_result` is the most bytes in a row of any product.
+    """
     cdef int i
     sharing.scratch_bytes = scratch_bytes
     sharing.scratch = reserve(arena, sharing.shares * scratch_bytes)
@@ -78,7 +85,7 @@ cdef void lay_out_sharing(
 
 
 cdef void begin_share(Share* share, Sharing* sharing, int index) noexcept nogil:
-    """For a share whose plan is laid out."""
+    """Put a share at the start of its pass. Its plan must be laid out already."""
     share.sharing, share.finished, share.odd_step = sharing, False, False
     share.writes = index == 0 or not sharing.split_products
     share.layer_index = share.step = 0
@@ -91,6 +98,7 @@ cdef void begin_share(Share* share, Sharing* sharing, int index) noexcept nogil:
 
 
 cdef void take_shares(void* task, Thread* thread) noexcept nogil:
+    """Run this thread's shares, until they are finished or it must pause."""
     cdef const Job* job = <const Job*>task
     cdef int index = thread.index, count = thread.count
     # If fewer threads came than there are shares, they take several, so the bits stay the same.
@@ -114,11 +122,14 @@ cdef Status run_shares(Sharing* sharing, ShareTask task, bint interruptible) noe
 
 
 cdef void multiply_shared(Share* share, const Matrix* matrix, Product* p) noexcept nogil:
-    """A product of which this share needs all columns."""
+    """Run a product, and leave all its columns in this share's `out`.
+
+    With split products, each thread computes some columns, waits at a barrier, and copies them all.
+    """
     cdef Thread* thread = share.thread
     if thread.dismissed:
         return
-    # Turning round at each step begins with the weights that are still in the cache.
+    # Reversing the panels' order at each step begins with the weights that are still in the cache.
     p.last_panel_first, p.prefetch = share.odd_step, share.prefetch
     if not share.sharing.split_products or thread.count == 1:
         multiply(matrix, p)

@@ -27,7 +27,10 @@ cdef Py_ssize_t GROUP_SEQUENCES = 128
 
 
 cdef Py_ssize_t saved_numbers(const Cell* cell, Py_ssize_t rows) noexcept nogil:
-    """Of one layer, with room for the backward pass to read a vector past the last row."""
+    """Count the numbers that one layer saves for the backward pass.
+
+    That includes room to read a vector past the last row.
+    """
     return round_up(rows * cell.layout.saved_width + CACHE_LINE, CACHE_LINE)
 
 
@@ -36,6 +39,7 @@ cdef inline Py_ssize_t saved_bytes(const Layer* layer, const Batch* batch) noexc
 
 
 cdef bint shares_one_walk(const Stack* stack) noexcept nogil:
+    """True if each level has one layer and all run the same way, so one pass can take them all."""
     cdef Py_ssize_t i
     for i in range(1, stack.layer_count):
         if stack.layers[i].reverse != stack.layers[0].reverse:
@@ -46,7 +50,7 @@ cdef bint shares_one_walk(const Stack* stack) noexcept nogil:
 cdef bint allocate_levels(
     const Stack* stack, Py_ssize_t rows, Arena* arena, char** buffers, Py_ssize_t count
 ) noexcept nogil:
-    """Room for the rows of `count` levels below the last."""
+    """Allocate `count` buffers, each for the output of any level but the last. False on failure."""
     cdef Py_ssize_t widest = 0, i
     for i in range(stack.level_count - 1):
         widest = max(widest, stack.level_widths[i] * output_bytes(stack.layers))
@@ -61,7 +65,7 @@ cdef bint allocate_levels(
 
 
 cdef Status run_levels(const Stack* stack, const Forward* whole) noexcept nogil:
-    """One layer at a time, with each level's rows stored for the next."""
+    """Run one layer at a time, and store each level's rows for the next."""
     cdef Py_ssize_t size = output_bytes(stack.layers), index = 0, level, side
     cdef Forward run = whole[0]
     cdef Status status = DONE
@@ -121,6 +125,7 @@ cdef Status run_group(
 
 
 cdef Status run_stack(const Stack* stack, const Forward* whole) noexcept nogil:
+    """Run a stack forwards: in one pass if it can, or else level by level."""
     cdef const Batch* batch = &whole.batch
     if stack.layer_count == 1 or not whole.saved and shares_one_walk(stack):
         return run_forward(whole)
@@ -139,7 +144,10 @@ cdef Status run_stack(const Stack* stack, const Forward* whole) noexcept nogil:
 cdef void rebuild_input(
     const Stack* stack, Backward* run, Py_ssize_t first, int width, char* buffer
 ) noexcept nogil:
-    """Point run.x at the output of `width` layers from `first` on, which end at run.saved."""
+    """Point run.x at the saved outputs of the level below: `width` layers from `first` on.
+
+    Their saved rows end at run.saved. The outputs of two layers are first joined in `buffer`.
+    """
     cdef Py_ssize_t size = output_bytes(stack.layers)
     cdef const char* saved = run.saved
     cdef const Layer* layer
@@ -156,6 +164,7 @@ cdef void rebuild_input(
 
 
 cdef Status run_stack_backward(const Stack* stack, const Backward* whole) noexcept nogil:
+    """Run each layer's backward pass, from the last level down to the first."""
     cdef Py_ssize_t size = output_bytes(stack.layers), first = stack.layer_count, level, index
     cdef Backward run = whole[0]
     cdef const char* above = whole.grad_y

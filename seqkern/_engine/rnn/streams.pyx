@@ -9,7 +9,10 @@ from seqkern._simd.cell_table cimport MOST_STATES
 
 
 cdef Status run_streams(Forward run, const int64_t* streams) noexcept nogil:
-    """`run` has one row for each sequence, and states for all the streams there are."""
+    """Advance stream streams[k] by row k, taking each stream's rows in order.
+
+    `run` comes with each row as a sequence of its own, and with the states of all the streams.
+    """
     cdef Py_ssize_t rows = run.batch.rows, longest
     cdef Arena arena = Arena(NULL, 0)
     cdef ByStream by_stream

@@ -1,4 +1,4 @@
-"""The forward pass of a narrow cell, with one vector across many lanes.
+"""Runs the forward pass of a narrow cell, with one vector across many lanes.
 
 A unit's values in all lanes lie side by side, so no vector is half empty. The tile then takes the
 weights as its rows and the lanes as its panel, and the cell's kernels see a single lane that is as
@@ -33,18 +33,19 @@ from seqkern._simd.table cimport FULL, Kernels, Panels, Product, Strided, Transp
 # Steps per block: enough to repay planning, and few enough to stay in the first cache.
 cdef Py_ssize_t BLOCK_STEPS = 4
 
+# One share's scratch memory.
 cdef struct Worker:
     Share share
     const Forward* run
     Py_ssize_t unit_bytes  # one number in every lane
     char* features  # one step's x; in a stack, each step's output from the layer below
-    Py_ssize_t step_bytes  # of those
+    Py_ssize_t step_bytes  # of one step's features; 0 unless it is a stack
     char* input_rows
     int64_t* tokens
-    char* all_lanes
-    Py_ssize_t layer_bytes  # of those
+    char* all_lanes  # layer after layer
+    Py_ssize_t layer_bytes  # of one layer's lanes
     CellLayout* layouts  # per layer
-    # of the layer that is on the block
+    # of the layer that is now running
     const Layer* layer
     char* lanes
 
@@ -71,19 +72,23 @@ cdef void add_costs(const Layer* layer, double* plain, double* transposed) noexc
 
 
 cdef inline Py_ssize_t numbers_fed(const Layer* layer) noexcept nogil:
+    """Return how many numbers of each row enter the lanes: those of x, or else of W x + b."""
     return layer.inputs if layer.feed == FEATURES else layer.input.width
 
 
 cdef double steps_for(const Batch* batch, Py_ssize_t lanes) noexcept nogil:
-    """Sequences of one length go in whole waves. The more they differ, the better they pack."""
+    """Estimate how many steps that many lanes take to get through the batch.
+
+    Sequences of one length go in whole rounds. The more they differ, the fuller the lanes stay.
+    """
     cdef double mean = <double>batch.rows / batch.sequences, evenness = mean / batch.longest
     cdef double packed = <double>batch.rows / lanes
-    cdef double in_waves = divide_up(batch.sequences, lanes) * mean
-    return max(batch.longest, packed + evenness * (in_waves - packed))
+    cdef double in_rounds = divide_up(batch.sequences, lanes) * mean
+    return max(batch.longest, packed + evenness * (in_rounds - packed))
 
 
 cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
-    """Whether transposed lanes would be quicker. If so, it sets their number."""
+    """True if transposed lanes would be quicker. If so, set their number in `sharing`."""
     cdef const Batch* batch = &run.batch
     cdef const Cell* cell = &run.layers.cell
     cdef const Kernels* kernels = run.layers.kernels
@@ -123,7 +128,10 @@ cdef bint choose(Sharing* sharing, const Forward* run) noexcept nogil:
 cdef void widen(
     CellLayout* layout, const Layer* layer, Py_ssize_t lanes, char* unit_weights
 ) noexcept nogil:
-    """The layout of one lane that holds `lanes` numbers in place of each of the cell's."""
+    """Lay out one wide lane, which holds `lanes` numbers in place of each of the cell's.
+
+    Any unit weights are repeated likewise, into `unit_weights`.
+    """
     cdef const CellLayout* cell = &layer.cell.layout
     cdef Py_ssize_t size = layer.kernels.itemsize, i
     layout[0] = cell[0]
@@ -142,7 +150,7 @@ cdef void widen(
 cdef void lay_out_worker(
     Share* share, Arena* arena, const Forward* run, const Sharing* sharing
 ) noexcept nogil:
-    """A `share` of NULL only reserves the memory."""
+    """Reserve a worker's memory, and set up `share` in it. NULL only reserves the memory."""
     cdef Py_ssize_t features = 0, slots = 0, index
     cdef const Layer* layer
     cdef Worker sizing
@@ -180,7 +188,7 @@ cdef void affine(
     Worker* w, const Strided* weight, const char* bias, const char* source, Py_ssize_t depth,
     char* out, Py_ssize_t outputs,
 ) noexcept nogil:
-    """out = bias + weight @ source, where each lane is a column. A NULL bias is zeros."""
+    """Compute out = bias + weight @ source, where each lane is a column. A NULL bias is zeros."""
     cdef double zero = 0
     cdef const Kernels* kernels = w.layer.kernels
     cdef Panels lanes = Panels(data=<char*>source, depth=depth, columns=w.share.plan.lanes,
@@ -200,13 +208,13 @@ cdef inline Transposing between(
     const Worker* w, char* matrix, const char* data, Py_ssize_t stride, Py_ssize_t width,
     Py_ssize_t live,
 ) noexcept nogil:
-    """For this step's rows of one of the caller's arrays."""
+    """Describe a transpose between `matrix` and this step's rows of one of the caller's arrays."""
     return Transposing(matrix=matrix, columns=w.share.plan.lanes, data=<char*>data, stride=stride,
                        rows=w.share.plan.rows + w.share.visit, count=live, width=width)
 
 
 cdef void find_input_rows(Worker* w, char* features, Py_ssize_t live) noexcept nogil:
-    """W x + b for one step."""
+    """Find W x + b for one step."""
     cdef const Layer* layer = w.layer
     cdef Transposing t = between(w, features if layer.feed == FEATURES else w.input_rows, w.run.x,
                                  w.run.x_stride, numbers_fed(layer), live)
@@ -224,6 +232,7 @@ cdef void find_input_rows(Worker* w, char* features, Py_ssize_t live) noexcept n
 
 
 cdef void take_step(Share* share, Step step) noexcept nogil:
+    """Take one step: each stage's product and then its kernel. Then write the output rows."""
     cdef Worker* w = <Worker*>share
     cdef const Layer* layer = w.layer
     cdef const Cell* cell = &layer.cell
@@ -274,4 +283,5 @@ cdef bint run_layer(Share* share) noexcept nogil:
 
 
 cdef bint work(Share* share) noexcept nogil:
+    """Take a share through all its blocks. False if it must pause."""
     return take_blocks(share, (<Worker*>share).run, run_layer)

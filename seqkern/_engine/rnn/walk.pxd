@@ -1,5 +1,5 @@
-# The one walk over a block's steps. Forwards it moves states into and out of the lanes, and
-# backwards it moves their gradients the same way.
+# Walks over a block's steps, for every driver. Forwards it moves states into and out of the lanes,
+# and backwards it moves their gradients the same way.
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
@@ -36,6 +36,7 @@ ctypedef void (*StepTask)(Share* share, Step step) noexcept nogil
 
 
 cdef inline States from_layer(States states, Py_ssize_t layer) noexcept nogil:
+    """Return the states from that layer on."""
     if states.data:
         states.data += layer * states.layer_stride
     return states
@@ -55,9 +56,11 @@ cdef inline void read_state(
 
 
 cdef inline void begin_lanes(LaneState state, Step step, const int64_t* sequences) noexcept nogil:
+    """Load the entering state into each lane that begins a sequence at this step."""
     cdef Py_ssize_t lane
-    for lane in range(step.carried, step.live if state.entering.places else 0):
-        prefetch_row(state_of(&state.entering, sequences[lane]), state.size)
+    if state.entering.places:
+        for lane in range(step.carried, step.live):
+            prefetch_row(state_of(&state.entering, sequences[lane]), state.size)
     for lane in range(step.carried, step.live):
         if state.padded_size > state.size:
             memset(state.data + lane * state.stride, 0, state.padded_size)
@@ -67,6 +70,7 @@ cdef inline void begin_lanes(LaneState state, Step step, const int64_t* sequence
 cdef inline void end_lanes(
     LaneState state, Step step, const int64_t* sequences, const int64_t* ended
 ) noexcept nogil:
+    """Store the state of each sequence that ends, and move the last live lane into its place."""
     cdef Py_ssize_t i, last
     cdef char* lane
     for i in range(step.endings):
@@ -81,6 +85,7 @@ cdef inline void copy_units(
     LaneState state, char* target, Py_ssize_t target_stride, const char* source,
     Py_ssize_t source_stride,
 ) noexcept nogil:
+    """Copy one sequence's state number by number, to or from transposed lanes."""
     cdef Py_ssize_t i
     if state.stride == 4:
         for i in range(state.size // 4):
@@ -122,6 +127,7 @@ cdef inline LaneState lane_state(
     const Share* share, const Layer* layer, int state, char* data, Py_ssize_t stride,
     States entering, States leaving,
 ) noexcept nogil:
+    """Describe one state's place in a share's lanes. Only a share that writes stores it."""
     cdef Py_ssize_t width = state_width(&layer.cell, state), size = layer.kernels.itemsize
     if not share.writes:
         leaving.data = NULL
@@ -135,7 +141,10 @@ cdef inline LaneState lane_state(
 cdef inline bint walk_block(
     Share* share, const Layer* layer, const LaneState* states, StepTask take_step, bint transposed
 ) noexcept nogil:
-    """Take the block's remaining steps. If it returns False, share.step is not 0: call it again."""
+    """Take the block's remaining steps. False if it must pause.
+
+    After a pause share.step is not 0, and the next call resumes there.
+    """
     cdef const Plan* plan = &share.plan
     cdef const int64_t* sequences
     cdef Step step
@@ -144,17 +153,19 @@ cdef inline bint walk_block(
         share.visit, share.ended_lanes = 0, plan.ended_lanes
     while share.step < plan.step_count:
         step, sequences = plan.steps[share.step], plan.sequences + share.visit
-        for i in range(layer.cell.state_count if step.carried < step.live else 0):
-            if transposed:
-                begin_transposed_lanes(states[i], step, sequences)
-            else:
-                begin_lanes(states[i], step, sequences)
+        if step.carried < step.live:
+            for i in range(layer.cell.state_count):
+                if transposed:
+                    begin_transposed_lanes(states[i], step, sequences)
+                else:
+                    begin_lanes(states[i], step, sequences)
         take_step(share, step)
-        for i in range(layer.cell.state_count if step.endings else 0):
-            if transposed:
-                end_transposed_lanes(states[i], step, sequences, share.ended_lanes)
-            else:
-                end_lanes(states[i], step, sequences, share.ended_lanes)
+        if step.endings:
+            for i in range(layer.cell.state_count):
+                if transposed:
+                    end_transposed_lanes(states[i], step, sequences, share.ended_lanes)
+                else:
+                    end_lanes(states[i], step, sequences, share.ended_lanes)
         share.step += 1
         share.visit += step.live
         share.ended_lanes += step.endings
@@ -168,7 +179,10 @@ cdef inline bint walk_block(
 cdef inline void pass_over_empty(
     const Batch* batch, States entering, States leaving, Py_ssize_t size
 ) noexcept nogil:
+    """Copy each empty sequence's entering state to its leaving one, since it never gets a lane."""
     cdef Py_ssize_t sequence
-    for sequence in range(batch.sequences if leaving.data else 0):
+    if not leaving.data:
+        return
+    for sequence in range(batch.sequences):
         if length_of(batch, sequence) == 0:
             read_state(state_of(&leaving, sequence), &entering, sequence, size)

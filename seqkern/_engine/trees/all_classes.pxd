@@ -13,6 +13,7 @@ cdef enum:
     FEW_SAMPLES = 4
     # Classes between two chances for Ctrl-C: about 50 ms, if each misses the cache a few times.
     CLASSES_PER_STEP = 1 << 17
+    # What one such class costs.
     NANOSECONDS_PER_SLOW_CLASS = 400
 
 cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t samples) noexcept nogil

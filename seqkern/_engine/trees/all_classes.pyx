@@ -1,4 +1,4 @@
-"""Every class's log-probability: one product for all logits, then one pass over the tree.
+"""Finds every class's log-probability: one product for all logits, then one pass over the tree.
 
 The logits go into the result's own rows, which have one column to spare.
 """
@@ -21,7 +21,7 @@ from seqkern._simd.table cimport Product, Strided
 from seqkern._simd.tree_table cimport READ_GRADIENTS, READ_LOGITS, Phase, TreePass
 
 cdef enum:
-    # How far ahead of a dot product the weights are fetched.
+    # How far ahead of a dot product the weights are prefetched.
     ROWS_AHEAD = 8
     # Scores that a caller holds at once, if it needs them only for a while: about a last cache.
     SCORE_BYTES = 32 << 20
@@ -40,7 +40,10 @@ cdef struct Job:
 
 
 cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t samples) noexcept nogil:
-    """A rough cost per sample: the pass, the product, and a share of reading the weights."""
+    """Estimate one class's time for one of `samples` samples.
+
+    The terms are the pass over the tree, the product, and the sample's part of reading the weights.
+    """
     cdef double size = classifier.weight.width * classifier.kernels.itemsize
     return 1.5 + size / 200 + size / 20 / max(1, samples)
 
@@ -48,18 +51,22 @@ cdef double nanoseconds_per_class(const Classifier* classifier, Py_ssize_t sampl
 cdef Py_ssize_t samples_at_once(
     const Classifier* classifier, Py_ssize_t samples, Py_ssize_t numbers_each
 ) noexcept nogil:
-    """An even share of the samples. Their scores fit SCORE_BYTES, or the size of the weights."""
+    """Choose how many samples to score at once, so that the batches are about equal.
+
+    A sample needs `numbers_each` numbers. A batch takes at most SCORE_BYTES, or else about as much
+    as the weights.
+    """
     cdef Py_ssize_t fitting = SCORE_BYTES // (numbers_each * classifier.kernels.itemsize)
     cdef Py_ssize_t least = min(<Py_ssize_t>SAMPLES_TO_REPAY_PACKING, classifier.weight.width)
     cdef Py_ssize_t most = min(<Py_ssize_t>SAMPLE_BLOCK, max(fitting, least, 1))
-    cdef Py_ssize_t shares = 1 + (samples - 1) // most
-    return 1 + (samples - 1) // shares if samples else 1
+    cdef Py_ssize_t batches = 1 + (samples - 1) // most
+    return 1 + (samples - 1) // batches if samples else 1
 
 
 cdef char* lay_out_block(
     const Classifier* c, Matrix* matrix, Arena* arena, Py_ssize_t nodes
 ) noexcept nogil:
-    """Returns room for the nodes' biases."""
+    """Reserve a matrix for that many nodes, and return room for their biases."""
     lay_out_matrix(matrix, arena, c.kernels, c.weight.width, nodes, 1, False)
     return reserve(arena, nodes * c.kernels.itemsize)
 
@@ -68,6 +75,7 @@ cdef void multiply_block(
     const Job* job, Py_ssize_t sample, Py_ssize_t stop, Py_ssize_t node, Py_ssize_t nodes,
     char* scratch,
 ) noexcept nogil:
+    """Pack `nodes` nodes from `node` on, and write their logits for samples [sample, stop)."""
     cdef const Classifier* c = &job.classifier
     cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size
     cdef Arena arena = Arena(NULL, <size_t>scratch)
@@ -94,6 +102,7 @@ cdef void multiply_block(
 cdef void find_block_logits(
     void* task, Py_ssize_t block, Py_ssize_t _step, char* scratch
 ) noexcept nogil:
+    """Write the logits of one block of nodes, for one block of samples."""
     cdef const Job* job = <const Job*>task
     cdef Py_ssize_t size = job.classifier.kernels.itemsize, classes = job.plan.classes, sample, j
     cdef Py_ssize_t node = block % job.node_blocks * NODE_BLOCK
@@ -116,6 +125,7 @@ cdef void find_block_logits(
 
 
 cdef void pass_group(void* task, Py_ssize_t group, Py_ssize_t step, char* scratch) noexcept nogil:
+    """Take one step of a group of samples' pass over the tree: a part of one phase."""
     cdef const Job* job = <const Job*>task
     cdef Py_ssize_t row = job.plan.classes * job.classifier.kernels.itemsize
     cdef Py_ssize_t sample = group * job.group_size
@@ -144,7 +154,7 @@ cdef Status score_all_classes(
     cdef Job job = Job(
         classifier=classifier[0], samples=samples, plan=plan[0], gradients=gradients, out=out,
         node_blocks=(classes - 1 + NODE_BLOCK - 1) // NODE_BLOCK,
-        # A vector of samples costs about as much as a third of them, or three, taken singly.
+        # A whole vector of samples costs about as much as vlen / 3 single ones, and at least 3.
         group_size=1 if samples < 3 or 3 * samples <= vlen else vlen,
         steps_per_phase=1 + (classes - 1) // CLASSES_PER_STEP,
     )

@@ -1,4 +1,4 @@
-"""The gradients of every class's log-probability, for a batch of samples at a time.
+"""Finds the gradients of every class's log-probability, for a batch of samples at a time.
 
 A pass up the tree gives the slopes, which are the logits' gradients. Then grad_weight is
 slopes.T @ x, and grad_x is slopes @ weight. For both, the nodes are cut into stretches that do not
@@ -66,6 +66,7 @@ cdef void lay_out_block(
 cdef void add_column_sums(
     const floating* slopes, Py_ssize_t samples, Py_ssize_t nodes, floating* grad_bias
 ) noexcept nogil:
+    """Add each node's slopes, summed over the samples in float64, to grad_bias."""
     cdef double sums[NODE_BLOCK]
     cdef Py_ssize_t sample, j
     for j in range(nodes):
@@ -80,6 +81,7 @@ cdef void add_column_sums(
 cdef void add_to_grad_x(
     const Job* job, Block* block, Py_ssize_t node, Py_ssize_t nodes, char* part, bint begun
 ) noexcept nogil:
+    """Add a block's slopes @ weight to a stretch's `part`, or overwrite one not yet `begun`."""
     cdef const Classifier* c = &job.classifier
     cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size, first = 0, i
     cdef Py_ssize_t pitch = NODE_BLOCK * size
@@ -112,6 +114,7 @@ cdef void add_to_grad_x(
 cdef void add_to_grad_weight(
     const Job* job, const Block* block, Py_ssize_t node, Py_ssize_t nodes
 ) noexcept nogil:
+    """Add a block's slopes.T @ x to its rows of grad_weight."""
     cdef const Classifier* c = &job.classifier
     cdef Py_ssize_t size = c.kernels.itemsize, row = c.weight.width * size, i
     cdef char* target = job.out.weight + node * row
@@ -129,6 +132,7 @@ cdef void add_to_grad_weight(
 
 
 cdef void add_block(void* task, Py_ssize_t stretch, Py_ssize_t step, char* scratch) noexcept nogil:
+    """Add one block of a stretch's nodes to all three gradients."""
     cdef const Job* job = <const Job*>task
     cdef Py_ssize_t size = job.classifier.kernels.itemsize
     cdef Py_ssize_t node = (stretch * job.blocks_per_stretch + step) * NODE_BLOCK
@@ -158,6 +162,7 @@ cdef void lay_out_batch(Job* job, Arena* arena) noexcept nogil:
 
 
 cdef Status add_batch(Job* job, const Plan* plan, const char* grad, Arena memory) noexcept nogil:
+    """Find one batch's slopes, and add its gradients to the results."""
     cdef const Classifier* c = &job.classifier
     cdef Py_ssize_t row = c.weight.width * c.kernels.itemsize, i
     cdef Strided x = Strided(data=c.x, depth_stride=row, column_stride=c.kernels.itemsize)

@@ -23,6 +23,7 @@ cdef enum Operation:
     ADD_ROWS  # rows += tmat @ weight[node]
     LOSS  # per_sample = -log p; unless NULL, slopes = d/d logit and rows = d/dx
 
+# One operation on all samples' paths. Each operation uses only the arrays that it names above.
 cdef struct Walk:
     Operation operation
     Paths paths
@@ -36,7 +37,7 @@ cdef struct Walk:
 
 
 cdef inline double nanoseconds_per_node(const Classifier* classifier) noexcept nogil:
-    """A rough cost of one logit, with half the weight rows coming from far away."""
+    """Estimate the time of one logit, if half the weight rows miss the near caches."""
     return 4 + classifier.weight.width * classifier.kernels.itemsize / 40.0
 
 

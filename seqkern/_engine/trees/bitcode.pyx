@@ -1,4 +1,4 @@
-"""The walk along each sample's path, for the bit-code kernels and the hierarchical softmax."""
+"""Walks along each sample's path, for the bit-code kernels and the hierarchical softmax."""
 
 from cython cimport floating
 from libc.math cimport isnan
@@ -22,6 +22,7 @@ cdef inline void logits_as(
     const Classifier* c, Py_ssize_t sample, const int64_t* nodes, const int64_t* upcoming,
     Py_ssize_t count, floating* logits,
 ) noexcept nogil:
+    """Do find_logits() in one float type."""
     cdef Py_ssize_t size = c.weight.width * sizeof(floating), j
     cdef const char* x = c.x + sample * size
     c.kernels.trees.dot_rows(&c.weight, nodes, upcoming, count, x, <char*>logits)
@@ -35,7 +36,7 @@ cdef void find_logits(
     const Classifier* classifier, Py_ssize_t sample, const int64_t* nodes, const int64_t* upcoming,
     Py_ssize_t count, char* logits,
 ) noexcept nogil:
-    """weight[nodes] @ x[sample] + bias[nodes], while fetching as many `upcoming` nodes."""
+    """Compute weight[nodes] @ x[sample] + bias[nodes], and prefetch as many `upcoming` nodes."""
     if classifier.kernels.itemsize == 4:
         logits_as(classifier, sample, nodes, upcoming, count, <float*>logits)
     else:
@@ -43,7 +44,7 @@ cdef void find_logits(
 
 
 cdef bint has_nan(const Classifier* classifier, Py_ssize_t sample) noexcept nogil:
-    """For a tree of one class, which has no logit to carry a sample's NaN."""
+    """True if a sample holds a NaN. A tree of one class has no logit to reveal that."""
     cdef Py_ssize_t width = classifier.weight.width, i
     for i in range(sample * width, (sample + 1) * width):
         if isnan((<const float*>classifier.x)[i] if classifier.kernels.itemsize == 4
@@ -55,6 +56,7 @@ cdef bint has_nan(const Classifier* classifier, Py_ssize_t sample) noexcept nogi
 cdef inline double stretch_loss(
     const Walk* w, Py_ssize_t sample, Py_ssize_t entry, Py_ssize_t count, floating* work
 ) noexcept nogil:
+    """Return the loss of `count` steps of a path, and write their gradients if those are wanted."""
     cdef const Classifier* c = &w.classifier
     cdef const int64_t* nodes = w.paths.nodes + entry
     cdef const uint8_t* bits = w.paths.bits + entry
@@ -79,7 +81,10 @@ cdef inline double stretch_loss(
 cdef inline double walk_stretch(
     const Walk* w, Py_ssize_t sample, Py_ssize_t step, Py_ssize_t count, floating* work
 ) noexcept nogil:
-    """Returns this stretch's part of the sample's own number."""
+    """Apply the operation to `count` steps of a sample's path, from `step` on.
+
+    Returns what they add to per_sample[sample], before its scale.
+    """
     cdef const Classifier* c = &w.classifier
     cdef Py_ssize_t entry = w.paths.offsets[sample] + step, j
     if w.operation == LOSS:
@@ -114,7 +119,10 @@ cdef inline double walk_stretch(
 cdef inline void subtract_bits(
     Paths paths, Py_ssize_t first, Py_ssize_t stop, floating* tmat, Py_ssize_t width
 ) noexcept nogil:
-    """On its own, since the general walk would cost more than this arithmetic."""
+    """Subtract each path's bits from its row of `tmat`.
+
+    It has a loop of its own, since the general walk would cost more than this arithmetic.
+    """
     cdef Py_ssize_t sample, entry, place
     for sample in range(first, stop):
         place = sample * width - paths.offsets[sample]

@@ -4,6 +4,7 @@ from seqkern._base.status cimport Status
 from seqkern._simd.table cimport Kernels
 from seqkern._simd.tree_table cimport Table
 
+# The classes to build a tree from. A class's mass is its part of the total frequency.
 cdef struct Clustering:
     const Kernels* kernels  # for float32
     Py_ssize_t classes  # from 2 to 2^31

@@ -1,7 +1,7 @@
 """Builds a tree from the root down, by splitting each node's classes with weighted two-means.
 
 Each side gets at least a quarter of the node's mass, unless one class has over half and becomes a
-leaf at once. So a class with a share p of all the mass lies at most 1 + 2.41 log2(1 / p) deep.
+leaf at once. So a class with a fraction p of the mass lies at most 1 + 2.41 log2(1 / p) deep.
 """
 
 from libc.math cimport fabs
@@ -15,11 +15,12 @@ from seqkern._engine.trees.stepwise cimport Work, run_work
 cdef enum:
     # Classes on which a larger node finds its direction. At width 64 they fit the second cache.
     SAMPLE_SIZE = 2048
-    # How far ahead of a dot product the vectors are fetched.
+    # How far ahead of a dot product the vectors are prefetched.
     ROWS_AHEAD = 16
 
-# A tenth gave no better trees, and doubles the bound on the depth.
-cdef double LEAST_SHARE = 0.25
+# The least of a node's mass that each side gets. A tenth gave no better trees, and more than
+# doubles the bound on the depth.
+cdef double LEAST_FRACTION = 0.25
 # Two-means starts near the principal axis. More steps or rounds, or several starts, gain nothing.
 cdef int POWER_STEPS = 3
 cdef int MOST_ROUNDS = 10
@@ -34,7 +35,7 @@ cdef struct Job:
     Clustering clustering
     int64_t* labels  # in the order of the masses
     float* scores
-    const Node* level
+    const Node* level  # the nodes that are being split
     Py_ssize_t* zero_sizes  # out: how many classes each node of the level gives to bit 0
 
 # One thread's view of a node, as at most SAMPLE_SIZE weighted classes.
@@ -43,7 +44,7 @@ cdef struct Sample:
     Py_ssize_t size
     int64_t* labels
     float* weights  # they add up to 1
-    float* factors
+    float* factors  # of each vector, in the next direction
     float* scores  # each vector times the direction
     uint8_t* sides
     float* mean
@@ -66,6 +67,7 @@ cdef void project(
     const Clustering* c, const int64_t* labels, Py_ssize_t size, const float* direction,
     float* scores,
 ) noexcept nogil:
+    """Write the dot product of each listed class's vector with `direction` to `scores`."""
     cdef Py_ssize_t most = max(0, size - ROWS_AHEAD)
     c.kernels.trees.dot_rows(&c.vectors, labels, labels + size - most, most, <const char*>direction,
                              <char*>scores)
@@ -74,6 +76,7 @@ cdef void project(
 
 
 cdef void sum_vectors(const Sample* s, const float* factors, float* out) noexcept nogil:
+    """Set `out` to the sum of the sample's vectors, each times its factor."""
     cdef const Clustering* c = s.clustering
     memset(out, 0, c.vectors.width * sizeof(float))
     c.kernels.trees.combine_rows(&c.vectors, s.labels, s.size, <const char*>factors, <char*>out)
@@ -82,7 +85,10 @@ cdef void sum_vectors(const Sample* s, const float* factors, float* out) noexcep
 cdef void take_sample(
     Sample* s, const int64_t* labels, const double* masses, Py_ssize_t size, double total
 ) noexcept nogil:
-    """A large node is sampled at even steps of its running mass, so heavy classes are all in."""
+    """Choose up to SAMPLE_SIZE of a node's classes, weigh them, and find their mean.
+
+    A large node is sampled at even steps of its running mass, so every heavy class is taken.
+    """
     cdef double running = 0
     cdef Py_ssize_t taken = 0, due, i
     s.size = 0
@@ -118,7 +124,10 @@ cdef float mean_score(const Sample* s) noexcept nogil:
 
 
 cdef void turn_to_principal_axis(const Sample* s) noexcept nogil:
-    """One step of the power method. Its scores are scaled to at most 1, or they would underflow."""
+    """Take one step of the power method.
+
+    The scores are scaled to at most 1, or they would underflow.
+    """
     cdef float middle = mean_score(s), extent = 1e-30
     cdef Py_ssize_t i
     for i in range(s.size):
@@ -129,7 +138,10 @@ cdef void turn_to_principal_axis(const Sample* s) noexcept nogil:
 
 
 cdef void aim_at_random(const Sample* s) noexcept nogil:
-    """A fixed jumble of all the classes, since any single one might lie at the mean."""
+    """Set the direction to a fixed pseudo-random mix of all the classes.
+
+    A single class would not do, since it might lie at the mean.
+    """
     cdef uint32_t state = 1
     cdef Py_ssize_t i
     for i in range(s.size):
@@ -139,7 +151,7 @@ cdef void aim_at_random(const Sample* s) noexcept nogil:
 
 
 cdef float run_two_means(const Sample* s) noexcept nogil:
-    """Lloyd's algorithm, from a cut through the mean. Returns the score between the two sides."""
+    """Run Lloyd's algorithm from a cut through the mean. Returns the score between the sides."""
     cdef float threshold = mean_score(s)
     cdef double share, ones, zeros
     cdef Py_ssize_t moved, count, i
@@ -164,7 +176,7 @@ cdef float run_two_means(const Sample* s) noexcept nogil:
 
 
 cdef inline uint64_t rank_key(const float* scores, Py_ssize_t place) noexcept nogil:
-    """An integer that orders classes by score, and equal ones by place."""
+    """Return an integer that orders classes by score, and equal ones by place."""
     cdef uint32_t bits
     memcpy(&bits, scores + place, 4)
     return <uint64_t>(~bits if bits >> 31 else bits | 0x80000000U) << 32 | <uint64_t>place
@@ -196,7 +208,7 @@ cdef void mark_highest(
 
 
 cdef void mark_sides(const Job* job, Node node, char* scratch) noexcept nogil:
-    """Leave each class a score that is positive for one side, and not for the other."""
+    """Split a node: leave each class a score that is positive for bit 1, and not for bit 0."""
     cdef const int64_t* labels = job.labels + node.first
     cdef const double* masses = job.clustering.masses + node.first
     cdef float* scores = job.scores + node.first
@@ -225,16 +237,16 @@ cdef void mark_sides(const Job* job, Node node, char* scratch) noexcept nogil:
         above += (scores[i] > 0) * masses[i]
     if count == 0 or count == node.size:  # the vectors are equal, so halve the mass
         mark_highest(scores, masses, node.size, (total - masses[heaviest]) / 2)
-    elif above < LEAST_SHARE * total:
-        mark_highest(scores, masses, node.size, LEAST_SHARE * total)
-    elif above > (1 - LEAST_SHARE) * total:
+    elif above < LEAST_FRACTION * total:
+        mark_highest(scores, masses, node.size, LEAST_FRACTION * total)
+    elif above > (1 - LEAST_FRACTION) * total:
         for i in range(node.size):
             scores[i] = -scores[i]
-        mark_highest(scores, masses, node.size, LEAST_SHARE * total)
+        mark_highest(scores, masses, node.size, LEAST_FRACTION * total)
 
 
 cdef void split_node(void* task, Py_ssize_t item, Py_ssize_t _step, char* scratch) noexcept nogil:
-    """Put the classes of bit 0 before those of bit 1."""
+    """Split one node of the level, and put the classes of bit 0 before those of bit 1."""
     cdef const Job* job = <const Job*>task
     cdef Node node = job.level[item]
     cdef double* masses = job.clustering.masses
@@ -249,7 +261,10 @@ cdef void split_node(void* task, Py_ssize_t item, Py_ssize_t _step, char* scratc
 
 
 cdef Py_ssize_t link_level(const Job* job, Py_ssize_t count, Node* below) noexcept nogil:
-    """List the next level, and return its size. Nodes are numbered depth first."""
+    """Link a split level to its children, list the next level in `below`, and return its size.
+
+    Nodes are numbered depth first.
+    """
     cdef Py_ssize_t found = 0, i
     cdef Node parent
     cdef Node sides[2]
@@ -285,7 +300,7 @@ cdef Status split_level(Job* job, Py_ssize_t count) noexcept nogil:
 
 
 cdef Node* lay_out_job(Job* job, Arena* arena) noexcept nogil:
-    """Returns room for two levels."""
+    """Reserve the job's lists, and return room for the nodes of two levels."""
     cdef Py_ssize_t classes = job.clustering.classes
     job.labels = <int64_t*>reserve(arena, classes * sizeof(int64_t))
     job.scores = <float*>reserve(arena, classes * sizeof(float))

@@ -12,7 +12,10 @@ cdef double LEVEL_NANOSECONDS = 50
 
 
 cdef inline int64_t draw_label(const Draws* d, Py_ssize_t sample, floating* logit) noexcept nogil:
-    """Each branch takes its share of the unit interval, so one uniform number decides them all."""
+    """Walk from the root to a random leaf, and return its label, or NO_LABEL after a NaN.
+
+    Each branch takes its part of the unit interval, so one uniform number decides them all.
+    """
     cdef int64_t vertex = d.tree.root
     cdef double uniform = d.uniforms[sample], odds, unlikely
     cdef bint bit
@@ -45,7 +48,7 @@ cdef inline double walk_nanoseconds(const Draws* draws, double depth) noexcept n
 
 
 cdef double draw_nanoseconds(const Draws* draws) noexcept nogil:
-    """For one sample."""
+    """Estimate the time of one sample's draw."""
     return walk_nanoseconds(draws, log2(draws.tree.classes))
 
 

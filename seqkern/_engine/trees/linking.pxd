@@ -1,7 +1,7 @@
 # Turns what users give for a tree, its counts, links or paths, into one table of links.
 #
-# That table has the vertex below each node and bit, at 2 * node + bit. Functions that can find the
-# input to be no tree return a place, from which the bindings write the message, or else -1.
+# That table has the vertex below each node and bit, at 2 * node + bit. A function that checks the
+# input returns the place of the first fault, from which the bindings write the message, or else -1.
 
 from libc.stdint cimport INT64_MIN, int64_t, uint8_t
 
@@ -26,7 +26,7 @@ cdef inline bint pack_sort_keys(
 cdef inline Py_ssize_t mark_linked(
     const int64_t* links, Py_ssize_t count, int64_t least, uint8_t* is_linked
 ) noexcept nogil:
-    """Set is_linked[vertex] for each vertex from `least` up. Gives the first link that repeats."""
+    """Set is_linked[vertex] for each link from `least` up. Returns the first that repeats."""
     cdef Py_ssize_t place
     for place in range(count):
         if links[place] >= least:
@@ -45,7 +45,7 @@ cdef inline Py_ssize_t find_empty_path(const Paths* paths) noexcept nogil:
 
 
 cdef inline bint share_an_end(const Paths* paths, bint last) noexcept nogil:
-    """Whether all paths have the same first node, or the same `last` one. None may be empty."""
+    """True if all paths have the same first node, or the same `last` one. None may be empty."""
     cdef const int64_t* ends = paths.offsets + last
     cdef Py_ssize_t label
     for label in range(paths.samples):
@@ -57,7 +57,7 @@ cdef inline bint share_an_end(const Paths* paths, bint last) noexcept nogil:
 cdef inline Py_ssize_t link_paths(
     const Paths* paths, bint root_first, int64_t* links, Py_ssize_t count
 ) noexcept nogil:
-    """Fill the links, with INT64_MIN where no path goes. Gives an entry that contradicts one."""
+    """Fill the links, with INT64_MIN where no path goes. Returns an entry that contradicts one."""
     cdef Py_ssize_t label, first, length, step, entry, place
     cdef int64_t below
     for place in range(count):

@@ -10,7 +10,7 @@ from seqkern._engine.ragged.scatter cimport scatter_add
 
 
 cdef void list_owners(const Paths* paths, int64_t* samples) noexcept nogil:
-    """The sample of each entry."""
+    """Write the sample of each entry of the paths."""
     cdef Py_ssize_t sample, entry
     for sample in range(paths.samples):
         for entry in range(paths.offsets[sample], paths.offsets[sample + 1]):
@@ -36,6 +36,7 @@ cdef void scale_samples(Scaling job) noexcept nogil:
 
 
 cdef inline Scatter part_of(const Scatter* job, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    """Describe entries [first, stop) of a scatter-add as one of their own."""
     cdef Scatter part = job[0]
     part.selection.indices.data = <const int64_t*>job.selection.indices.data + first
     part.selection.count = stop - first
@@ -49,7 +50,7 @@ cdef inline Scatter part_of(const Scatter* job, Py_ssize_t first, Py_ssize_t sto
 
 
 cdef Status add_in_runs(const Scatter* job, Py_ssize_t stretch) noexcept nogil:
-    """A scatter-add that does not drift, though every sample adds to the root.
+    """Do a scatter-add whose sums do not drift, though every sample adds to the root.
 
     It takes `stretch` entries at a time, which should name no row much more than RUN times. A row
     that has taken RUN terms is set aside and begins again from zero. What was set aside is a far

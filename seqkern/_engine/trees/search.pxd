@@ -11,6 +11,7 @@ cdef struct Exclusions:
     const int64_t* offsets  # NULL if there are none
     Py_ssize_t longest
 
+# A search for each sample's k likeliest classes.
 cdef struct Search:
     Tree tree
     Classifier classifier

@@ -35,10 +35,11 @@ from seqkern._engine.trees.tree cimport child_of
 cdef enum:
     UNSETTLED = -2  # in a sample's first label: the search gave up
     BATCH = 32  # vertices taken at once: whole vectors on every target
-    ROWS_AHEAD = 8  # how far ahead of a dot product the weights are fetched
+    ROWS_AHEAD = 8  # how far ahead of a dot product the weights are prefetched
     SCANS_PER_VISIT = 16  # looking at this many waiting vertices costs as much as opening a node
     SCORE_RUN = 16  # scores compared with the floor at once
-    # Scores are binned if k is large, in itself and beside the classes, and the bins fit the stack.
+    # Scores are sorted into bins if k is large, both in itself and relative to the classes, and if
+    # the classes are few enough for their links to fit the stack.
     BINS = 256
     LEAST_K_TO_BIN = 16
     CLASSES_PER_PLACE = 64
@@ -47,9 +48,9 @@ cdef enum:
 
 # What opening a node costs beside its logit.
 cdef double VISIT_NANOSECONDS = 8
-# The search may cost this share of scoring every class before that is done instead.
-cdef double SEARCH_SHARE = 0.7
-# Nor may it cost more than this, since Ctrl-C waits for it. Cache misses can make it 0.2 s.
+# The search may cost this fraction of scoring every class before that is done instead.
+cdef double SEARCH_FRACTION = 0.7
+# Nor may it take more nanoseconds than this, since Ctrl-C waits. Cache misses can make it 0.2 s.
 cdef double LONGEST_SEARCH = 2e7
 # If the search gives up on all these first samples, it gives up much sooner on the others.
 cdef Py_ssize_t TRIAL_SAMPLES = 8
@@ -59,7 +60,7 @@ cdef double FIRST_DROP = 3, LEAST_DROP = 0.6, DROP_VISITS = 20
 
 cdef struct Searching:
     Search search
-    Py_ssize_t most_visits
+    Py_ssize_t most_visits  # nodes to open for one sample, before giving up
     Py_ssize_t first_sample
 
 # The vertices that a search has reached and not yet opened.
@@ -84,7 +85,10 @@ cdef inline Shortlist shortlist_for(
 cdef void report(
     const Search* s, Py_ssize_t sample, Shortlist* best, Py_ssize_t first, Py_ssize_t stop
 ) noexcept nogil:
-    """Move these ranks from the end of the shortlist to the results. A NaN floor spoils them."""
+    """Move ranks [first, stop) from the end of the shortlist to the results.
+
+    A rank with no class gets NO_LABEL and -inf. If the floor is NaN, all get NO_LABEL and NaN.
+    """
     cdef Candidate vacant = Candidate(NAN if isnan(best.floor) else -INFINITY, ~NO_LABEL), leaf
     cdef Py_ssize_t rank
     for rank in range(stop - 1, first - 1, -1):
@@ -97,7 +101,10 @@ cdef void report(
 
 
 cdef inline void admit(Frontier* f, Candidate item) noexcept nogil:
-    """It is written to both lists and counted in one, since a branch here is a coin toss."""
+    """Add a vertex to the ready list or to the waiting one, by the threshold.
+
+    It is written to both and counted in one, since a branch here would be unpredictable.
+    """
     cdef bint ready = item.log_prob >= f.threshold
     f.ready[f.ready_count] = f.waiting[f.waiting_count] = item
     f.ready_count += ready
@@ -105,6 +112,7 @@ cdef inline void admit(Frontier* f, Candidate item) noexcept nogil:
 
 
 cdef inline void set_threshold(Frontier* f, double threshold) noexcept nogil:
+    """Set the threshold, and make ready the waiting vertices that reach it."""
     cdef Py_ssize_t count = f.waiting_count, i
     f.threshold, f.waiting_count = threshold, 0
     for i in range(count):
@@ -112,6 +120,7 @@ cdef inline void set_threshold(Frontier* f, double threshold) noexcept nogil:
 
 
 cdef inline void lower_threshold(Frontier* f, double drop) noexcept nogil:
+    """Lower the threshold by `drop`, or as much further as it takes to make a vertex ready."""
     cdef double likeliest = -INFINITY
     cdef Py_ssize_t i
     set_threshold(f, f.threshold - drop)
@@ -124,7 +133,10 @@ cdef inline void lower_threshold(Frontier* f, double drop) noexcept nogil:
 cdef inline Py_ssize_t open_batch(
     const Search* s, Py_ssize_t sample, Frontier* f, Shortlist* best, floating* costs
 ) noexcept nogil:
-    """Offer the last few ready leaves, and open the nodes among them. Returns how many nodes."""
+    """Take up to BATCH ready vertices, offer the leaves, and open the nodes.
+
+    Returns how many nodes it opened. A NaN logit sets the shortlist's floor to NaN.
+    """
     cdef Candidate leaves[BATCH]
     cdef int64_t nodes[BATCH + ROWS_AHEAD]
     cdef floating log_probs[BATCH]
@@ -163,7 +175,10 @@ cdef inline Py_ssize_t open_batch(
 cdef inline bint search_sample(
     const Searching* job, Py_ssize_t sample, Candidate* lists, Shortlist* best, floating* costs
 ) noexcept nogil:
-    """False if it gives up. `costs` has room for a batch's logits, and each bit's costs."""
+    """Search the tree for one sample's best classes. False if it gives up.
+
+    `costs` has room for a batch's logits, and for the -log p of each of the two bits.
+    """
     cdef Frontier f = Frontier(threshold=-FIRST_DROP, ready=lists, ready_count=1,
                                waiting=lists + list_capacity(job), waiting_count=0)
     cdef Py_ssize_t visits = 0, scans = 0
@@ -182,7 +197,10 @@ cdef inline bint search_sample(
 
 
 cdef inline Py_ssize_t list_capacity(const Searching* job) noexcept nogil:
-    """Each visit adds one vertex, and the last batch may pass the limit."""
+    """Return how many vertices each list of a frontier must hold.
+
+    Each visit adds one vertex, and the last batch may pass the limit.
+    """
     return job.most_visits + BATCH + 2
 
 
@@ -202,6 +220,7 @@ cdef void search_item(void* task, Py_ssize_t item, Py_ssize_t _step, char* scrat
 
 
 cdef inline double fewest_visits(const Search* search) noexcept nogil:
+    """Estimate the fewest nodes that a search must open to reach k leaves."""
     return search.k - 1 + log2(search.tree.classes)
 
 
@@ -210,11 +229,12 @@ cdef inline double visit_nanoseconds(const Search* search) noexcept nogil:
 
 
 cdef double search_nanoseconds(const Search* search) noexcept nogil:
-    """For one sample, on a trained model."""
+    """Estimate the time of one sample's search, on a trained model."""
     return 200 + 6 * fewest_visits(search) * visit_nanoseconds(search) + search.exclusions.longest
 
 
 cdef Status search_range(Searching* job, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
+    """Search for samples [first, stop), or mark them UNSETTLED if too few visits are allowed."""
     cdef const Search* s = &job.search
     cdef double most = job.most_visits * visit_nanoseconds(s) + s.exclusions.longest + 1
     cdef Py_ssize_t sample
@@ -239,10 +259,11 @@ cdef Py_ssize_t count_unsettled(const Search* s, Py_ssize_t samples) noexcept no
 
 
 cdef Status search_best(const Search* search, Py_ssize_t* unsettled) noexcept nogil:
+    """Search for every sample's best classes, and count in `unsettled` those it gave up on."""
     cdef double scoring = search.tree.classes * nanoseconds_per_class(
         &search.classifier, search.samples
     )
-    cdef double budget = min(SEARCH_SHARE * scoring, LONGEST_SEARCH)
+    cdef double budget = min(SEARCH_FRACTION * scoring, LONGEST_SEARCH)
     cdef Py_ssize_t trials = min(search.samples, TRIAL_SAMPLES)
     cdef Searching job = Searching(
         search=search[0], most_visits=<Py_ssize_t>(budget / visit_nanoseconds(search)),
@@ -272,6 +293,7 @@ cdef struct Settling:
 cdef void scan_scores(
     const floating* scores, Py_ssize_t first, Py_ssize_t stop, Shortlist* best
 ) noexcept nogil:
+    """Offer classes [first, stop) to the shortlist, skipping runs in which none can enter."""
     cdef Py_ssize_t end, label
     cdef floating floor
     cdef int beaten
@@ -329,7 +351,10 @@ cdef inline void offer_scores(
 
 
 cdef void select_row(void* task, Py_ssize_t row, Py_ssize_t step, char* scratch) noexcept nogil:
-    """The first steps fill the shortlist, and the others empty it."""
+    """Take one step of picking a sample's best k from its row of scores.
+
+    The first `scan_steps` steps fill the shortlist, and the others empty it into the results.
+    """
     cdef const Settling* job = <const Settling*>task
     cdef const Search* s = job.search
     cdef Py_ssize_t sample = job.samples[row], classes = s.tree.classes
@@ -372,6 +397,7 @@ cdef void lay_out_batch(Settling* job, Arena* arena, Py_ssize_t batch) noexcept 
 
 
 cdef Status settle(const Search* search, Py_ssize_t unsettled, const Plan* plan) noexcept nogil:
+    """Find the best classes of the samples that the search gave up on, by scoring every class."""
     cdef const Classifier* c = &search.classifier
     cdef Py_ssize_t batch = samples_at_once(c, unsettled, plan.classes), count = 0, sample
     cdef Py_ssize_t row = c.weight.width * c.kernels.itemsize

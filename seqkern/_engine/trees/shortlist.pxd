@@ -1,4 +1,4 @@
-# The best k classes seen so far for one sample, without those that it excludes.
+# Keeps the best k classes seen so far for one sample, without those that it excludes.
 
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint8_t, uint64_t
@@ -7,15 +7,15 @@ from libc.string cimport memset
 cdef enum:
     # Up to this k, shifting a sorted list beats a heap, whose branches are harder to predict.
     MOST_TO_SHIFT = 128
-    # With no more classes than this for each excluded one, a bit for each takes less room.
+    # With up to this many classes for each excluded one, a bitmap is smaller than a hash table.
     CLASSES_PER_HASHED = 128
 
 cdef struct Candidate:
     double log_prob
     int64_t vertex
 
-# A hash table with chaining, which takes a label without a branch. Places count from 1; 0 is none.
-# A large share of the classes is a bit for each instead, which stays in the cache.
+# A set of labels, as a hash table with chaining, which adds a label without a branch. Places count
+# from 1; 0 is none. A set with many of the classes is a bitmap instead, which stays in the cache.
 cdef struct LabelSet:
     const int64_t* labels
     Py_ssize_t size
@@ -33,7 +33,7 @@ cdef struct Shortlist:
 
 
 cdef inline int hash_bits_for(Py_ssize_t size) noexcept nogil:
-    """At least two chains a label."""
+    """Return how many bits of hash give at least two chains for each of `size` labels."""
     cdef int bits = 1
     while <Py_ssize_t>1 << bits < 2 * size:
         bits += 1
@@ -62,6 +62,7 @@ cdef inline Py_ssize_t shortlist_bytes(Py_ssize_t k, Py_ssize_t most_excluded) n
 cdef inline Shortlist new_shortlist(
     char* memory, Py_ssize_t k, const int64_t* excluded, Py_ssize_t count, Py_ssize_t classes
 ) noexcept nogil:
+    """Begin an empty shortlist in `memory`, which must hold shortlist_bytes(k, count)."""
     cdef Py_ssize_t* links = <Py_ssize_t*>(memory + k * sizeof(Candidate))
     cdef LabelSet labels = LabelSet(labels=excluded, size=count, hash_bits=hash_bits_for(count),
                                     bits=NULL, chain_heads=links + count, chain_links=links)
@@ -81,11 +82,12 @@ cdef inline Shortlist new_shortlist(
 
 
 cdef inline bint beats(Candidate a, Candidate b) noexcept nogil:
-    """A tie goes to the lower label, which is the higher vertex."""
+    """True if `a` is likelier. A tie goes to the lower label, which is the higher vertex."""
     return (a.log_prob > b.log_prob) | (a.log_prob == b.log_prob) & (a.vertex > b.vertex)
 
 
 cdef inline void rise(Candidate* heap, Py_ssize_t place, Candidate item) noexcept nogil:
+    """Put `item` in the heap's gap at `place`, and sift it up past those that beat it."""
     while place and beats(heap[(place - 1) // 2], item):
         heap[place] = heap[(place - 1) // 2]
         place = (place - 1) // 2
@@ -108,6 +110,7 @@ cdef inline Candidate worst_of(const Shortlist* best) noexcept nogil:
 
 
 cdef inline void offer(Shortlist* best, Candidate leaf) noexcept nogil:
+    """Add a leaf to the shortlist, unless it is excluded or is not among the best k."""
     cdef bint full = best.size == best.k
     if full and not beats(leaf, worst_of(best)):
         return

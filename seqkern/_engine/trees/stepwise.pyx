@@ -8,9 +8,9 @@ from seqkern._base.platform cimport flush_tiny_results, set_float_mode, shared_a
 from seqkern._base.signals cimport poll_signals
 from seqkern._base.status cimport DONE, OUT_OF_MEMORY
 
-# Time is reckoned for usual items, but never at under this share of the slowest. So slow ones still
-# look at the clock every tenth of a second.
-cdef double LEAST_SHARE_OF_SLOWEST = 1e-3
+# An item is reckoned to take the usual time, but at least this fraction of the longest. So even on
+# slow items, a thread looks at the clock every tenth of a second.
+cdef double SLOWEST_FRACTION = 1e-3
 
 # One thread's place, from which it resumes after a pause. Its scratch memory follows.
 cdef struct Worker:
@@ -58,7 +58,8 @@ cdef void run_workers(void* task, Thread* thread) noexcept nogil:
 
 
 cdef Status run_work(Work work) noexcept nogil:
-    cdef double each = max(work.usual_nanoseconds, LEAST_SHARE_OF_SLOWEST * work.most_nanoseconds)
+    """Run every step of every item, on as many threads as pay."""
+    cdef double each = max(work.usual_nanoseconds, SLOWEST_FRACTION * work.most_nanoseconds)
     cdef Arena arena = Arena(NULL, 0)
     cdef Job job
     cdef int i

@@ -30,11 +30,12 @@ cdef struct Paths:
     const uint8_t* bits
 
 cdef enum:
-    # How many entries ahead of a walk its weight rows are fetched: about one path.
+    # How many entries ahead of a walk its weight rows are prefetched: about one path.
     NODES_AHEAD = 16
 
 
 cdef inline Tree heap_tree(Py_ssize_t classes) noexcept nogil:
+    """Describe the balanced tree of that many classes."""
     cdef Py_ssize_t depth = 0
     while (classes - 1) >> depth:
         depth += 1

@@ -15,11 +15,12 @@ cdef Py_ssize_t PATH_CHUNK = 2048
 cdef enum:
     HEAP_PATHS = 64  # traced at once: their entries stay in the first cache
     NEAR_CLASSES = 4096  # the hops of a smaller tree stay in the second cache
-    PATHS_AHEAD = 8  # at about ten nanoseconds each, the latency of memory
+    PATHS_AHEAD = 8  # to prefetch: at about ten nanoseconds each, the latency of memory
     NODES_PER_POLL = 1 << 16  # some milliseconds, even if each misses the cache
 
 
 cdef bint is_heap(const int64_t* children, Py_ssize_t classes) noexcept nogil:
+    """True if these links are those of the balanced tree."""
     cdef Tree heap = heap_tree(classes)
     cdef Py_ssize_t place
     for place in range(2 * classes - 2):
@@ -107,7 +108,10 @@ cdef Status plan_splits(const Tree* tree, Split* splits, uint32_t* class_slots) 
 cdef Py_ssize_t measure_paths(
     const Tree* tree, Indices labels, Py_ssize_t count, int64_t* copy, int64_t* offsets
 ) noexcept nogil:
-    """Read each label once, into `copy`. Returns the place of the first that is no class, or -1."""
+    """Copy the labels, reading each only once, and write the offsets of their paths.
+
+    Returns the place of the first label that is no class, or -1.
+    """
     cdef Tree t = tree[0]
     cdef int64_t label, entries = 0
     cdef Py_ssize_t i
@@ -131,6 +135,7 @@ cdef struct Tracing:
 
 
 cdef void climb_heap(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
+    """Trace paths [first, stop) in the balanced tree, by halving each leaf's position."""
     cdef Tracing job = (<Tracing*>task)[0]
     cdef int64_t* nodes = <int64_t*>job.paths.nodes
     cdef uint8_t* bits = <uint8_t*>job.paths.bits
@@ -150,7 +155,11 @@ cdef void climb_heap(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread)
 
 
 cdef void climb_hops(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) noexcept nogil:
-    """A hop is written whole, and the next path overwrites any excess, except at the very end."""
+    """Trace paths [first, stop) through the table of hops, HOP_LEVELS steps at a time.
+
+    A hop is written whole, and the next path overwrites any excess. Near the end of the range, only
+    the steps that belong are written.
+    """
     cdef Tracing job = (<Tracing*>task)[0]
     cdef const Hop* hops = job.tree.hops + job.tree.classes
     cdef int64_t* nodes = <int64_t*>job.paths.nodes
