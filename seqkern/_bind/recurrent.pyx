@@ -121,7 +121,7 @@ cdef class Network:
         self.kind, self.dtype = first.kind, dtype_for(first.kind)
         self.tokens, self.vocabulary = first.layer.feed == TOKENS, first.vocabulary
         self.batch_first, self.pair_type = batch_first, pair_type
-        if first.layer.precision == INT8:
+        if any([(<BoundLayer>each).layer.precision == INT8 for each in self.bound]):
             put_minor_products_in_int16(layers, self.stack.layer_count)
 
     def __dealloc__(self):

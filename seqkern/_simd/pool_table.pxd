@@ -26,7 +26,7 @@ cdef struct Pieces:
     Py_ssize_t skip
     Py_ssize_t most_rows
 
-# The gradient of a sum or mean, and the gradients to compute from it. Either result may be NULL.
+# The gradient of a sum or mean, and the gradients to compute from it.
 cdef struct Spreading:
     const char* grad  # a row per sequence
     char* grad_rows  # out: a row per row of the batch

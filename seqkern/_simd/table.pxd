@@ -82,7 +82,7 @@ cdef struct Product:
     Py_ssize_t first
     Py_ssize_t stop
     bint last_panel_first  # changes no result, only what is left in the cache
-    bint add_to_out  # add the finished sums to `out`; `start` must then be zeros
+    bint add_to_out  # in floats only: add the finished sums to `out`; `start` must then be zeros
     char* workspace  # for integer panels
     const float* left_scales  # likewise; `left` is then packed words
     Prefetch* prefetch  # or NULL

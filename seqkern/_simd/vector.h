@@ -122,7 +122,7 @@ static CYTHON_INLINE vec positions(void) {
     return vec_load(numbers);
 }
 
-/* load_first and store_first touch only `count` numbers, from 1 to VLEN. The rest load as 0.
+/* load_first and store_first touch only `count` numbers, from 0 to VLEN. The rest load as 0.
    first_equal gives the first element in which two vectors are equal, or VLEN. */
 #define ELEMENT(v, i) ((real *)&(v))[i]
 #if defined(X86) && VECTOR_BYTES == 64
@@ -205,7 +205,8 @@ static CYTHON_INLINE vec swap_elements(vec v, int distance) {
     return result;
 }
 
-/* result[i] = (a then b)[pattern[i]], for a pattern that is not constant. Any pattern is safe. */
+/* result[i] = (a then b)[pattern[i]], for a pattern that is not constant. Any pattern is safe.
+   A number of `a` must stay in its place, which is all that AVX2 can do at once. */
 static CYTHON_INLINE vec pick(vec a, vec b, const void *pattern) {
     vec_bits order;
     memcpy(&order, pattern, sizeof order);

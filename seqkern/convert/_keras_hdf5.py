@@ -127,10 +127,10 @@ def _assign_weights(
 
 
 def _were_renamed(rivals: list[Lineage], chosen: list[Scope], listed: list[Scope]) -> bool:
-    """True if the match gives trainable layers their weights out of the list's order.
+    """True if the match gives layers their weights out of the list's order.
 
     That shows that layers were renamed: weights keep the names that their layers had when built.
-    Frozen layers are not tested, since their weights are listed last.
+    Those of frozen layers are listed last.
     """
     places = {scope: place for place, scope in enumerate(listed)}
     frozen = {
@@ -138,7 +138,7 @@ def _were_renamed(rivals: list[Lineage], chosen: list[Scope], listed: list[Scope
         for lineage, scope in zip(rivals, chosen, strict=False)
         if not all(layer.config.get("trainable", True) for layer in lineage)
     }
-    order = [places[scope] for scope in dict.fromkeys(chosen) if scope not in frozen]
+    order = [places[scope] for scope in sorted(dict.fromkeys(chosen), key=frozen.__contains__)]
     return order != sorted(order)
 
 
@@ -238,7 +238,7 @@ def _joined_directions(layers: dict[Scope, SavedLayer]) -> dict[Scope, SavedLaye
     """Join pairs of cells into Bidirectional layers.
 
     The cell in a scope forward_x pairs with that in backward_x, or else with the only other cell
-    beside it. Cells that cannot be paired so get a `problem`.
+    beside it, if that is in a scope backward_y. Cells that cannot be paired so get a `problem`.
     """
     # For each scope, the cells in each scope inside it.
     below: dict[Scope, dict[str, list[Scope]]] = defaultdict(lambda: defaultdict(list))
@@ -251,7 +251,7 @@ def _joined_directions(layers: dict[Scope, SavedLayer]) -> dict[Scope, SavedLaye
             twin = name.replace("forward_", "backward_", 1)
             names = [name, twin] if twin in cells else [name, *cells.keys() - {name}]
             pair = [scope for each in names for scope in cells[each]]
-            if len(pair) == 2 and joined.keys() >= set(pair):
+            if len(pair) == 2 and names[-1].startswith("backward_") and joined.keys() >= set(pair):
                 place = holder if len(cells) == 2 and holder not in joined else pair[0]
                 joined[place] = both_directions("", *map(joined.pop, pair))
             else:

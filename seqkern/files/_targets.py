@@ -44,7 +44,7 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
                 file.close()
             os.replace(file.name, target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
+        raise OSError(error.errno, error.strerror or str(error), path) from None
 
 
 @contextmanager

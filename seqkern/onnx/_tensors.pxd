@@ -26,7 +26,7 @@ cdef struct Tensor:
 cdef struct Call:
     const OrtApi* api
     void* context
-    OrtStatus status  # the first failure
+    OrtStatus status  # of the failure, if there was one
     int output_count
     char* output_starts[MOST_OUTPUTS]
     char* output_ends[MOST_OUTPUTS]

@@ -198,6 +198,14 @@ def test_a_users_layer_is_refused_by_name(tmp_path, make, suffix, nested):
     assert_close(rows_of(layer), rows_of(plain))
 
 
+def test_a_layer_that_is_only_called_forward_is_not_paired(tmp_path):
+    pair = [layers.GRU(4, name=name, **ROWS) for name in ("forward_encoder", "decoder")]
+    with h5py.File(path := saved(chain([chain(pair, "in")], "top"), tmp_path / "m.h5"), "r+") as f:
+        del f.attrs["model_config"]
+    with pytest.raises(ValueError, match="which directions belong together"):
+        from_keras(path)
+
+
 class Nameless(Block):
     def get_config(self):
         return {}
@@ -211,9 +219,12 @@ def test_a_layer_whose_config_has_no_name_is_refused_too(tmp_path, suffix, funct
         from_keras(saved(model, tmp_path / f"m.{suffix}"))
 
 
-def test_layers_that_swapped_names_after_they_were_built(tmp_path):
+@pytest.mark.parametrize("frozen", range(3))
+def test_layers_that_swapped_names_after_they_were_built(tmp_path, frozen):
     first, second = layers.Dense(4, name="a"), layers.Dense(4, name="b")
     model = chain([chain([first, second], "inner")], "top")
+    for layer in (first, second)[:frozen]:
+        layer.trainable = False
     for layer, name in (first, "b"), (second, "a"):
         setattr(layer, "name" if keras.__name__ == "keras" else "_name", name)
     with pytest.raises(ValueError, match="do not show which weights are its own"):

@@ -181,4 +181,5 @@ def test_bad_files_give_one_line(tmp_path, capfd, arguments, message):
 
 def test_as_a_program():
     result = run_python("-m", "seqkern.onnx", "gone.onnx", check=False)
-    assert (result.returncode, result.stderr) == (1, "gone.onnx: No such file or directory\n")
+    lines = [line for line in result.stderr.splitlines() if "DXGI" not in line]  # Wine has none
+    assert (result.returncode, lines) == (1, ["gone.onnx: No such file or directory"])

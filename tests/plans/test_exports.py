@@ -105,6 +105,7 @@ def test_an_export_is_planned_and_follows_pytorch(kind, dynamo):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if dynamo:
+            optional("onnxscript")
             program = torch.onnx.export(network, first, dynamo=True, verbose=False, **names)
             file.write(program.model_proto.SerializeToString())
         else:

@@ -234,3 +234,23 @@ def test_a_packages_own_subclass_is_planned_under_install():
     first = session.run(None, feeds)
     assert_all_same(without_nodes(session).run(None, feeds), first)
     assert planned(session) == ["x0 (3,)"]
+
+
+@pytest.mark.parametrize(
+    "node",
+    ["ReduceMean (x)", "ReduceLogSum (x)", "ReduceLogSumExp (x)", "Shrink <bias = 0.5> (x)"],
+)
+def test_integers_that_onnx_runtime_rounds(node):
+    model = parsed(f"g (int32[2] x) => (float[N] y) {{ n = {node}  y = Cast <to = 1> (n) }}", 17)
+    session, plain = InferenceSession(model), plain_session(model)
+    for x in np.int32([[1, 0], [1, 2], [3, 2]]) - (0 if "Log" in node else np.int32([1, 0])):
+        assert_all_same(session.run(None, {"x": x}), plain.run(None, {"x": x}))
+
+
+def test_the_check_varies_integer_feeds(monkeypatch):
+    operators = optional("seqkern.onnx._plan.walk").OPERATORS
+    monkeypatch.setitem(operators, "Neg", lambda call, x: x + 0)  # which is right for zeros
+    model = parsed("g (int32[20] x) => (float[20] y) { n = Neg (x)  y = Cast <to = 1> (n) }")
+    session = InferenceSession(unseen(model))
+    session.run(None, {"x": np.zeros(20, np.int32)})
+    assert "differs from ONNX Runtime" in str(session.plans)

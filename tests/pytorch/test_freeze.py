@@ -49,10 +49,10 @@ def subject(name, dtype=torch.float64, width=3):
 
 @pytest.fixture
 def preparations(monkeypatch):
-    found = []
+    found, snapshot = [], sktorch._snapshot
     for name in ("prepare_borrowed", "BoundDense"):
-        real = getattr(sk._core, name)
-        monkeypatch.setattr(sk._core, name, lambda *given, f=real: found.append(1) or f(*given))
+        real = getattr(snapshot, name)
+        monkeypatch.setattr(snapshot, name, lambda *given, f=real: found.append(1) or f(*given))
     return found
 
 

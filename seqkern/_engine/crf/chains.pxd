@@ -23,7 +23,7 @@ cdef struct Problem:
     char* totals  # per sequence: the best path's score, or the loss
     char* marginals  # with labels, the gradient of the emissions
     double* transition_counts  # (tags, tags) += the weighted, expected count of each transition
-    # Which sequences this method could not do. Their results are NaN or -1, and add no counts.
+    # Which sequences this method could not do. They get NaN, -inf or tags of -1, and no counts.
     uint8_t* lost
     int64_t lost_count
 

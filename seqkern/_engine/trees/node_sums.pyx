@@ -57,14 +57,14 @@ cdef Status add_in_runs(const Scatter* job, Py_ssize_t stretch) noexcept nogil:
     shorter scatter-add, which is done last in the same way.
 
     scatter_add's own care for crowded rows would leave five times the error here, and take up to a
-    third longer. The job has one block, and int64 rows that only we hold, so nothing can fail.
+    third longer. The job has one block, and int64 rows that only we hold. If memory runs out, the
+    target is incomplete.
     """
     cdef const int64_t* rows = <const int64_t*>job.selection.indices.data
     cdef Py_ssize_t count = job.selection.count, size = job.width * job.kernels.itemsize
     cdef Py_ssize_t first = 0, stop, runs = 0, entry
     if count <= stretch:
-        scatter_add(job)
-        return DONE
+        return scatter_add(job)
     cdef Py_ssize_t terms_bytes = job.selection.rows * sizeof(uint16_t)
     cdef Arena arena = Arena(NULL, 0)
     reserve(&arena, terms_bytes)
@@ -76,15 +76,16 @@ cdef Status add_in_runs(const Scatter* job, Py_ssize_t stretch) noexcept nogil:
     cdef int64_t* run_rows = <int64_t*>reserve(&arena, count // RUN * sizeof(int64_t))
     cdef char* run_sums = reserve(&arena, 0)
     cdef Scatter part
+    cdef Status status = DONE
     if job.selection.rows < 8 * count:  # so clearing them all beats picking them out
         memset(terms, 0, terms_bytes)
     else:
         for entry in range(count):
             terms[rows[entry]] = 0
-    while first < count:
+    while first < count and status == DONE:
         stop = min(count, first + stretch)
         part = part_of(job, first, stop)
-        scatter_add(&part)
+        status = scatter_add(&part)
         for entry in range(first, stop):
             terms[rows[entry]] += 1
             if terms[rows[entry]] == RUN:
@@ -96,7 +97,7 @@ cdef Status add_in_runs(const Scatter* job, Py_ssize_t stretch) noexcept nogil:
     part = job[0]
     part.selection.indices.data, part.selection.count = run_rows, runs
     part.source, part.source_rows, part.factors, part.scale = run_sums, NULL, NULL, 1
-    if add_in_runs(&part, RUN) != DONE:  # the target is half written, so it is too late to fail
-        scatter_add(&part)
+    if status == DONE:
+        status = add_in_runs(&part, RUN)
     release(&arena)
-    return DONE
+    return status

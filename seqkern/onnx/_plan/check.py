@@ -1,6 +1,7 @@
 """Checks a new plan against ONNX Runtime, on seeded noise."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,17 @@ _TOLERANCE = 1e-3
 _LEAST_TOLERANCE = 1e-6
 
 
-def _trials(feeds: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+def _trials(feeds: Mapping[str, Array], integers: Collection[str]) -> Iterator[dict[str, Array]]:
     """Yield feeds of positive noise, which roots and logarithms can take, and then of both signs.
 
-    Integer and boolean feeds keep their values.
+    The `integers` get small random values, since a warm-up's are often all zero. Other integer and
+    boolean feeds keep theirs.
     """
     rng = np.random.default_rng(0)
     for low in 0.1, -1:
-        yield {
-            name: np.asarray(rng.uniform(low, 1, a.shape), FLOAT) if a.dtype == FLOAT else a
-            for name, a in feeds.items()
-        }
+        floats = {n: rng.uniform(low, 1, a.shape) for n, a in feeds.items() if a.dtype == FLOAT}
+        drawn = floats | {name: rng.integers(3, size=feeds[name].shape) for name in integers}
+        yield {name: np.asarray(drawn.get(name, a), a.dtype) for name, a in feeds.items()}
 
 
 def _results(
@@ -54,10 +55,12 @@ def check_plan(plan: Plan, model: bytes) -> None:
     options.add_session_config_entry("session.disable_prepacking", "1")
     try:
         session = load_plainly(model, options)
-        try:
-            trials += (_results(frame, runner, session, feeds) for feeds in _trials(given))
-        except Exception:  # noise can put an index out of range
-            trials.append(_results(frame, runner, session, given))
+        integers = [name for name, array in frame.inputs.items() if array.dtype != FLOAT]
+        for varied in [integers, []] if integers else [[]]:
+            with suppress(Exception):  # noise can put an index out of range, or divide by zero
+                for feeds in _trials(given, varied):
+                    trials.append(_results(frame, runner, session, feeds))
+        trials = trials or [_results(frame, runner, session, given)]
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise ValueError(f"its plan cannot be checked, since a trial fails: {error}") from None
     if not any(np.isfinite(theirs).any() for trial in trials for *_, theirs in trial):

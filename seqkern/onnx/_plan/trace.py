@@ -22,6 +22,11 @@ FLOAT, BOOL = np.dtype(np.float32), np.dtype(np.bool_)
 # at which sums, quotients and comparisons are all still exact.
 WIDE_INTEGERS = np.dtype(np.int32), np.dtype(np.int64)
 _INTEGER_LIMIT = 2**23
+# The instructions that give whole numbers for whole numbers.
+_KEEP_WHOLE = {
+    *("load", "add", "subtract", "subtract_from", "multiply", "square", "abs"),
+    *("maximum", "minimum", "leak", "choose", "round", "floor"),
+}
 # Having ONNX Runtime evaluate one node takes as long as walking this many.
 _NODES_PER_EVALUATION = 10
 
@@ -198,6 +203,11 @@ class Trace:
     ) -> Computed:
         """Apply one instruction to `first`, with NumPy's broadcasting."""
         loaded, *operands = map(operand_of, (first, *others))
+        if dtype in WIDE_INTEGERS and (
+            operation not in _KEEP_WHOLE
+            or any((x != np.floor(x)).any() for x in (loaded, *operands))
+        ):
+            raise ValueError("it gives integers that would have to be rounded")
         instructions = [Instruction("load", (loaded,))]
         if operation != "load":
             instructions.append(Instruction(operation, tuple(operands)))
