@@ -1,6 +1,6 @@
 """The session's rule for planning a model, against the path that it does not take."""
 
-from collections.abc import Iterator
+import itertools
 from functools import partial
 
 import numpy as np
@@ -64,35 +64,31 @@ def draw_family(rng: np.random.Generator) -> Family:
     return families[rng.integers(len(families))]
 
 
-def draw_models() -> Iterator[tuple[str, bytes, dict[str, np.ndarray]]]:
-    """A few layers of one family, at seeded sizes."""
-    rng = np.random.default_rng(0)
-    while True:
-        (name, layer, shape, weights), layers = draw_family(rng), int(rng.choice([1, 2, 6]))
-        model = onnx.parser.parse_model(
-            '<ir_version: 8, opset_import: ["": 17]>'
-            f"g (float{list(shape)} x0) => (float{['?'] * len(shape)} x{layers}) {{}}".replace(
-                "'", ""
-            )
-        )
-        stored = {"one": np.array([1])}
-        for i in range(layers):
-            names = {"x": f"x{i}", "y": f"x{i + 1}", "one": "one"}
-            for node in onnx.parser.parse_graph(f"g () => () {{ {layer} }}").node:
-                for values in node.input, node.output:
-                    values[:] = [names.get(each, f"{each}{i}") for each in values]
-                model.graph.node.append(node)
-            stored |= {f"{n}{i}": rng.standard_normal(s, "f") / 20 for n, s in weights.items()}
-        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, stored.values(), stored))
-        feeds = {"x0": rng.standard_normal(shape, "f")}
-        yield f"{layers} x {name} {shape}", model.SerializeToString(), feeds
+def draw_model(rng: np.random.Generator) -> tuple[str, bytes, dict[str, np.ndarray]]:
+    """Draw a few layers of one family, and their feeds."""
+    (name, layer, shape, weights), layers = draw_family(rng), int(rng.choice([1, 2, 6]))
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]>'
+        f"g (float{list(shape)} x0) => (float{['?'] * len(shape)} x{layers}) {{}}".replace("'", "")
+    )
+    stored = {"one": np.array([1])}
+    for i in range(layers):
+        names = {"x": f"x{i}", "y": f"x{i + 1}", "one": "one"}
+        for node in onnx.parser.parse_graph(f"g () => () {{ {layer} }}").node:
+            for values in node.input, node.output:
+                values[:] = [names.get(each, f"{each}{i}") for each in values]
+            model.graph.node.append(node)
+        stored |= {f"{n}{i}": rng.standard_normal(s, "f") / 20 for n, s in weights.items()}
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, stored.values(), stored))
+    feeds = {"x0": rng.standard_normal(shape, "f")}
+    return f"{layers} x {name} {shape}", model.SerializeToString(), feeds
 
 
 def choices(threads: int) -> Table:
     table, losses, rows = Table("Planned or not: the rule's worst choices"), [], []
     chosen = options(threads)
     chosen.log_severity_level = 3
-    for name, model, feeds in draw_models():
+    for name, model, feeds in map(draw_model, itertools.repeat(np.random.default_rng(0))):
         try:
             plan = Plan(walk_frame(read_graph(onnx.load_from_string(model)), feeds, {}, LIMITS))
         except ValueError:

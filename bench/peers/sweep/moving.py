@@ -95,12 +95,17 @@ def converters(rng: Rng, threads: int) -> Draw:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
 
+    paddle_state = {f"0.cell.{k.removesuffix('_l0')}": v.numpy() for k, v in state.items()}
     convert = sk.convert
     calls = {
         "from_torch": [partial(convert.from_torch, state), partial(torch_layer, module, state)],
         "from_torch, linear": [
             partial(convert.from_torch, linear),
             partial(torch_layer, torch.nn.Linear, linear),
+        ],
+        "from_paddle_state": [
+            partial(convert.from_paddle_state, paddle_state),
+            partial(torch_layer, module, state),
         ],
         "from_keras, a list": [
             partial(convert.from_keras, weights, recurrent_activation="sigmoid"),

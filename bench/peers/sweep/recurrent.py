@@ -65,6 +65,7 @@ def sequences(rng: Rng, threads: int) -> Draw:
             ),
         ]
     if dtype == "float32":
+        calls["torch.freeze"] = [inference(partial(seqkern.torch.freeze(module), rows)), peers[0]]
         peers.append(inference(partial(quantized_torch(weights), rows)))
         calls |= {p: [partial(layer.with_precision(p), x, offsets), *peers] for p in INTEGERS}
     return f"{cell}, {inputs} to {hidden}, {batch}, {form}", calls

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...timing import SETTLE_SECONDS, Call, Table, best_seconds, duration, geometric_mean
-from . import indexing, layout, moving, recurrent, sequences, trees
+from . import graphs, indexing, layout, moving, recurrent, sequences, trees
 
 DRAWS = int(os.environ.get("SWEEP_DRAWS", 24))  # per function
 SEED = int(os.environ.get("SWEEP_SEED", 0))
@@ -33,6 +33,7 @@ FAMILIES = (
     sequences.optimizers,
     moving.files,
     moving.converters,
+    graphs.sessions,
 )
 
 
@@ -69,8 +70,8 @@ def worst(threads: int) -> Table:
     found, by_function = sorted(results(threads)), defaultdict(list)
     for result in found:
         by_function[result.function].append(result)
-    table = Table(f"The ten calls with the worst of {len(found):,} random cases")
-    for cases in list(by_function.values())[:10]:
+    table = Table(f"The calls that lose any of {len(found):,} random cases")
+    for cases in (each for each in by_function.values() if each[0].speedup < 1):
         speedup, function, case, ours, theirs = cases[0]
         table.rows.append(
             {
