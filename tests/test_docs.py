@@ -20,18 +20,26 @@ MODULES = [f"seqkern.{m.name}" for m in pkgutil.iter_modules(sk.__path__) if m.n
 MODULES.remove("seqkern.trees")  # it only reads old pickles
 if not importlib.util.find_spec("torch"):
     MODULES.remove("seqkern.torch")
-if not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])):
+if not all(map(importlib.util.find_spec, ["onnx", "onnx_ir", "onnxruntime"])):
     MODULES.remove("seqkern.onnx")
 PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]
 GENERATOR = runpy.run_path(str(TESTS.parent / "docs/make_reference.py"))
+NEEDED_FIRST = {"keras": ["torch", "h5py"]}  # its back end here, and its files
 os.environ["KERAS_BACKEND"] = "torch"
 # Keras's get_weights() causes this on its PyTorch back end.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
 
 def need_imports(code):
-    for name in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
+    for name in re.findall(r"^(?:import|from) ([\w.]+)", code, re.MULTILINE):
+        for needed in NEEDED_FIRST.get(name, ()):
+            optional(needed)
         optional(name)
+    if "from_onnx(" in code:
+        optional("onnx_ir")
+    # Importing g2p_en would start a download.
+    if "g2p_en/" in code and not importlib.util.find_spec("g2p_en"):
+        optional("g2p_en")
 
 
 def public_things():

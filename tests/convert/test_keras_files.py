@@ -127,6 +127,25 @@ def claim_a_vast_array(file, _):
     group.create_dataset(key, (2**20, 2**20), "f4", chunks=(64, 64))
 
 
+def point_to_another_file(file, _):
+    group = file["model_weights/z_gru"]
+    weight = group[key := group.attrs["weight_names"][0]][()]
+    with h5py.File(path := f"{file.filename}.other", "w") as other:
+        other["weight"] = weight
+    layout = h5py.VirtualLayout(weight.shape, weight.dtype)
+    layout[:] = h5py.VirtualSource(path, "weight", weight.shape)
+    del group[key]
+    group.create_virtual_dataset(key, layout)
+
+
+def keep_bytes_outside(file, _):
+    group = file["model_weights/z_gru"]
+    weight = group[key := group.attrs["weight_names"][0]][()]
+    weight.tofile(path := f"{file.filename}.raw")
+    del group[key]
+    group.create_dataset(key, weight.shape, weight.dtype, external=[(path, 0, weight.nbytes)])
+
+
 def nest_directions(_, layers):
     for _ in range(40):
         layers["both"]["config"] = {"name": "both", "layer": dict(layers["both"])}
@@ -146,6 +165,8 @@ def nest_directions(_, layers):
         (set_option("hard", dtype="int8_from_float32"), "quantised"),
         (nest_directions, "inside another"),
         (claim_a_vast_array, "does not hold"),
+        (point_to_another_file, "does not hold"),
+        (keep_bytes_outside, "does not hold"),
     ],
 )
 def test_refused_files(folder, tmp_path, edit, message):

@@ -34,6 +34,7 @@ from onnx_models import (
 )
 from support import assert_close, optional, random_batch, seeds
 
+optional("onnx_ir")
 from_onnx = sk.convert.from_onnx
 
 

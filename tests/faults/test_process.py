@@ -259,6 +259,31 @@ def test_a_signal_handler_may_fork_during_a_threaded_call():
 
 
 @needs_linux
+def test_the_child_of_another_thread_hears_signals():
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        from faults.test_interrupt import test_a_forward_pass_stops as stops
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(in_child, lambda: stops(np.random.default_rng(0), "gru", 200, 1)).result()
+    """)
+
+
+@needs_linux
+def test_a_child_makes_a_session_though_another_thread_was_making_one():
+    optional("seqkern.onnx")
+    run("""
+        import threading
+        from onnx_models import gru, model, weights
+        from seqkern.onnx import InferenceSession, _options
+        proto = model([gru()], weights(np.random.default_rng(0)))
+        thread = threading.Thread(target=_options._lock.acquire)
+        thread.start()
+        thread.join()
+        in_child(lambda: InferenceSession(proto))
+    """)
+
+
+@needs_linux
 def test_a_team_that_shares_one_core_disbands_and_then_rests():
     run("""
         import seqkern as sk
@@ -318,8 +343,36 @@ def test_a_short_call_keeps_the_gil():
         for _ in range(50_000):
             dense(gru.step(x, x))
         assert not seen
-        while not seen:
-            gru(np.ones((10_000, 8)))
+    """)
+
+
+def test_a_long_call_lets_go_of_the_gil():
+    run("""
+        import sys, threading, seqkern as sk
+        sk.set_num_threads(1)
+        # NumPy lets go too as it fills an array, so all are made beforehand.
+        x, square, index = np.ones((20_000, 64)), np.ones((64, 64)), np.zeros(20_000, np.int64)
+        gru, dense = sk.GRU(*np.ones((2, 192, 64))), sk.Dense(square)
+        offsets, tree = np.array([0, len(x)]), sk.CodeTree.balanced(65)
+        calls = {
+            "gru": lambda: gru(x),
+            "dense": lambda: dense(x),
+            "gather": lambda: sk.gather(x, index),
+            "pool": lambda: sk.sequence_pool(x, offsets),
+            "crf": lambda: sk.crf.decode(x, offsets, square),
+            "log_probs": lambda: sk.hsoftmax.log_probs(x, tree, square),
+        }
+        sys.setswitchinterval(1000)  # the other thread runs only if this one lets go
+        for name, call in calls.items():
+            call()
+            gate, seen = threading.Lock(), []
+            gate.acquire()
+            threading.Thread(target=lambda: seen.append(gate.acquire())).start()
+            gate.release()
+            for _ in range(500):
+                if not seen:
+                    call()
+            assert seen, name
     """)
 
 

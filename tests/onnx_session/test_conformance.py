@@ -1,13 +1,14 @@
 """Each use runs on ONNX Runtime's class and on seqkern's, and must show the program the same."""
 
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from onnx_models import helper, onnx, runtime
-from support import assert_close, optional
+from support import assert_close, optional, run_code, same_bits
 
 from .sessions import InferenceSession, fixed_noise, options, shaped_model
 
@@ -271,3 +272,27 @@ def test_nodes_that_stay_in_float32():
     exact, _ = runtime.InferenceSession(model).run(None, feeds)
     y, z = InferenceSession(model, precision="int8", full_precision=["y"]).run(None, feeds)
     assert np.abs(y - exact).max() < 1e-5 and 1e-4 < np.abs(z - exact).max() < 0.2
+
+
+@same_bits
+@pytest.mark.skipif(sys.platform != "linux", reason="uses glibc's fesetround")
+def test_onnx_runtimes_threads_take_the_callers_rounding_mode():
+    run_code("""
+        import ctypes, platform
+        from onnx_models import helper
+        from onnx_session.sessions import InferenceSession, fixed_noise, options, shaped_model
+        from support import assert_same, team_of
+        node = helper.make_node("GRU", ["x", "W", "R"], ["y"], hidden_size=64)
+        stored = dict.fromkeys("WR", fixed_noise(1, 192, 64))
+        model = shaped_model([node], {"x": ["T", "N", 64]}, {"y": None}, **stored)
+        alone, shared = (InferenceSession(model, options(threads)) for threads in (1, 2))
+        feeds = {"x": fixed_noise(50, 600, 64)}
+        (usual,) = shared.run(None, feeds)  # the pool starts under the usual mode
+        toward_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000
+        assert ctypes.CDLL("libm.so.6").fesetround(toward_zero) == 0
+        (expected,) = alone.run(None, feeds)
+        assert (expected != usual).any()
+        with team_of(2):
+            for _ in range(10):
+                assert_same(shared.run(None, feeds)[0], expected)
+    """)

@@ -156,15 +156,21 @@ def test_a_damaged_model_is_refused_or_gives_what_onnx_runtime_gives(rng, proto)
     assert intact.replaced == ["gru"]
     damage(rng, proto)
     settings = {"sess_options": quiet, "enable_fallback": 0}
+
+    def run_plainly():
+        return run(runtime.InferenceSession(proto.SerializeToString(), **settings), feeds)
+
     try:
         session = InferenceSession(proto, **settings)
         got = run(session, feeds) if session.replaced else None
-    except (*RUNTIME_ERRORS, RuntimeError, ValueError):
+    except (*RUNTIME_ERRORS, RuntimeError, ValueError) as error:
+        # ONNX Runtime must refuse it too. Its own nodes may give another of its error codes.
+        with pytest.raises(RUNTIME_ERRORS if isinstance(error, RUNTIME_ERRORS) else type(error)):
+            run_plainly()
         return
     try:
         if got is not None:
-            plain = runtime.InferenceSession(proto.SerializeToString(), **settings)
-            assert_same_outputs(got, run(plain, feeds))
+            assert_same_outputs(got, run_plainly())
     except RUNTIME_ERRORS:
         # Then the damage must lie in a part that the result does not depend on.
         assert_same_outputs(got, run(intact, feeds))

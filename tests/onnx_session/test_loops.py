@@ -26,7 +26,7 @@ GRU = """
 GATES = ["Sigmoid", "HardSigmoid", "HardSigmoid <alpha = 0.1666667>"]
 
 
-def loop_model(cell, operator="Loop", masked=False):
+def loop_model(cell, operator="Loop", masked=False, change=("", "")):
     """As Keras exports it: the loop carries its weights unchanged."""
     states = "hc" if "c_new" in cell else "h"
     gates, row = 2 + len(states), f"float[B, {H}]"
@@ -39,7 +39,7 @@ def loop_model(cell, operator="Loop", masked=False):
     after += f", float[{H}, {gates * H}] R_out, {row} step"
     firsts = ", ".join(f"{s}0" for s in states) + ", R0"
     lasts = ", ".join(f"{s}_last" for s in states) + ", R_last, y"
-    body = f"{cell} {ends} R_out = Identity(R)  step = Identity(h_out)"
+    body = f"{cell} {ends} R_out = Identity(R)  step = Identity(h_out)".replace(*change)
     if operator == "Loop":
         node = f"""Loop(n, go, {firsts}) <body = step (int64 k, bool more, {inner})
             => (bool again, {after}) {{
@@ -96,6 +96,20 @@ def test_any_other_cell_stays_and_is_named(rng, cell, old, new):
     model = loop_model(cell.replace(old, new).replace("GATE", "Sigmoid"))
     session = checked_session(model, feeds(rng))
     assert "loop" not in session.replaced and "inside a Loop, and " in session.skipped["loop"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("step = Identity(h_out)", "step = Where(keep, g, h)", "other than its cell's output"),
+        ("Where(keep, h_new, h)", "Where(keep, h_new, g)", "no state that a masked step leaves"),
+    ],
+    ids=["output", "masked state"],
+)
+def test_a_plain_cell_in_another_loop_stays(rng, old, new, reason):
+    model = loop_model(GRU.replace("GATE", "Sigmoid"), masked=True, change=(old, new))
+    session = checked_session(model, feeds(rng))
+    assert "loop" not in session.replaced and reason in session.skipped["loop"]
 
 
 def test_a_stale_rank_of_a_carried_value(rng):

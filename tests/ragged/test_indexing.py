@@ -295,3 +295,19 @@ def test_scalars_with_one_negative_index(rng, dtype, index_type, count):
     assert_same(sk.gather(x, index), x[index])
     index[count // 2] = -50
     assert_same(sk.gather(x, index), x[index])
+
+
+def test_out_keeps_its_values_if_a_late_index_is_bad():
+    index, out = np.zeros(5000, np.int64), np.zeros((5000, 2))
+    index[-1] = 3
+    with pytest.raises(IndexError, match=r"index\[4999\] = 3"):
+        sk.gather(np.ones((3, 2)), index, out=out)
+    assert not out.any()
+
+
+def test_what_is_written_may_not_hold_the_index():
+    index = np.zeros(4, np.int64)
+    with pytest.raises(ValueError, match="out overlaps index"):
+        sk.gather(np.arange(3, dtype=np.int64), index, out=index)
+    with pytest.raises(ValueError, match="target overlaps index"):
+        sk.scatter_add(index.view(np.float64), index, np.ones(4))

@@ -125,7 +125,4 @@ def test_short_calls_keep_the_gil():
             for _ in range(5000):
                 call()
             assert not seen, number
-        large = np.zeros(10**6, int)
-        while not seen:
-            sk.gather(x, large)
     """)

@@ -81,6 +81,21 @@ def test_pauses_do_not_change_the_bits(rng, prepare, form, hidden, sequences, st
         assert_all_same(result, other_thread.submit(call).result())
 
 
+def test_a_pause_between_the_sums_of_a_block_loses_none(rng):
+    """About one pause in four falls there, so it takes many."""
+    sk.set_num_threads(1)
+    stack = random_stack(rng, ["forward"], 512, 512, np.float64, "lstm, projected")
+    call = gradients(stack, *random_batch(rng, [100] * 64, 512, np.float64), None)
+    with ThreadPoolExecutor(1) as other_thread:
+        expected = other_thread.submit(call).result()
+    pauses = 0
+    for _ in range(20):
+        result, more = with_pauses(call)
+        assert_all_same(result, expected)
+        if (pauses := pauses + more) >= 15:
+            break
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")
 def test_gradients_keep_their_bits_when_a_team_disbands():
     run_code("""

@@ -6,40 +6,55 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
 import seqkern as sk
+from recurrent.test_pauses import with_pauses
 from seqkern import bitcode, hsoftmax
-from support import assert_same, numpy_keeps_the_gil
+from support import assert_all_same, assert_close, assert_same, numpy_keeps_the_gil
 
 COUNT = 100_000
 TREE = sk.CodeTree.huffman(np.arange(1, 1001))
-WEIGHT = np.zeros((999, 1), np.float32)
+WEIGHT = np.linspace(-1, 1, 999, dtype=np.float32)[:, None]
 ROWS = np.ones((COUNT, 1), np.float32)
 
 
 def loss_of(paths):
-    assert 0 <= paths.nodes[0] <= paths.nodes[-1] < len(WEIGHT) or paths.nodes[-1] == 10**9
-    hsoftmax.vjp(ROWS, paths, WEIGHT).backward()
+    loss, backward = hsoftmax.vjp(ROWS, paths, WEIGHT)
+    return loss, backward().x
 
 
 REFILLED = {
     "labels": lambda values: loss_of(TREE.paths(values)),
-    "path_table": lambda values: loss_of(sk.Paths(values[:, None], values[:, None])),
+    "path_table": lambda values: loss_of(sk.Paths(values[:, None], np.ones((COUNT, 1), int))),
     "exclude": lambda values: hsoftmax.topk(ROWS[:1], TREE, WEIGHT, exclude=(values, [0, COUNT])),
 }
 
 
 @pytest.mark.parametrize("bad", [-(10**9), 10**9])
 @pytest.mark.parametrize("name", REFILLED)
-def test_another_thread_refills_an_argument(name, bad):
-    values, done = np.zeros(COUNT, np.int64), threading.Event()
+def test_an_argument_that_another_thread_refills_is_used_as_checked(name, bad):
+    call, done = REFILLED[name], threading.Event()
+    best = hsoftmax.topk(ROWS[:1], TREE, WEIGHT).labels.item()  # so that excluding it shows
+    values = np.full(COUNT, best, np.int64)
+    expected, part = call(values), values[-25_000:]
+    fills = [np.full_like(part, value) for value in (bad, best)]
+
+    def check():
+        for got, wanted in zip(call(values), expected, strict=True):
+            if name == "path_table" and bad < 0:  # a negative node ends its path
+                wanted = np.where(got == 0, got, wanted)
+            assert_close(got, wanted, 1e-5)
 
     def refill():
         while not done.is_set():
-            for values[-25_000:] in (bad, 5):
+            for fill in fills:
+                # An assignment may move single bytes, and so show numbers in between.
+                np.bitwise_or(fill, fill, out=part)
                 time.sleep(1e-4)
 
     thread = threading.Thread(target=refill)
@@ -47,10 +62,11 @@ def test_another_thread_refills_an_argument(name, bad):
     try:
         for _ in range(40):
             with contextlib.suppress(IndexError):
-                REFILLED[name](values)
+                check()
     finally:
         done.set()
         thread.join()
+    check()
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -125,6 +141,26 @@ def test_signals_are_heard_while_clustering(rng):
     sk.set_num_threads(1)
     vectors = rng.random((200_000, 64), np.float32)
     assert longest_wait_for_signals(lambda: sk.CodeTree.cluster(vectors)) < 0.5
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no interval timer")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_sample_resumes_where_it_paused(rng, threads):
+    """Each sample takes many steps, so nearly every pause falls inside one."""
+    sk.set_num_threads(threads)
+    classes = 10**6
+    tree, weight = sk.CodeTree.balanced(classes), rng.random((classes, 1), np.float32) / 100
+
+    def best(x):
+        return hsoftmax.topk(x, tree, weight, k=classes // 10)
+
+    for samples in 8, 16, 32, 64, 128:
+        x = rng.standard_normal((samples, 1), np.float32)
+        result, pauses = with_pauses(partial(best, x))
+        if pauses > 2:
+            break
+    with ThreadPoolExecutor(1) as other_thread:  # only the main thread pauses
+        assert_all_same(result, other_thread.submit(best, x).result())
 
 
 @numpy_keeps_the_gil

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import seqkern as sk
 from reference.trees import all_pairs, fasttext_paths, grow_tree, links_of, paths_from_links
-from support import TESTS, disguises, seeds
+from support import TESTS, disguises, optional, seeds
 
 CUSTOM_LINKS = [[~1, ~2], [~0, 0]]
 TREES = {
@@ -113,7 +113,7 @@ def test_a_pickle_grows_with_the_classes_and_not_their_depth():
 
 
 def test_pytorch_loads_a_tree_with_only_its_class_registered():
-    torch = pytest.importorskip("torch")
+    torch = optional("torch")
     file, trees = io.BytesIO(), [*TREES.values(), sk.CodeTree.balanced(2**62)]
     torch.save(trees, file)
     with torch.serialization.safe_globals([sk.CodeTree]):
