@@ -105,7 +105,9 @@ def kernel_extension(target: str, bits: int, vnni: bool = False) -> Extension:
     """The one kernel source, compiled for one instruction set and one float type."""
     name = f"{target}{'_vnni' * vnni}_float{bits}"
     source = GENERATED / f"{name}.pyx"
-    if not source.exists():
+    # Cython misses some of the files that the kernels cimport, so a new date tells it of a change.
+    newest = max(part.stat().st_mtime for part in PACKAGE.rglob("*.pxd"))
+    if not source.exists() or source.stat().st_mtime < newest:
         source.parent.mkdir(parents=True, exist_ok=True)
         source.write_text('include "seqkern/_simd/kernels.pxi"\n')
     vector_bytes, flags = TARGETS[target]

@@ -51,16 +51,22 @@ cdef double TOLERATED_STALL = 3e-4
 # No lockstep team then forms for this multiple of the time lost, so trying again costs about 5%.
 cdef double LOCKSTEP_REST = 20
 
-# Python threads may race on these, which only shifts a pause or a count.
-cdef double recent_loss = 0
-cdef double alone_until = 0
-cdef double no_lockstep_until = 0
+# All callers share these. The times are in nanoseconds, so that they can be read atomically.
+cdef int64_t recent_loss = 0, alone_until = 0, no_lockstep_until = 0
 cdef int64_t teams = 0, lockstep_teams = 0, disbanded_teams = 0
 
 cdef int chosen_threads = 0
 cdef int default_cap = 0
 cdef int pool_default = LARGEST_TEAM  # in place of OpenMP's setting
 cdef bint teams_work = True  # false once a fork may have broken OpenMP's pool
+
+
+cdef inline double read_seconds(const int64_t* nanoseconds) noexcept nogil:
+    return 1e-9 * shared_read(nanoseconds)
+
+
+cdef inline void write_seconds(int64_t* nanoseconds, double seconds) noexcept nogil:
+    shared_write(nanoseconds, <int64_t>(1e9 * seconds))
 
 
 def has_openmp() -> bool:
@@ -135,7 +141,7 @@ cdef int threads_now(int size) noexcept nogil:
     """Return `size`, or fewer if the cores are contended or memory is short."""
     if size == 1 or host_pool():
         return size
-    if not teams_work or not chosen_threads and seconds_now() < alone_until:
+    if not teams_work or not chosen_threads and seconds_now() < read_seconds(&alone_until):
         return 1
     return threads_that_fit(size)
 
@@ -173,15 +179,17 @@ cdef inline void leave(Region* region, uint64_t mode) noexcept nogil:
 
 cdef void close_region(const Region* region) noexcept nogil:
     """Add up the time lost against serial work. If it is too much, run alone for a while."""
-    global alone_until, recent_loss, teams
-    teams += region.size > 1
+    shared_add(&teams, region.size > 1)
     if host_pool():  # it gives the work of a late thread to another, so no time was lost
         return
     cdef double now = seconds_now()
-    recent_loss = max(0, recent_loss + (now - region.start) - 1e-9 * region.work_nanoseconds)
-    if recent_loss > TOLERATED_LOSS:
+    cdef double loss = read_seconds(&recent_loss) + now - region.start
+    loss = max(0, loss - 1e-9 * region.work_nanoseconds)
+    if loss > TOLERATED_LOSS:
+        write_seconds(&alone_until, now + SECONDS_ALONE)
         # Most of the loss is remembered, so that the next try gives up at its first bad region.
-        alone_until, recent_loss = now + SECONDS_ALONE, 0.9 * TOLERATED_LOSS
+        loss = 0.9 * TOLERATED_LOSS
+    write_seconds(&recent_loss, loss)
 
 
 cdef bint look_at_clock(Thread* thread) noexcept nogil:
@@ -263,7 +271,6 @@ cdef void join_team(void* argument, int index, int count) noexcept nogil:
 
 cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nogil:
     """Run `task` in one parallel region. Returns how many threads were at work in the end."""
-    global disbanded_teams, lockstep_teams, no_lockstep_until
     cdef Region region = open_region()
     cdef Joining joining = Joining(task=task, job=job, team=team, region=&region)
     team.start = region.start
@@ -277,12 +284,12 @@ cdef int run_region(TeamTask task, void* job, Team* team, int size) noexcept nog
     else:
         run_on_pool(join_team, &joining, size)
     close_region(&region)
-    lockstep_teams += team.lockstep and region.size > 1
+    shared_add(&lockstep_teams, team.lockstep and region.size > 1)
     if not team.disband_barrier:
         return region.size
-    disbanded_teams += 1
-    no_lockstep_until = seconds_now()
-    no_lockstep_until += LOCKSTEP_REST * min(no_lockstep_until - region.start, TOLERATED_LOSS)
+    shared_add(&disbanded_teams, 1)
+    cdef double now = seconds_now()
+    write_seconds(&no_lockstep_until, now + LOCKSTEP_REST * min(now - region.start, TOLERATED_LOSS))
     return 1
 
 
@@ -295,7 +302,7 @@ cdef Status run_team(
     """
     cdef Team team
     cdef int count
-    if lockstep and seconds_now() < no_lockstep_until:
+    if lockstep and seconds_now() < read_seconds(&no_lockstep_until):
         size = 1
     while True:
         team.lockstep = lockstep
