@@ -45,10 +45,10 @@ def main(wheel: str) -> None:
     loops, faults = list(inner_loops(disassemble(wheel))), []
     for precision, name in MULTIPLY_ADDS.items():
         pairs = [(loop, [each for each in loop if each.startswith(name)]) for loop in loops]
-        # A tile takes its inputs by lane, which tells it from the other loops of that size.
+        # A tile takes its inputs by element, which tells it from the other loops of that size.
         tiles = [(loop, sums) for loop, sums in pairs if sum("[" in s for s in sums) == TILE_SUMS]
         if not tiles:
-            sys.exit(f"{precision}: no loop has a whole tile of {name} by lane")
+            sys.exit(f"{precision}: no loop has a whole tile of {name} by element")
         if any(re.match(r"st\w+\t[qdsv{]|.*\[sp", each) for loop, _ in tiles for each in loop):
             faults.append(f"{precision}: a tile uses the stack")
         for cpu in CPUS:

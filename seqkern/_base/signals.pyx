@@ -30,7 +30,7 @@ Py_AddPendingCall(record_main_thread, NULL)
 
 
 def adopt_main_thread() -> None:
-    """Record this thread as the main one, as the thread that forked is in the child."""
+    """Record this thread as the main one. In a forked child, that is the thread that forked."""
     record_main_thread(NULL)
 
 
@@ -45,7 +45,7 @@ cdef Status run_handlers() noexcept nogil:
 
 
 cdef Status poll_signals() noexcept nogil:
-    """Run the signal handlers, unless this last did so within POLL_SECONDS.
+    """Run the signal handlers, on the main thread only and at most once every POLL_SECONDS.
 
     It serves a call made of passes that may each be too short to check for signals.
     """

@@ -1,7 +1,7 @@
 """Turns what users pass into arrays and values that the engine can trust.
 
-Throughout `_bind`, `kind` is a NumPy type number, such as NPY_FLOAT32, and `name` is what an error
-message calls the argument.
+In `_bind`, an array's `kind` is its NumPy type number, such as NPY_FLOAT32, and `name` is what an
+error message calls the argument.
 """
 
 import contextlib

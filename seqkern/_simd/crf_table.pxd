@@ -37,8 +37,8 @@ cdef struct Chain:
     const char* emissions
     Py_ssize_t length
     bint lost  # out: there is no path, or a NaN, or this method is not accurate enough
-    # The next two have a row of `pitch` numbers for each step: of the whole sequence if it keeps
-    # its steps, or else of one call. Each pass says what it stores in them.
+    # `states` and `extras` have a row of `pitch` numbers for each step: of the whole sequence if
+    # `keeps_steps`, or else of one call. Each pass says what it stores in them.
     bint keeps_steps
     char* states  # it has one more row, before the first
     char* extras

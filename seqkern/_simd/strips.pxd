@@ -26,7 +26,7 @@ cdef inline Strip strip_along(Group g, Py_ssize_t stream, int width) noexcept no
 cdef inline Py_ssize_t strips_over(Py_ssize_t count) noexcept nogil:
     """Return how many strips to lay over `count` vectors or streams.
 
-    A strip costs about as much as three single vectors, so a remainder of three gets one more.
+    A strip costs about as much as three single vectors, so a remainder of three or more gets one.
     """
     if count < STRIP_VECTORS:
         return 0

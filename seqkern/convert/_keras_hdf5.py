@@ -238,7 +238,7 @@ def _joined_directions(layers: dict[Scope, SavedLayer]) -> dict[Scope, SavedLaye
     """Join pairs of cells into Bidirectional layers.
 
     The cell in a scope forward_x pairs with that in backward_x, or else with the only other cell
-    beside it, if that is in a scope backward_y. Cells that cannot be paired so get a `problem`.
+    beside it, if that is in a scope backward_y. Cells that this does not pair get a `problem`.
     """
     # For each scope, the cells in each scope inside it.
     below: dict[Scope, dict[str, list[Scope]]] = defaultdict(lambda: defaultdict(list))

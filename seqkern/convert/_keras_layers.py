@@ -85,7 +85,7 @@ def _kind(entry: Mapping[str, Any]) -> str:
 def by_name(model: SavedLayer, prefix: str = "") -> Iterator[tuple[str, SavedLayer]]:
     """Yield each layer with its name, which is "model/layer" in a nested model.
 
-    A TimeDistributed gives the layer that it wraps, under its own name.
+    A TimeDistributed gives the layer that it wraps, under the wrapper's name.
     """
     for layer in model.parts:
         name = prefix + layer.name
@@ -97,7 +97,10 @@ def by_name(model: SavedLayer, prefix: str = "") -> Iterator[tuple[str, SavedLay
 
 
 def shape_of(weights: Weights) -> tuple[str, int] | None:
-    """Get the role that shows a layer's kind, and its units; None unless that is a matrix."""
+    """Get (role, units) from the weight that shows a layer's kind, as in ("kernel", 64).
+
+    Return None if there is no such weight, or it is not a matrix.
+    """
     for role, axis in ("recurrent_kernel", 0), ("embeddings", 1), ("kernel", 1):
         if role in weights:
             return (role, weights[role].shape[axis]) if weights[role].ndim == 2 else None

@@ -179,7 +179,10 @@ class Constants:
         self._successors[old] = new
 
     def origin(self, value: ir.Value) -> ir.Value:
-        """Get the value that this one stands for, through a loop that keeps it or a replacement."""
+        """Get the value that this one stands for, which is usually itself.
+
+        If a loop carries it unchanged, that is the loop's input. If replaced, it is the new value.
+        """
         value = self._aliases.get(value, value)
         return self._successors.get(value, value)
 

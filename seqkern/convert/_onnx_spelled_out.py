@@ -62,7 +62,10 @@ def _multiplies_a_state(loop: ir.Node) -> bool:
 
 
 def _ends_a_cell(node: ir.Node) -> bool:
-    """True if a node is the tanh of a sum in which a gate multiplies a value, as in both cells."""
+    """True if a node is the tanh of a sum in which a gate multiplies a value.
+
+    A GRU and an LSTM each have such a node, where that value is a state.
+    """
     if operator_of(node) != "Tanh":
         return False
     products = (n for n in _producers(node.inputs, _SUMMING, _MOST_BETWEEN) if n.op_type == "Mul")

@@ -84,7 +84,7 @@ def _remove_dead_saves(folder: str) -> None:
 def _copy_owner(path: str, descriptor: int) -> None:
     """Give an open file the group and the owner of `path`, as far as that is allowed.
 
-    They are set apart: only root may change the owner, but an owner may choose any group of theirs.
+    It takes two calls: only root may change the owner, but an owner may choose any group of theirs.
     """
     if sys.platform != "win32":
         old = os.stat(path)

@@ -26,7 +26,7 @@ _SETTLE_SECONDS = 0.08
 # Few, to keep the report quick and short.
 _PROFILED_RUNS, _LISTED_OPERATORS = 3, 6
 _LISTED_PRODUCTS = 5
-# An error above the first can be heard or seen, and must buy at least the second as a speed-up.
+# An error above _NOTICED_ERROR can be heard or seen, so it needs a speed-up of _WORTHWHILE_GAIN.
 _NOTICED_ERROR, _WORTHWHILE_GAIN = 0.01, 1.5
 _OUR_OPERATORS = "Product", "Recurrent"
 

@@ -27,8 +27,9 @@ MOST_PLANNED_BYTES = 16 << 20
 _LIMITS = Limits(nodes=5000, numbers=2**21, multiply_adds=2**24)
 # Planning takes time for each number, and saves time for each node. Past this, it would not repay.
 _NUMBERS_PER_FRAME, _NUMBERS_PER_NODE = 50_000, 3000
-# Two plans are made at once, for a warm-up and then the real shapes. A plan repays its making in
-# about a thousand calls, so each further one waits for that many. The last bounds memory.
+# The first two plans need not wait: one is for a warm-up, and one for the real shapes. A plan
+# repays its making in about a thousand calls, so each further one waits for that many.
+# _MOST_PLANS bounds memory.
 _FREE_PLANS, _CALLS_PER_PLAN, _MOST_PLANS = 2, 1000, 8
 # No new plan is made after this many failed tries, since each stalls a call.
 _MOST_REFUSALS = 4

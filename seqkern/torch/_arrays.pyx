@@ -27,7 +27,7 @@ cdef struct DLTensor:  # also the first field of the struct in a "dltensor" caps
     int32_t device_type, device_id
     int32_t ndim
     uint8_t type_code, bits
-    uint16_t lanes
+    uint16_t lanes  # DLPack's name for the elements in one item
     int64_t* shape
     int64_t* strides  # in elements; NULL for C order
     uint64_t byte_offset

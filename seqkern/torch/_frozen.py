@@ -32,8 +32,8 @@ def _precision_of(layer: "Frozen") -> Precision:
 class Frozen(Replacement):
     """The base of every frozen layer."""
 
-    # The prefix avoids a clash with a subclass's attributes. It is None in a layer that freeze()
-    # never saw, such as one that a subclass's own code has built.
+    # This is None in a layer that freeze() never saw, such as one that a subclass's own code has
+    # built. Its prefix avoids a clash with a subclass's attributes.
     _seqkern_prepared: Prepared | None = None
     precision: Precision = _PrecisionOf()  # type: ignore[assignment]
 

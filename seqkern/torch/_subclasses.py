@@ -62,7 +62,7 @@ def _mix(theirs: type, ours: type) -> type:
 
 
 def class_for(layer: nn.Module, ours: Any) -> Any:
-    """Get the class that makes a layer an `ours`, one of seqkern's, and keeps a subclass's code."""
+    """Get a layer's new class: seqkern's class `ours`, with any methods of the user's subclass."""
     theirs = _own_class(type(layer))
     if not _users_classes(layer):
         return ours

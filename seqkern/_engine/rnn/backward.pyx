@@ -277,7 +277,7 @@ cdef inline void add_outer_products(
 
 
 cdef void add_block_to_sum(Worker* w, int index) noexcept nogil:
-    """Add the present block to one of the worker's sums, in the order that MOST_SUMS gives."""
+    """Add the present block to sum `index`: the input weights', a stage's, or the unit sums."""
     cdef const Cell* cell = w.cell
     if index == 0:
         take_rows(w.rows, w.row_stride, w.run.x, w.run.x_stride, w.block_rows, w.visits,

@@ -23,7 +23,8 @@ cdef enum Operation:
     ADD_ROWS  # rows += tmat @ weight[node]
     LOSS  # per_sample = -log p; unless NULL, slopes = d/d logit and rows = d/dx
 
-# One operation on all samples' paths. Each operation uses only the arrays that it names above.
+# One operation on all samples' paths. Of tmat, per_sample, rows and slopes, each operation uses
+# only those that it names above.
 cdef struct Walk:
     Operation operation
     Paths paths

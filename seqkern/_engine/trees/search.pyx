@@ -234,7 +234,7 @@ cdef double search_nanoseconds(const Search* search) noexcept nogil:
 
 
 cdef Status search_range(Searching* job, Py_ssize_t first, Py_ssize_t stop) noexcept nogil:
-    """Search for samples [first, stop), or mark them UNSETTLED if too few visits are allowed."""
+    """Run the searches of samples [first, stop). With too few visits, mark them UNSETTLED."""
     cdef const Search* s = &job.search
     cdef double most = job.most_visits * visit_nanoseconds(s) + s.exclusions.longest + 1
     cdef Py_ssize_t sample

@@ -28,7 +28,7 @@ from seqkern._simd.vector cimport VLEN, add_to, fma, load, real, store, vec
 cdef inline vec argument(
     const CellLayout* cell, const real* x, const real* unit, int gate
 ) noexcept nogil:
-    """Return one vector of a gate's argument, W x + b + U h + c."""
+    """Return one vector of a gate's argument: W x + U h, plus both biases."""
     return load(x + cell.gate_at[gate]) + load(unit + cell.product_at[gate])
 
 

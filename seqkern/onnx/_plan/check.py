@@ -73,8 +73,8 @@ def check_plan(plan: Plan, model: bytes) -> None:
 def _agree(trials: list[tuple[Array, Array]]) -> bool:
     """True if the plan and ONNX Runtime agree on one output, over all trials.
 
-    Runtimes differ in how far a NaN spreads. So NaNs are not compared, and a number fails for one
-    only if the plan alone gives NaN there in every trial.
+    Runtimes differ in how far a NaN spreads, so places with a NaN are not compared. Such a place
+    fails only if, in every trial, the plan gives NaN there and ONNX Runtime does not.
     """
     ours, theirs = trials[0]
     if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):

@@ -54,7 +54,7 @@ class Addresses:
         self._addresses[ids] = addresses
 
     def of(self, ids: Array) -> Array:
-        """Give the addresses of ids, after adding steps to load any input's that are not loaded."""
+        """Give the addresses of ids. First add steps to load any that are still in an input."""
         addresses = self._addresses[ids]
         if addresses.min() > _NOT_LOADED:
             return np.asarray(addresses)

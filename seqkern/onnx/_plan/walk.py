@@ -98,7 +98,10 @@ class Walk:
         return array
 
     def _results(self, call: Call, inputs: list[Any]) -> Any:
-        """Run a node's entry, or fold the node if it has no computed input."""
+        """Run a node's entry, or fold the node if it has no computed input.
+
+        Control nodes, MOVES and recurrences are never folded.
+        """
         operator = operator_of(call.node)
         if operator in _CONTROL:
             return tuple(_CONTROL[operator](self, call, *inputs))
