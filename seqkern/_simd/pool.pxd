@@ -210,23 +210,39 @@ cdef inline bint is_narrow(Bags bags) noexcept nogil:
             and (bags.width == 1 or not bags.weights))
 
 
+cdef inline vec load_narrow(Bags bags, bint maximum, Py_ssize_t start, int count) noexcept nogil:
+    """Load and weigh `count` numbers. The other elements change no sum or maximum."""
+    if maximum:
+        return load_padded(<const real*>bags.values + start, count, -INFINITY)
+    cdef vec v = load_first(<const real*>bags.values + start, count)
+    return v * load_first(<const real*>bags.weights + start, count) if bags.weights else v
+
+
+cdef inline void pool_short(Bags bags, bint maximum, Pieces pieces, real* out) noexcept nogil:
+    """Pool whole sequences that each fit in one vector. The bits are those of pool_narrow()."""
+    cdef Band band = Band(first=0, stop=0, continues=False, divisor=1)
+    cdef Py_ssize_t sequence, length
+    cdef vec v
+    for sequence in range(pieces.first, pieces.stop):
+        length = bags.offsets[sequence + 1] - bags.offsets[sequence]
+        if length:
+            v = load_narrow(bags, maximum, bags.offsets[sequence] * bags.width, length * bags.width)
+            v = combine(maximum, splat(-INFINITY if maximum else 0), v)
+            band.divisor = length if bags.mode == MEAN else 1
+            finish_narrow(maximum, band, fold_rows(maximum, v, bags.width), bags.width, out)
+        out += bags.width
+
+
 cdef inline vec pool_narrow(Bags bags, bint maximum, Band band) noexcept nogil:
     """Pool one band of rows that share vectors. Each element gets its column's result."""
-    cdef const real* values = <const real*>bags.values
     cdef Py_ssize_t at = band.first * bags.width, stop = band.stop * bags.width, start
-    cdef vec pooled = splat(-INFINITY if maximum else 0), v
+    cdef vec pooled = splat(-INFINITY if maximum else 0)
     cdef vec parts[NARROW_TURN]
-    cdef int count, j
+    cdef int j
     while at < stop:
         for j in range(NARROW_TURN):
             start = min(at + j * VLEN, stop)
-            count = elements_for(stop - start)
-            v = load_first(values + start, count)
-            if maximum:
-                v = load_padded(values + start, count, -INFINITY)
-            elif bags.weights:
-                v = v * load_first(<const real*>bags.weights + start, count)
-            parts[j] = v
+            parts[j] = load_narrow(bags, maximum, start, elements_for(stop - start))
         pooled = combine(maximum, pooled, combine(maximum, combine(maximum, parts[0], parts[1]),
                                                   combine(maximum, parts[2], parts[3])))
         at += NARROW_TURN * VLEN
@@ -265,7 +281,9 @@ cdef inline void pool_pieces(
 
 
 cdef inline void pool_any_width(Bags bags, bint maximum, Pieces pieces, real* out) noexcept nogil:
-    if is_narrow(bags):
+    if is_narrow(bags) and pieces.most_rows * bags.width <= VLEN:
+        pool_short(bags, maximum, pieces, out)
+    elif is_narrow(bags):
         pool_pieces(bags, maximum, NARROW, pieces, out)
     elif bags.width <= VLEN:
         pool_pieces(bags, maximum, 1, pieces, out)

@@ -12,10 +12,12 @@ from seqkern._simd.vector cimport (
     fma,
     if_less,
     load,
+    load_first,
     positions,
     real,
     splat,
     store,
+    store_first,
     total,
     vec,
 )
@@ -142,28 +144,26 @@ cdef inline void combine_rows(
     """Add factors @ table[rows] to `out`."""
     cdef const real* factor = <const real*>factors
     cdef real* target = <real*>out
-    cdef Py_ssize_t done = 0, last = table.width - VLEN, i, k
-    cdef vec overlapping = splat(0)
-    cdef real running
+    cdef Py_ssize_t done = 0, last = table.width - VLEN, i
+    cdef vec sums = splat(0)
     if count == 0:
         return
     if last < 0:
-        for k in range(table.width):
-            running = target[k]
-            for i in range(count):
-                running += factor[i] * row_of(table[0], rows[i])[k]
-            target[k] = running
+        sums = load_first(target, table.width)
+        for i in range(count):
+            sums = sums + splat(factor[i]) * load_first(row_of(table[0], rows[i]), table.width)
+        store_first(target, sums, table.width)
         return
     # The last vector may overlap the one before, so it is read first and written last.
     if last % VLEN:
-        overlapping = load(target + last)
+        sums = load(target + last)
         for i in range(count):
-            overlapping = fma(splat(factor[i]), load(row_of(table[0], rows[i]) + last), overlapping)
+            sums = fma(splat(factor[i]), load(row_of(table[0], rows[i]) + last), sums)
     done = combine_columns(table[0], rows, factor, count, target, done, SUM_VECTORS)
     done = combine_columns(table[0], rows, factor, count, target, done, SUM_VECTORS // 2)
     combine_columns(table[0], rows, factor, count, target, done, 1)
     if last % VLEN:
-        store(target + last, overlapping)
+        store(target + last, sums)
 
 
 cdef inline void add_row(

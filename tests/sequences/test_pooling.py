@@ -168,6 +168,9 @@ def test_bits_depend_on_neither_the_threads_nor_the_batch(rng, width):
         alone = results(values[part], [0, part.stop - part.start])
         assert_same(alone[0][0], pooled[i])
         assert_same(alone[1], rows[part])
+    for i in np.flatnonzero(np.diff(offsets) <= 2)[:30]:  # alone, these fit in one vector
+        part = slice(*offsets[i : i + 2])
+        assert_same(results(values[part], [0, part.stop - part.start])[0][0], pooled[i])
 
 
 def test_a_bag_converts_only_the_rows_that_it_reads():

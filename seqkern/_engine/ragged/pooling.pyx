@@ -86,7 +86,7 @@ cdef void visit_pieces(void* task, Py_ssize_t first, Py_ssize_t stop, int _threa
     cdef Py_ssize_t rows = job.piece_rows, sequence, start
     cdef Pieces later, leading = Pieces(
         first=sequences_before(batch, first), stop=sequences_before(batch, stop), skip=0,
-        most_rows=rows,
+        most_rows=min(rows, batch.longest),
     )
     take_pieces(job, &leading)
     if batch.longest <= rows:
