@@ -309,3 +309,16 @@ def test_names_that_are_not_utf8(rng):
     assert_same_outputs(run(session, feeds), run(InferenceSession(data), feeds))
     with pytest.raises(ValueError, match="no GRU or LSTM node"):
         sk.convert.from_onnx(data.replace(b"GRU", b"\xffRU"))
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+@pytest.mark.parametrize(("kind", "dtype"), [("int32", np.int32), ("float", np.float32)])
+def test_planning_never_makes_onnx_runtime_divide_by_zero(operator, kind, dtype):
+    """Version 1.19 would kill the process."""
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+        g (int32[8] a, {kind}[8] b) => (float[8] y) {{
+            divisor = Cast <to = 6> (b)  n = {operator} (a, divisor)  y = Cast <to = 1> (n)
+        }}""")
+    a = np.arange(8, dtype=np.int32)
+    (y,) = InferenceSession(model).run(None, {"a": a, "b": np.full(8, 3, dtype)})
+    assert y.tolist() == (a // 3 if operator == "Div" else a % 3).tolist()

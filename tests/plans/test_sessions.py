@@ -245,6 +245,7 @@ def test_integers_that_onnx_runtime_rounds(node):
     session, plain = InferenceSession(model), plain_session(model)
     for x in np.int32([[1, 0], [1, 2], [3, 2]]) - (0 if "Log" in node else np.int32([1, 0])):
         assert_all_same(session.run(None, {"x": x}), plain.run(None, {"x": x}))
+    assert "differs" not in str(session.plans)  # the walk has refused it, before any check
 
 
 def test_the_check_varies_integer_feeds(monkeypatch):

@@ -41,6 +41,9 @@ def _truncate(x: Computed) -> Computed:
 
 def _quotient(call: Call, a: Tensor, b: Tensor) -> Computed:
     """Divide as floats, without rounding, whatever the operands' type."""
+    # A plan could not report a zero divisor, and the check's noise would crash ONNX Runtime 1.19.
+    if a.dtype != FLOAT and isinstance(b, Computed):
+        raise ValueError("it divides by a computed integer")
     if isinstance(a, np.ndarray):
         call.trace.check_stored(a)
     return call.trace.compute("divide", a, b)

@@ -57,7 +57,7 @@ def check_plan(plan: Plan, model: bytes) -> None:
         session = load_plainly(model, options)
         integers = [name for name, array in frame.inputs.items() if array.dtype != FLOAT]
         for varied in [integers, []] if integers else [[]]:
-            with suppress(Exception):  # noise can put an index out of range, or divide by zero
+            with suppress(Exception):  # noise can put an index out of range
                 for feeds in _trials(given, varied):
                     trials.append(_results(frame, runner, session, feeds))
         trials = trials or [_results(frame, runner, session, given)]
