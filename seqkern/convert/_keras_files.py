@@ -62,7 +62,7 @@ class SavedModel:
         if config is not None:
             self.model = _read_config(json.loads(config))
             if "model_config" in file.attrs:
-                _keras_hdf5.give_weights(self.model, items)
+                _keras_hdf5.give_weights(self.model, items, self.version or 2)
             else:
                 _keras_archive.give_weights(self.model, items, self.version or 3)
         elif is_older or "model_weights" in items:

@@ -60,7 +60,7 @@ def _scopes_in(items: Mapping[str, Any], group: str) -> dict[Scope, Weights]:
     return scopes
 
 
-def give_weights(model: SavedLayer, items: Mapping[str, Any]) -> None:
+def give_weights(model: SavedLayer, items: Mapping[str, Any], version: int) -> None:
     """Fill in a model's weights. `items` are the file's groups and datasets, by path."""
     for outer in model.parts:
         scopes = _scopes_in(items, f"model_weights/{outer.name}")
@@ -77,7 +77,7 @@ def give_weights(model: SavedLayer, items: Mapping[str, Any]) -> None:
         for scope, weights in scopes.items():
             alike[shape_of(weights)][1][scope] = weights
         for shape, (rivals, candidates) in alike.items():
-            for scope in _assign_weights(rivals, candidates, others) if shape else ():
+            for scope in _assign_weights(rivals, candidates, others, version) if shape else ():
                 owner = next((others[name] for name in reversed(scope) if name in others), outer)
                 if shape[0] != "embeddings":
                     owner.problem = UNEXPLAINED.format(owner.kind)
@@ -97,7 +97,10 @@ def _wanted_shape(layer: SavedLayer) -> tuple[str, int]:
 
 
 def _assign_weights(
-    rivals: list[Lineage], candidates: dict[Scope, Weights], others: Mapping[str, SavedLayer]
+    rivals: list[Lineage],
+    candidates: dict[Scope, Weights],
+    others: Mapping[str, SavedLayer],
+    version: int,
 ) -> set[Scope]:
     """Give each of the `rivals`, layers of one shape, its weights from `candidates`.
 
@@ -109,7 +112,8 @@ def _assign_weights(
             chosen = list(candidates) * len(rivals)  # of one layer, which may be shared
         else:
             chosen = _match_names(rivals, candidates, renumbered)
-            if _were_renamed(rivals, chosen, list(candidates)):
+            are_frozen = [_is_listed_as_frozen(lineage, version) for lineage in rivals]
+            if _were_renamed(chosen, are_frozen, list(candidates)):
                 break
         left = candidates.keys() - chosen
         is_explained = all(others.keys() & {*scope, *_unnumbered(scope)} for scope in left)
@@ -126,18 +130,23 @@ def _assign_weights(
     return set()
 
 
-def _were_renamed(rivals: list[Lineage], chosen: list[Scope], listed: list[Scope]) -> bool:
+def _is_listed_as_frozen(lineage: Lineage, version: int) -> bool:
+    """True if that version of Keras lists a layer's weights among its group's frozen ones.
+
+    Keras 2 asks each layer from the group's own down, and Keras 3 only the first and the last.
+    """
+    asked = lineage[1:] if version < 3 else (lineage[1], lineage[-1])
+    return not all(layer.config.get("trainable", True) for layer in asked)
+
+
+def _were_renamed(chosen: list[Scope], are_frozen: list[bool], listed: list[Scope]) -> bool:
     """True if the match gives layers their weights out of the list's order.
 
     That shows that layers were renamed: weights keep the names that their layers had when built.
     Those of frozen layers are listed last.
     """
     places = {scope: place for place, scope in enumerate(listed)}
-    frozen = {
-        scope
-        for lineage, scope in zip(rivals, chosen, strict=False)
-        if not all(layer.config.get("trainable", True) for layer in lineage)
-    }
+    frozen = set(itertools.compress(chosen, are_frozen))
     order = [places[scope] for scope in sorted(dict.fromkeys(chosen), key=frozen.__contains__)]
     return order != sorted(order)
 

@@ -74,8 +74,8 @@ def shuffle_and_freeze(rng, model):
         if rng.random() < 0.2 and keras.__name__ == "keras":
             weight.trainable = False
     for layer in model._flatten_layers():
-        if rng.random() < 0.1:
-            layer.trainable = False
+        if rng.random() < 0.2:  # which may thaw a layer inside a frozen one
+            layer.trainable = rng.random() < 0.5
 
 
 def rows_of(model):
@@ -230,6 +230,21 @@ def test_layers_that_swapped_names_after_they_were_built(tmp_path, frozen):
     with pytest.raises(ValueError, match="do not show which weights are its own"):
         from_keras(saved(model, tmp_path / "m.h5"))
     assert_close(from_keras(saved(model, tmp_path / "m.keras"))["inner/b"](X), rows_of(first))
+
+
+@pytest.mark.parametrize("thawed", ["a", "b", "base"])
+@pytest.mark.parametrize("frozen", ["base", "middle", "top"])
+def test_a_layer_thawed_inside_a_frozen_model(tmp_path, frozen, thawed):
+    parts = {name: layers.Dense(4, name=name) for name in "abc"}
+    parts["base"] = chain([parts["a"], parts["b"]], "base")
+    parts["middle"] = chain([parts["base"], parts["c"]], "middle")
+    parts["top"] = chain([parts["middle"]], "top")
+    parts[frozen].trainable = False
+    parts[thawed].trainable = True
+    converted = from_keras(saved(parts["top"], tmp_path / "m.h5"))
+    assert len(converted) == 3
+    for path, layer in converted.items():
+        assert_close(layer(X), rows_of(parts[path[-1]]))
 
 
 @pytest.mark.parametrize(
