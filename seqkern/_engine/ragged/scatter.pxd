@@ -17,4 +17,4 @@ cdef struct Scatter:
     const char* factors  # NULL for `scale`
     double scale
 
-cdef Status scatter_add(const Scatter* job) noexcept nogil
+cdef Status scatter_add(const Scatter* job, bint finds_crowd=*) noexcept nogil

@@ -143,17 +143,9 @@ cdef void add_parts(void* task, Py_ssize_t first, Py_ssize_t stop, int _thread) 
             add_share(job, part // job.owners, job.owners - 1 - part % job.owners)
 
 
-cdef Status scatter_add(const Scatter* scatter) noexcept nogil:
-    cdef Job job
-    job.scatter, job.row_bytes = scatter[0], scatter.width * scatter.kernels.itemsize
-    if job.row_bytes == 0 or scatter.selection.count == 0 or scatter.blocks == 0:
-        return DONE
-    memset(&job.crowd, 0, sizeof(Crowd))
-    if scatter.kernels.itemsize == sizeof(float) and not find_crowd(
-        &job.crowd, &scatter.selection, scatter.blocks, scatter.width, scatter.target
-    ):
-        free_crowd(&job.crowd)
-        return OUT_OF_MEMORY
+cdef void run_job(Job* job) noexcept nogil:
+    """Divide the target's rows among the threads, and do the additions."""
+    cdef const Scatter* scatter = &job.scatter
     job.cold = scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
     cdef bint far = scatter.blocks * scatter.selection.rows * job.row_bytes > NEAR_CACHE_BYTES
     cdef double each = 0.5 + (job.row_bytes + CACHE_LINE * far) / 24.0
@@ -167,9 +159,25 @@ cdef Status scatter_add(const Scatter* scatter) noexcept nogil:
     if job.owners > 1:
         # Rare rows miss the cache, so equal counts are not equal times. More ranges even that out.
         job.owners = max(job.owners, min(<int>most // 2, 2 * job.owners))
-        divide_rows(&job)
+        divide_rows(job)
     job.bounds[0], job.bounds[job.owners] = 0, scatter.selection.rows
     cdef Py_ssize_t parts = scatter.blocks * job.owners
-    run_chunks(add_parts, &job, parts, 1 + parts // (8 * threads), min(threads, parts))
+    run_chunks(add_parts, job, parts, 1 + parts // (8 * threads), min(threads, parts))
+
+
+cdef Status scatter_add(const Scatter* scatter, bint finds_crowd=True) noexcept nogil:
+    """Do the additions, or none if memory runs out. Only finding crowded rows needs any."""
+    cdef Job job
+    cdef Status status = DONE
+    job.scatter, job.row_bytes = scatter[0], scatter.width * scatter.kernels.itemsize
+    if job.row_bytes == 0 or scatter.selection.count == 0 or scatter.blocks == 0:
+        return DONE
+    memset(&job.crowd, 0, sizeof(Crowd))
+    if finds_crowd and scatter.kernels.itemsize == sizeof(float) and not find_crowd(
+        &job.crowd, &scatter.selection, scatter.blocks, scatter.width, scatter.target
+    ):
+        status = OUT_OF_MEMORY
+    else:
+        run_job(&job)
     free_crowd(&job.crowd)
-    return DONE
+    return status
