@@ -83,7 +83,7 @@ void probe(ints *v) { v[0] = dot_quads(dot_pairs(v[0], v + 1, v[2]), v + 1, v[2]
 
 def record_settings() -> None:
     compiler = [os.environ.get(name) for name in ("CC", "CFLAGS", "LDFLAGS")]
-    settings = f"{CHECKED=} {OPENMP=} {compiler=}\n"
+    settings = f"{CHECKED=} {OPENMP=} {compiler=} {FLAGS=} {CLANG_KERNEL_FLAGS=}\n"
     if not SETTINGS.exists() or SETTINGS.read_text("utf-8") != settings:
         SETTINGS.parent.mkdir(exist_ok=True)
         SETTINGS.write_text(settings, "utf-8")

@@ -1,5 +1,6 @@
 """The build uses the best instructions that the CPU has, as NumPy finds them."""
 
+import importlib.util
 import os
 import platform
 import sys
@@ -28,3 +29,11 @@ def test_a_wheel_has_dot_products_and_on_linux_openmp():
     if IS_ARM or sk.info()["target"] == "avx512":  # NumPy does not look for AVX2's
         assert sk.info()["vnni"] == CPU["ASIMDDP" if IS_ARM else "AVX512VNNI"]
     assert sk.info()["openmp"] == (sys.platform == "linux")
+
+
+@pytest.mark.skipif("SEQKERN_TEST_WHEEL" not in os.environ, reason="a compiler may lack them")
+def test_a_wheel_has_the_kernels_for_other_cpus_too():
+    wide = ["baseline"] if IS_ARM else ["avx2", "avx512"]
+    names = [f"{target}_float{bits}" for target in {"baseline", *wide} for bits in (32, 64)]
+    names += [f"{target}_vnni_float32" for target in wide]
+    assert [name for name in names if not importlib.util.find_spec(f"seqkern._simd.{name}")] == []

@@ -8,6 +8,10 @@ on:
 permissions:
   contents: read
 
+env:
+  # On Linux, PyPI's own PyTorch brings gigabytes of CUDA.
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+
 jobs:
   everything:
     runs-on: ubuntu-24.04

@@ -79,9 +79,11 @@ def get_threads() -> int:
 
 def set_threads(int count) -> None:
     """Fix the most threads a call may use; 0 restores the default."""
-    global alone_until, chosen_threads, no_lockstep_until, recent_loss
+    global chosen_threads
     chosen_threads = count
-    alone_until = no_lockstep_until = recent_loss = 0
+    write_seconds(&recent_loss, 0)
+    write_seconds(&alone_until, 0)
+    write_seconds(&no_lockstep_until, 0)
 
 
 def cap_default(int count) -> None:
@@ -105,15 +107,20 @@ def release_pool() -> bool:
 def forbid_teams() -> None:
     """Never enter OpenMP again, since a fork may have left its pool without threads."""
     global teams_work
-    teams_work = not HAS_OPENMP  # seqkern's own pool starts afresh
+    if HAS_OPENMP:  # seqkern's own pool starts afresh
+        teams_work = False
+
+
+cdef int64_t take_count(int64_t* counter) noexcept:
+    cdef int64_t count = shared_read(counter)
+    shared_add(counter, -count)
+    return count
 
 
 def take_counts() -> dict:
     """Return and reset the counts of teams of several threads, which no result shows."""
-    global disbanded_teams, lockstep_teams, teams
-    counts = {"teams": teams, "lockstep": lockstep_teams, "disbanded": disbanded_teams}
-    teams = lockstep_teams = disbanded_teams = 0
-    return counts
+    return {"teams": take_count(&teams), "lockstep": take_count(&lockstep_teams),
+            "disbanded": take_count(&disbanded_teams)}
 
 
 cdef int thread_limit() noexcept nogil:

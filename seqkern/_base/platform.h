@@ -107,7 +107,8 @@ static inline int system_saves(uint32_t registers) {
 #define FLUSH_SUBNORMALS 0x8040 /* flush-to-zero and denormals-are-zero */
 #define FLUSH_TINY_RESULTS 0x8000 /* flush-to-zero alone */
 #elif defined(__aarch64__)
-#define spin_pause() __asm__ volatile("yield")
+/* Not yield, which takes no time on most cores. Spin counts assume about the time of x86's pause. */
+#define spin_pause() __asm__ volatile("isb")
 #define get_float_mode() ({ uint64_t mode; __asm__ volatile("mrs %0, fpcr" : "=r"(mode)); mode; })
 #define set_float_mode(mode) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)) : "memory")
 #define FLUSH_SUBNORMALS (1 << 24)

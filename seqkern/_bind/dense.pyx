@@ -61,6 +61,11 @@ def integers_repay(Py_ssize_t depth, Py_ssize_t columns):
     return repay(depth, columns)
 
 
+def served_precision(precision):
+    """Give the format that this target uses when asked for a precision: itself, or a finer one."""
+    return PRECISIONS[kernels_for(NPY_FLOAT32).served[read_precision(precision)]]
+
+
 def minor_products(list work, double other_work):
     """Find the smallest products, which together do too little of a model's work to need int8."""
     allowed, found = MINOR_SHARE * (sum(work) + other_work), set()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from seqkern._adapter_api import Activation, Array, Precision, integers_repay
+from seqkern._adapter_api import Activation, Array, Precision, integers_repay, served_precision
 from seqkern.convert._onnx_constants import Constants
 from seqkern.convert._onnx_graph import attributes_of, input_of, operator_of
 from seqkern.onnx._contractions import Contraction, read_einsum, read_matmul
@@ -99,7 +99,8 @@ def precision_for_weights(weight: Array, asked: Precision) -> Precision:
     """Choose the precision of a product by weights of shape (groups, out, in)."""
     if weight.size < _LEAST_FOR_INTEGERS or not integers_repay(*weight.shape[:0:-1]):
         return "full"
-    return "int16" if asked == "int8" and _is_fourier_transform(weight[0]) else asked
+    is_too_coarse = asked == "int8" and _is_fourier_transform(weight[0])
+    return served_precision("int16" if is_too_coarse else asked)
 
 
 def _is_fourier_transform(matrix: Array) -> bool:

@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 
-from support import optional
+from support import optional, served
 
 from .test_drop_in import assert_same, flat
 
@@ -130,7 +130,8 @@ def test_a_subclass_of_a_cell_is_frozen():
 
     cell, x = Skipping(WIDE, WIDE), torch.randn(WIDE)
     frozen = sktorch.freeze(cell, "int16")
-    assert 0 < (frozen(x) - cell(x)).abs().max() < 1e-3
+    assert (frozen(x) - cell(x)).abs().max() < 1e-3
+    assert list(sktorch.formats(frozen).values()) == [{served("int16"): 1}] * 2
 
 
 class Direct(nn.GRU):

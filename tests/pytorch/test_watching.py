@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support import optional, run_code
+from support import optional, run_code, served
 
 from .test_drop_in import assert_same
 from .test_freeze import WIDE, each_layer, halved, preparations, subject  # noqa: F401
@@ -288,9 +288,10 @@ def test_threads_predict_differentiate_and_load_at_once(load, precision):
     assert torch.equal(frozen(x)[0], sktorch.freeze(sources[0], precision)(x)[0])
 
 
-@pytest.mark.parametrize(("precision", "added"), [("full", 1), ("int16", 0.5), ("int8", 0.25)])
+@pytest.mark.parametrize("precision", ["full", "int16", "int8"])
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell, nn.Linear])
-def test_only_the_prepared_format_takes_memory(kind, precision, added):
+def test_only_the_prepared_format_takes_memory(kind, precision):
+    added = {"full": 1, "int16": 0.5, "int8": 0.25}[served(precision)]
     layer, x = kind(512, 512), torch.randn(2, 512)
     sktorch.freeze(layer)(x)
     size = sum(weight.nbytes for weight in layer.parameters())
