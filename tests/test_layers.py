@@ -29,13 +29,20 @@ def layer_of(module):
     return next(i for i, name in enumerate(LAYERS) if re.match(rf"({name})(\.|$)", module))
 
 
+def statements_in(path):
+    """Each import's package and names, or else its module."""
+    pattern = r"^\s*(?:from seqkern\.?([\w.]*) c?import (\([^)]*|.*)|c?import seqkern\.([\w.]+))"
+    code = re.sub(r"#.*| as \w+", "", path.read_text("utf-8"))
+    for package, names, module in re.findall(pattern, code, re.MULTILINE):
+        yield package, re.findall(r"\w+", names), module
+
+
 def imported_by(path):
-    pattern = r"^\s*(?:from seqkern\.?([\w.]*) c?import \(?([\w, ]*)|c?import seqkern\.([\w.]+))"
-    for package, names, module in re.findall(pattern, path.read_text("utf-8"), re.MULTILINE):
+    for package, names, module in statements_in(path):
         if module or (package and not (PACKAGE / package.replace(".", "/")).is_dir()):
             yield package or module
         else:  # of a package, the names may be modules
-            yield from (f"{package}.{name}".lstrip(".") for name in re.findall(r"\w+", names))
+            yield from (f"{package}.{name}".lstrip(".") for name in names)
 
 
 def imports():
@@ -68,8 +75,15 @@ def test_the_adapters_import_one_private_module():
     adapters = "convert", "torch", "onnx"
     used = {b for a, b in imports() if a.startswith(adapters) and not b.startswith(adapters)}
     assert {each for each in used if re.search(r"(^|\.)_", each)} == {"_adapter_api"}
-    private = r"\._(levels|network|bound|options|tables|lists|members)\b"
-    sources = [p for name in adapters for p in (PACKAGE / name).rglob("*.py")]
+    sources = [
+        p for name in adapters for p in (PACKAGE / name).rglob("*.py*") if p.suffix != ".pyc"
+    ]
+    statements = [each for path in sources for each in statements_in(path)]
+    names = {
+        n for package, names, _ in statements if not package.startswith(adapters) for n in names
+    }
+    assert "CELLS" in names and [name for name in names if re.match(r"_[a-zA-Z]", name)] == []
+    private = r"\._(levels|network|bound|options|tables|lists|members|loss_grad)\b"
     code = {p.name: re.sub(r"(self|seqkern\.\w+)\.", "", p.read_text("utf-8")) for p in sources}
     assert [name for name, text in code.items() if re.search(private, text)] == []
 

@@ -61,7 +61,8 @@ def from_onnx(
     graph = read_graph(load_model(model))
     nodes, constants = list(graph.graph.all_nodes()), Constants(graph)
     stacks: dict[str, GRUStack | LSTMStack] = {}
-    for name, node in by_name(n for n in nodes if operator_of(n) in cells.CELLS).items():
+    recurrent = (node for node in nodes if operator_of(node) in cells.CELL_OF_OPERATOR)
+    for name, node in by_name(recurrent).items():
         with errors_in(f"{operator_of(node)} node {name!r}"):
             stacks[name] = cells.convert_node(node, constants.read, batch_first)
             if not ignore_initial_h:

@@ -42,7 +42,7 @@ _OPERATORS = {
 # transposed, and then the scales and zero points of those two.
 QUANTISED_LSTM = "com.microsoft.DynamicQuantizeLSTM"
 _FIRST_SCALE_INPUT = 8
-CELLS = {"GRU": "GRU", "LSTM": "LSTM", QUANTISED_LSTM: "LSTM"}
+CELL_OF_OPERATOR = {"GRU": "GRU", "LSTM": "LSTM", QUANTISED_LSTM: "LSTM"}
 _PEEPHOLE_ORDER = [0, 2, 1]  # ONNX's are input, output, forget
 _FIRST_STATE_INPUT, _PEEPHOLE_INPUT = 5, 7
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -74,7 +74,7 @@ def convert_node(
 
     `read` gets an input's array, as Constants.read does.
     """
-    cell = CELLS[operator_of(node)]
+    cell = CELL_OF_OPERATOR[operator_of(node)]
     operator, attributes = _OPERATORS[cell], attributes_of(node)
     if unknown := attributes.keys() - _ATTRIBUTES - {operator.own_attribute}:
         raise ValueError(f"unsupported attributes: {listing(sorted(unknown))}")
@@ -160,7 +160,7 @@ def refuse_stored_states(node: ir.Node, constants: Constants) -> None:
     stored = [
         f"its {role} comes from {origin}"
         for position, role in enumerate(
-            _OPERATORS[CELLS[operator_of(node)]].states, _FIRST_STATE_INPUT
+            _OPERATORS[CELL_OF_OPERATOR[operator_of(node)]].states, _FIRST_STATE_INPUT
         )
         if (origin := nonzero_origin(input_of(node, position), role, constants))
     ]

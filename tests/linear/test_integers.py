@@ -130,6 +130,10 @@ def test_a_stacks_minor_product_is_not_worth_int8(rng):
     first = {name: next(iter(shares)) for name, shares in stack.formats().items()}
     assert first.pop("weight_ih_l0") == "int16"
     assert first == dict.fromkeys(["weight_hh_l0", "weight_ih_l1", "weight_hh_l1"], "int8")
+    later = [random_layer(rng, "lstm", 200, 200, precision="int8") for _ in range(12)]
+    mixed = sk.LSTMStack([random_layer(rng, "lstm", 32, 200, precision="int16"), *later])
+    mixed(rng.normal(size=(20, 32)))
+    assert next(iter(mixed.formats()["weight_ih_l1"])) == "int16"
 
 
 @needs_int8

@@ -94,6 +94,7 @@ def test_a_pause_between_the_sums_of_a_block_loses_none(rng):
         assert_all_same(result, expected)
         if (pauses := pauses + more) >= 15:
             break
+    assert pauses > 0
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no CPU affinity")

@@ -159,6 +159,7 @@ def test_a_sample_resumes_where_it_paused(rng, threads):
         result, pauses = with_pauses(partial(best, x))
         if pauses > 2:
             break
+    assert pauses > 0
     with ThreadPoolExecutor(1) as other_thread:  # only the main thread pauses
         assert_all_same(result, other_thread.submit(best, x).result())
 
