@@ -72,6 +72,7 @@ SECTIONS = {
     "classifier": "classifier.serving",
     "startup": "startup.startup",
     "sweep": "sweep.report.worst",
+    "sweep_limits": "sweep.limits.limits",
     "schedule": "schedule.occupancy",
 }
 # By default, only these are measured on two threads as well as on one.

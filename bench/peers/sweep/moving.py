@@ -14,6 +14,7 @@ import torch
 
 import seqkern as sk
 
+from ...timing import Call
 from ...workloads import normal
 from .draws import Draw, Rng, draw_dtype, spread
 
@@ -24,6 +25,10 @@ def files(rng: Rng, _: int) -> Draw:
     count, dtype = spread(rng, 200), draw_dtype(rng)
     size = spread(rng, 8e6 / count)
     arrays = {f"layer{i}.weight": normal((size,), dtype) for i in range(count)}
+    return f"{count} arrays of {size} {dtype}", file_contenders(arrays)
+
+
+def file_contenders(arrays: dict[str, np.ndarray]) -> dict[str, list[Call]]:
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     ours, *theirs = (Path(FOLDER.name, f"model.{end}") for end in ("sk", "npz", "pt", "st"))
 
@@ -52,7 +57,7 @@ def files(rng: Rng, _: int) -> Draw:
         partial(torch.load, theirs[1], weights_only=True),
         partial(safetensors.numpy.load_file, theirs[2]),
     ]
-    return f"{count} arrays of {size} {dtype}", {"save": saves, "load": loads}
+    return {"save": saves, "load": loads}
 
 
 def converters(rng: Rng, threads: int) -> Draw:

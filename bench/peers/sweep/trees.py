@@ -11,6 +11,7 @@ import seqkern as sk
 import seqkern.torch
 from seqkern import bitcode, hsoftmax
 
+from ...timing import Call
 from ...workloads import normal
 from ..trees import heapq_huffman, torch_loss, two_means_links
 from .draws import Draw, Rng, draw_array, draw_dtype, draw_indices, spread
@@ -140,12 +141,19 @@ def along_paths(rng: Rng, _: int) -> Draw:
 
 
 def over_classes(rng: Rng, _: int) -> Draw:
-    """No peer has these calls for a tree, so a dense softmax of the same size stands in."""
     width, dtype = spread(rng, 1024), draw_dtype(rng)
     classes = 1 + spread(rng, 4e6 / width)
     samples = spread(rng, min(10**5, 2e8 / classes / (width + 100)))
     tree, k = sk.CodeTree.huffman(draw_counts(rng, classes)), spread(rng, min(classes, 100))
-    (form, x), weight = draw_array(rng, (samples, width), dtype), normal((classes, width), dtype)
+    form, x = draw_array(rng, (samples, width), dtype)
+    case = f"{classes} classes, {samples} x {width}, k = {k}, {form}"
+    return case, class_contenders(rng, x, tree, k)
+
+
+def class_contenders(rng: Rng, x: np.ndarray, tree: sk.CodeTree, k: int) -> dict[str, list[Call]]:
+    """No peer has these calls for a tree, so a dense softmax of the same size stands in."""
+    (samples, width), classes, dtype = x.shape, tree.num_classes, x.dtype
+    weight = normal((classes, width), dtype)
     tx, tw = torch.from_numpy(x), torch.from_numpy(weight)
     grad, seen = normal((samples, classes), dtype), spread(rng, min(classes, 1000))
     histories = rng.integers(0, classes, (samples, seen))
@@ -159,7 +167,7 @@ def over_classes(rng: Rng, _: int) -> Draw:
     def dense_unseen() -> object:
         return (tx @ tw.T).log_softmax(1).scatter_(1, torch.from_numpy(histories), -np.inf).topk(k)
 
-    calls = {
+    return {
         "log_probs_grad": [
             lambda: (
                 hsoftmax.log_probs(x, tree, weight),
@@ -184,4 +192,3 @@ def over_classes(rng: Rng, _: int) -> Draw:
             lambda: (tx @ tw.T).softmax(1).multinomial(1),
         ],
     }
-    return f"{classes} classes, {samples} x {width}, k = {k}, {form}", calls
