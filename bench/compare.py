@@ -112,40 +112,35 @@ def cpu_name() -> str:
     return names[0] if names else platform.processor()
 
 
-def run_section(section: str, threads: int, chart: Path | None) -> None:
+def run_section(section: str, threads: int) -> None:
     module, function = SECTIONS[section].rsplit(".", 1)
     table = getattr(importlib.import_module(f"bench.peers.{module}"), function)(threads)
     table.title += ", one thread" if threads == 1 else f", {threads} threads"
     print(f"\n{table.markdown()}", flush=True)
-    if chart:
-        importlib.import_module("bench.peers.chart").draw(table, cpu_name(), chart)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
     parser.add_argument("--threads", type=int, nargs="+", help="default 1, and 2 for some sections")
-    parser.add_argument("--chart", type=Path, help="draw the first table into this image file")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
     if args.here:
-        return run_section(args.sections[0], args.threads[0], args.chart)
+        return run_section(args.sections[0], args.threads[0])
 
     import seqkern as sk
 
     print(f"{cpu_name()}; {sk.info()}", flush=True)
     # Each table gets a process, since some peers read their thread count only at start-up.
-    chart = ["--chart", str(args.chart)] if args.chart else []
     for section in args.sections or SECTIONS:
         for threads in map(str, args.threads or ([1, 2] if section in THREADED else [1])):
-            command = [sys.executable, "-m", "bench.compare", section, "--here", *chart]
+            command = [sys.executable, "-m", "bench.compare", section, "--here"]
             environment = os.environ | dict.fromkeys(THREAD_VARIABLES, threads)
             # Some machines set these, which would hold NumPy to slower kernels.
             environment = {k: v for k, v in environment.items() if k not in OPENBLAS_OVERRIDES}
             subprocess.run([*command, "--threads", threads], env=environment, check=True)
-            chart = []
 
 
 if __name__ == "__main__":

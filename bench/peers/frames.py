@@ -143,7 +143,6 @@ def one_stream(threads: int) -> Table:
                 row[name] += ", not planned"
         row["float32's share of its floor"] = floor_share(cases, seconds["float32"], peak, False)
         table.rows.append(row)
-        table.seconds[model] = seconds
     return table
 
 
@@ -240,7 +239,6 @@ def many_streams(threads: int) -> Table:
         row |= {name: cell(seconds[name], seconds[PLAIN]) for name in seconds if name != PLAIN}
         row["float32's share of its floor"] = floor_share(cases, seconds["float32"], peak, True)
         table.rows.append(row)
-        table.seconds[model] = seconds
     return table
 
 

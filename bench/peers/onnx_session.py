@@ -119,8 +119,6 @@ def whole_models(threads: int) -> Table:
             error = np.abs(results[name] - results[PLAIN]).max()
             row[name] = f"{seconds[PLAIN] / seconds[name]:.2f}x ({error:.0e})"
         table.rows.append(row)
-        seconds.pop(THEIR_INT8, None)
-        table.seconds[case.name.replace(" segmentation", "")] = seconds
     return table
 
 
