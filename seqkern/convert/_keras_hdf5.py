@@ -112,8 +112,7 @@ def _assign_weights(
             chosen = list(candidates) * len(rivals)  # of one layer, which may be shared
         else:
             chosen = _match_names(rivals, candidates, renumbered)
-            are_frozen = [_is_listed_as_frozen(lineage, version) for lineage in rivals]
-            if _were_renamed(chosen, are_frozen, list(candidates)):
+            if chosen and _were_renamed(rivals, chosen, list(candidates), version):
                 break
         left = candidates.keys() - chosen
         is_explained = all(others.keys() & {*scope, *_unnumbered(scope)} for scope in left)
@@ -130,25 +129,42 @@ def _assign_weights(
     return set()
 
 
-def _is_listed_as_frozen(lineage: Lineage, version: int) -> bool:
-    """True if that version of Keras lists a layer's weights among its group's frozen ones.
-
-    Keras 2 asks each layer from the group's own down, and Keras 3 only the first and the last.
-    """
-    asked = lineage[1:] if version < 3 else (lineage[1], lineage[-1])
-    return not all(layer.config.get("trainable", True) for layer in asked)
-
-
-def _were_renamed(chosen: list[Scope], are_frozen: list[bool], listed: list[Scope]) -> bool:
+def _were_renamed(
+    rivals: list[Lineage], chosen: list[Scope], listed: list[Scope], version: int
+) -> bool:
     """True if the match gives layers their weights out of the list's order.
 
     That shows that layers were renamed: weights keep the names that their layers had when built.
-    Those of frozen layers are listed last.
     """
     places = {scope: place for place, scope in enumerate(listed)}
-    frozen = set(itertools.compress(chosen, are_frozen))
-    order = [places[scope] for scope in sorted(dict.fromkeys(chosen), key=frozen.__contains__)]
+    trainable, frozen = _listing_order(list(zip(rivals, chosen, strict=True)), version)
+    order = [places[scope] for scope in dict.fromkeys(trainable + frozen)]
     return order != sorted(order)
+
+
+def _listing_order(
+    matches: list[tuple[Lineage, Scope]], version: int, depth: int = 1
+) -> tuple[list[Scope], list[Scope]]:
+    """Return the scopes as Keras lists them: those that it counts as trainable, then the others.
+
+    Keras 2 asks every model on the way down whether it is frozen. Keras 3 asks only the outermost.
+    """
+    trainable: list[Scope] = []
+    frozen: list[Scope] = []
+    for _, group in itertools.groupby(matches, lambda match: id(match[0][depth])):
+        inside = list(group)
+        lineage = inside[0][0]
+        is_innermost = depth == len(lineage) - 1
+        if is_innermost:
+            first, last = [scope for _, scope in inside], list[Scope]()
+        else:
+            first, last = _listing_order(inside, version, depth + 1)
+        is_asked = version < 3 or depth == 1 or is_innermost
+        if is_asked and not lineage[depth].config.get("trainable", True):
+            first, last = [], (first + last if version < 3 else [scope for _, scope in inside])
+        trainable += first
+        frozen += last
+    return trainable, frozen
 
 
 def _without_normalising(weights: Weights) -> Weights:

@@ -236,8 +236,9 @@ def test_layers_that_swapped_names_after_they_were_built(tmp_path, frozen):
 @pytest.mark.parametrize("frozen", ["base", "middle", "top"])
 def test_a_layer_thawed_inside_a_frozen_model(tmp_path, frozen, thawed):
     parts = {name: layers.Dense(4, name=name) for name in "abc"}
-    parts["base"] = chain([parts["a"], parts["b"]], "base")
-    parts["middle"] = chain([parts["base"], parts["c"]], "middle")
+    functional = keras.__name__ != "keras"  # Keras 2 does not save that a Sequential is frozen
+    parts["base"] = chain([parts["a"], parts["b"]], "base", functional)
+    parts["middle"] = chain([parts["base"], parts["c"]], "middle", functional)
     parts["top"] = chain([parts["middle"]], "top")
     parts[frozen].trainable = False
     parts[thawed].trainable = True
