@@ -57,6 +57,7 @@ def served(precision):
     return "int8" if precision == "int8" and sk.info()["vnni"] else "full"
 
 
+needs_int16 = pytest.mark.skipif(served("int16") != "int16", reason="this target has no int16")
 needs_int8 = pytest.mark.skipif(served("int8") != "int8", reason="this target has no int8")
 needs_integers = pytest.mark.skipif(
     (served("int16"), served("int8")) != ("int16", "int8"), reason="this target lacks a format"

@@ -5,7 +5,7 @@ import pytest
 
 from onnx_session.sessions import InferenceSession, fixed_noise, options
 from plans.planning import StreamingModel, parsed
-from support import needs_int8, served
+from support import needs_int8, needs_int16, served
 
 N = 160
 STORED = {"w": fixed_noise(N, N), "v": abs(fixed_noise(N, N)), "one": np.float32(1), "last": [-1]}
@@ -61,10 +61,11 @@ def test_any_other_takes_integers(after):
     assert first_formats(f"p = MatMul (x, w)  {after}") == {"p": served("int8")}
 
 
+@needs_int16
 def test_a_minor_product_is_not_worth_int8():
     body = "p = MatMul (x, w)  q = MatMul (p, wide)  y = Relu (q)"
     assert first_formats(body, wide=fixed_noise(N, 20 * N)) == {
-        "p": served("int16"),
+        "p": "int16",
         "q": served("int8"),
     }
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx_models import helper, model, node, tensor
-from support import assert_all_same, run_python, same_bits, seeds
+from support import assert_all_same, needs_int16, run_python, same_bits, seeds
 
 from .sessions import InferenceSession, InvalidArgument, checked_session, noise, options, run
 
@@ -24,6 +24,7 @@ def described(session):
 
 @pytest.mark.parametrize("shape", [(K,), (1, K), (0, K), (3, 0, K), (200, K), (2, 3, 4, K)])
 @pytest.mark.parametrize("activation", ["Relu", "Sigmoid", "Tanh", "Softplus"])
+@needs_int16
 def test_matmul_with_bias_and_activation(rng, shape, activation):
     nodes = [node("MatMul", "xW", "a"), node("Add", "Ba", "b"), node(activation, "b", "y")]
     proto = model(nodes, {"W": noise(rng, K, N) / 8, "B": noise(rng, N)}, "x", "y")
@@ -35,6 +36,7 @@ def test_matmul_with_bias_and_activation(rng, shape, activation):
 @pytest.mark.parametrize(
     "attributes", [{}, {"transB": 1, "alpha": 0.5, "beta": -2.0}, {"beta": 0.0}, {"transA": 1}]
 )
+@needs_int16
 def test_gemm(rng, bias, attributes):
     stored = {"W": noise(rng, *((N, K) if "transB" in attributes else (K, N)))}
     stored |= {} if bias is None else {"C": noise(rng, *bias)}
@@ -62,12 +64,14 @@ def test_gemm(rng, bias, attributes):
         ([node("Tanh", "a", "b"), node("Add", "bB", "y")], "y", "MatMul + Tanh"),
     ],
 )
+@needs_int16
 def test_only_what_no_one_else_reads_is_fused(rng, rest, outputs, fused):
     stored = {"W": noise(rng, K, N) / 8, "B": noise(rng, N), "D": noise(rng, 1, 1, N)}
     proto = model([node("MatMul", "xW", "a"), *rest], stored, "xz", outputs)
     assert described(in_int16(proto, {"x": noise(rng, 4, K), "z": noise(rng, N)})) == [fused]
 
 
+@needs_int16
 def test_layers_that_share_a_weight_keep_their_own_biases(rng):
     nodes = [node("MatMul", "xW", "a"), node("Add", "aB", "b"), node("MatMul", "bW", "c")]
     nodes += [node("Add", "cC", "d"), node("Gemm", "dWC", "y", transB=1)]

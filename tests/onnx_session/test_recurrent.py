@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx_models import LENGTHS, ONE_THREAD, E, H, gru, lstm, model, node, onnx, runtime, weights
-from support import seeds
+from support import seeds, served
 
 from .sessions import (
     InferenceSession,
@@ -127,7 +127,8 @@ def test_integer_precisions(rng, precision, least, most):
     proto = model([lstm("WR", hidden_size=64)], stored, "x", "yhc")
     feeds = {"x": noise(rng, 9, 3, 64)}
     y = run(checked_session(proto, feeds, most, precision=precision), feeds)[0]
-    assert np.abs(y - run(InferenceSession(proto), feeds)[0]).max() > least
+    error = np.abs(y - run(InferenceSession(proto), feeds)[0]).max()
+    assert error == 0 if served(precision) == "full" else error > least
 
 
 @pytest.mark.parametrize(

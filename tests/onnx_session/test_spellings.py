@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx_models import helper, onnx, runtime
-from support import optional, seeds
+from support import needs_int16, optional, seeds
 
 from .sessions import InferenceSession, checked_session, fixed_noise, noise, options, shaped_model
 
@@ -66,6 +66,7 @@ def test_weights_of_three_axes(x, w):
 
 
 @pytest.mark.parametrize("swapped", [0, 1])
+@needs_int16
 def test_fused_matmul(swapped):
     node = make_node(
         "FusedMatMul", ["x", "w"], ["y"], domain="com.microsoft", alpha=0.5, transB=swapped
@@ -75,6 +76,7 @@ def test_fused_matmul(swapped):
 
 
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="this onnx has no opset 29")
+@needs_int16
 def test_gemm_of_any_rank():
     """ONNX Runtime refuses opset 29, so it gets the rewritten model under an older one."""
     x, w, b = fixed_noise(2, 3, 128), fixed_noise(128, 160), fixed_noise(160)
@@ -89,6 +91,7 @@ def test_gemm_of_any_rank():
     np.testing.assert_allclose(y, x @ w + 2 * b, atol=1e-3)
 
 
+@needs_int16
 def test_gemms_that_share_a_weight_and_a_bias():
     nodes = [
         make_node("Gemm", ["x", "w", "b"], ["first"], beta=2.0),
@@ -168,6 +171,7 @@ def test_a_model_that_ends_in_a_map():
     assert got == pytest.approx(expected, abs=1e-5)
 
 
+@needs_int16
 def test_a_fourier_transform_is_never_in_int8():
     angles = 2 * np.pi * np.outer(np.arange(256), np.arange(128)) / 256
     w = (np.hanning(256)[:, None] * np.cos(angles)).astype("f")
@@ -175,6 +179,7 @@ def test_a_fourier_transform_is_never_in_int8():
     assert checked([node], fixed_noise(2, 256), 1e-3, "int8", w=w).replaced == ["y"]
 
 
+@needs_int16
 def test_copies_of_a_weight_keep_their_own_bias_and_order():
     nodes = [
         make_node("Gemm", ["x", "w", "b"], ["first"]),

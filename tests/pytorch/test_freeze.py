@@ -83,7 +83,8 @@ def test_a_frozen_copy_prepares_once_and_leaves_the_original(name, precision, pr
     assert f"precision='{precision}'" in repr(frozen)
     assert_same([frozen(x), model(x)], {"full": 1e-5, "int16": 1e-3, "int8": 5e-2}[precision])
     torch.save(frozen.state_dict(), io.BytesIO())
-    assert torch.equal(frozen(x), sktorch.freeze(model, "full")(x)) == (precision == "full")
+    is_exact = torch.equal(frozen(x), sktorch.freeze(model, "full")(x))
+    assert is_exact == (served(precision) == "full")
     assert len(preparations) == 2
 
 

@@ -106,7 +106,8 @@ def test_what_is_not_finite_acts_as_at_full_precision(rng, form, precision, pois
 def test_the_error_of_a_layer_that_forgets_levels_off(rng, form, precision):
     layer, x = random_layer(rng, form, 32, 64), rng.standard_normal((100_000, 32))
     errors = layer.with_precision(precision)(x).y - layer(x).y
-    assert 0 < errors[-5000:].std() < 1.1 * errors[:5000].std()
+    assert errors.any() == (served(precision) != "full")
+    assert errors[-5000:].std() <= 1.1 * errors[:5000].std()
 
 
 @each_cell
