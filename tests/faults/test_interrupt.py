@@ -27,10 +27,10 @@ ATTEMPTS = 3
 
 def delay_in_stopping(call, after):
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    start = time.monotonic()
-    signal.setitimer(signal.ITIMER_REAL, after)
     try:
         with pytest.raises(KeyboardInterrupt):
+            start = time.monotonic()
+            signal.setitimer(signal.ITIMER_REAL, after)
             call()
         return time.monotonic() - start - after
     finally:
