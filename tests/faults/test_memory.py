@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import gc
 import os
+import shutil
+import subprocess
 import sys
 import tracemalloc
 from functools import partial
@@ -145,6 +147,41 @@ def test_a_cap_with_no_room_for_threads_means_fewer_threads(spare_megabytes):
         for call, wanted in zip(calls, expected):
             assert (call() == wanted).all()
     """)
+
+
+FAILING_CALLOC = """
+void *__libc_calloc(unsigned long, unsigned long);
+int failing, failures;
+void *calloc(unsigned long count, unsigned long size) {
+    failures += failing;
+    return failing ? 0 : __libc_calloc(count, size);
+}
+"""
+
+
+def add_at_nodes_without_calloc():
+    process, tree = ctypes.CDLL(None), sk.CodeTree.balanced(256)
+    failing, failures = (ctypes.c_int.in_dll(process, name) for name in ("failing", "failures"))
+    paths, ones = tree.paths(np.arange(5120) % 256), np.ones((5120, 8), np.float32)
+    sums, expected = np.zeros((2, 255), np.float32)
+    sk.set_num_threads(1)
+    sk.bitcode.add_grad(expected, paths, ones)
+    failing.value = 1
+    sk.bitcode.add_grad(sums, paths, ones)
+    failing.value = 0
+    assert failures.value > 0
+    assert sums.sum() == ones.size
+    assert_same(sums, expected)
+
+
+@unchecked
+@needs_mallinfo
+@pytest.mark.skipif(not shutil.which("cc"), reason="compiles an allocator that fails")
+def test_a_trees_gradient_loses_no_term_when_memory_runs_out_midway(tmp_path):
+    library = str(tmp_path / "failing.so")
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
+    subprocess.run(command, input=FAILING_CALLOC, text=True, check=True)
+    run_code("import faults.test_memory as m; m.add_at_nodes_without_calloc()", LD_PRELOAD=library)
 
 
 def test_what_exceeds_the_address_space_is_a_memory_error(rng):

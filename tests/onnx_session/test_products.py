@@ -129,6 +129,13 @@ def test_a_product_is_replaced_only_where_that_gains(rng, precision, shape, outp
     assert session.replaced == ["a"] * gains
 
 
+def test_a_product_stays_on_a_cpu_that_would_run_it_in_float32_anyway(rng, monkeypatch):
+    proto = model([node("MatMul", "xW", "y")], {"W": noise(rng, K, N)}, [], "y")
+    proto.graph.input.append(helper.make_tensor_value_info("x", 1, ["batch", K]))
+    monkeypatch.setattr("seqkern.onnx._products.served_precision", lambda asked: "full")
+    assert checked_session(proto, {"x": noise(rng, 3, K)}, precision="int8").replaced == []
+
+
 def convolution(rng, outputs, channels, steps, biased=True, after=(), **attributes):
     stored = {"W": noise(rng, outputs, channels, steps) / np.float32(np.sqrt(channels * steps))}
     stored |= {"B": noise(rng, outputs)} if biased else {}
