@@ -76,10 +76,11 @@ def scalars() -> Iterator[Loss]:
     yield "gather_grad into 4 columns", calls, limit, partial(np.bincount, bins, terms)
 
     rows, offsets = normal((27_000, 1)), np.arange(27_001)
-    calls = pooling.pool_contenders(rows, offsets)["sequence_softmax"]
-    vectors = torch.from_numpy(normal((27_000, 16)))
-    limit = "two exponentials of a vector for each"
+    pools, vectors = pooling.pool_contenders(rows, offsets), torch.from_numpy(normal((27_000, 16)))
+    calls, limit = pools["sequence_softmax"], "two exponentials of a vector for each"
     yield "sequence_softmax of single numbers", calls, limit, lambda: vectors.exp().exp_()
+    calls, limit = pools["sequence_pool, max"], "the maximum of a vector for each"
+    yield "pooling of single numbers", calls, limit, partial(vectors.amax, 1)
 
 
 def layers() -> Iterator[Loss]:

@@ -35,7 +35,7 @@ cdef struct Crowd:
 cdef inline uint64_t scramble(uint64_t number, uint64_t size) noexcept nogil:
     """Hash `number` to a value below `size`, which must be under 2**32.
 
-    The values follow no period, so samples taken by them cannot fall in with one of the indices.
+    The values never repeat in a cycle, so sampling cannot line up with a pattern in the indices.
     """
     number *= 0x9E3779B97F4A7C15ULL
     return (((number ^ number >> 32) * 0x9E3779B97F4A7C15ULL) >> 32) * size >> 32
