@@ -95,7 +95,8 @@ def main(commands: list[str]) -> None:
         for command, best in zip(commands, times, strict=True):
             arguments = [*shlex.split(command), "-P", __file__]
             output = subprocess.run(arguments, input=b"", capture_output=True, check=True).stdout
-            for name, seconds in json.loads(output).items():
+            last_line = output.splitlines()[-1]  # under Wine, ONNX Runtime prints a notice first
+            for name, seconds in json.loads(last_line).items():
                 best[name] = min(seconds, best.get(name, seconds))
     for name, first in times[0].items():
         ratios = "".join(f"{each[name] / first:7.2f}x" for each in times[1:])
