@@ -1,6 +1,7 @@
 # Scratch memory: one allocation, cut into pieces that each begin on a cache line.
 
-from seqkern._base.platform cimport prefer_huge_pages
+from seqkern._base.platform cimport KEEPS_SCRATCH, prefer_huge_pages
+from seqkern._base.spare_memory cimport return_block, take_block
 
 
 cdef extern from "Python.h" nogil:
@@ -31,14 +32,27 @@ cdef inline char* reserve(Arena* arena, Py_ssize_t size) noexcept nogil:
     return piece
 
 
-cdef inline bint allocate(Arena* arena) noexcept nogil:
-    """Get memory for what was reserved, and rewind. The caller must release() it."""
-    arena.allocation = PyMem_RawMalloc(arena.position + CACHE_LINE)
+cdef inline bint get_memory(Arena* arena, bint is_scratch) noexcept nogil:
+    cdef size_t size = arena.position + CACHE_LINE
+    arena.allocation = take_block(size, is_scratch) if KEEPS_SCRATCH else PyMem_RawMalloc(size)
     if arena.position >= HUGE_BYTES and arena.allocation:
         prefer_huge_pages(arena.allocation, arena.position)
     arena.position = (<size_t>arena.allocation + CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE
     return arena.allocation != NULL
 
 
+cdef inline bint allocate(Arena* arena) noexcept nogil:
+    """Get memory for what was reserved, and rewind. The caller must release() it."""
+    return get_memory(arena, True)
+
+
+cdef inline bint allocate_lasting(Arena* arena) noexcept nogil:
+    """Like allocate(), for memory that outlives the call, and so must be no larger than asked."""
+    return get_memory(arena, False)
+
+
 cdef inline void release(Arena* arena) noexcept nogil:
-    PyMem_RawFree(arena.allocation)
+    if KEEPS_SCRATCH:
+        return_block(arena.allocation)
+    else:
+        PyMem_RawFree(arena.allocation)

@@ -55,6 +55,13 @@ static inline double seconds_now(void) {
 #define prefer_huge_pages(p, size) ((void)0)
 #endif
 
+/* Other systems' heaps keep freed pages themselves, and near the thread that used them. */
+#if defined(_WIN32) || defined(SEQKERN_KEEP_SCRATCH)
+#define KEEPS_SCRATCH 1
+#else
+#define KEEPS_SCRATCH 0
+#endif
+
 /* Ask the CPU for its features. __builtin_cpu_supports would need a runtime library that some tool
    chains lack or fake. */
 #if defined(__x86_64__) && defined(GNU_EXTENSIONS)

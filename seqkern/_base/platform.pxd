@@ -19,6 +19,7 @@ cdef extern from "seqkern/_base/platform.h" nogil:
     void shared_write(int64_t* counter, int64_t value)
 
     void prefer_huge_pages(void* memory, size_t size)
+    const bint KEEPS_SCRATCH  # between calls, in spare_memory
 
     bint cpu_has_avx2()
     bint cpu_has_avx512()

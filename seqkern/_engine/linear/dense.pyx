@@ -3,7 +3,15 @@
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
-from seqkern._base.arena cimport CACHE_LINE, Arena, allocate, release, reserve, round_up
+from seqkern._base.arena cimport (
+    CACHE_LINE,
+    Arena,
+    allocate,
+    allocate_lasting,
+    release,
+    reserve,
+    round_up,
+)
 from seqkern._base.choices cimport DOT_PRODUCTS, PER_DOT_PRODUCT, decide
 from seqkern._base.parallel cimport (
     NANOSECONDS_PER_LOOK,
@@ -84,7 +92,7 @@ cdef bint prepare_dense(
     cdef Py_ssize_t size = kernels.itemsize, column
     layer.memory, layer.activation = Arena(NULL, 0), IDENTITY
     lay_out_dense(layer, kernels, inputs, outputs, precision)
-    if not allocate(&layer.memory):
+    if not allocate_lasting(&layer.memory):
         return False
     lay_out_dense(layer, kernels, inputs, outputs, precision)
     if not fill_matrix(&layer.matrix, &weight, True):

@@ -12,7 +12,7 @@ from libc.math cimport exp2, fabs, ilogbf, isfinite, sqrt
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t
 from libc.string cimport memset
 
-from seqkern._base.arena cimport CACHE_LINE, allocate, release, reserve, round_up
+from seqkern._base.arena cimport CACHE_LINE, allocate, allocate_lasting, release, reserve, round_up
 from seqkern._base.once cimport claim, finish
 from seqkern._base.platform cimport shared_add, shared_read
 from seqkern._engine.linear.rounding cimport SUMS, Column, cancel_errors, scattering_stride, sum_of
@@ -266,7 +266,7 @@ cdef bint make_format(Formats* formats, Precision precision) noexcept nogil:
             offsets=<int32_t*>reserve(&made.memory, columns * sizeof(int32_t)),
         )
         pattern = <float*>reserve(&made.memory, (depth + SPARE_FACTORS) * sizeof(float))
-        if attempt == 0 and not allocate(&made.memory):
+        if attempt == 0 and not allocate_lasting(&made.memory):
             return False
     if precision == FULL:
         for i in range(formats.count):

@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy, memset
 
-from seqkern._base.arena cimport allocate, release, reserve, round_up
+from seqkern._base.arena cimport allocate_lasting, release, reserve, round_up
 from seqkern._engine.linear.dense cimport DenseProduct, run_dense
 from seqkern._engine.linear.matrix cimport (
     fill_matrix,
@@ -131,7 +131,7 @@ cdef bint prepare_layer(Layer* layer, bint in_place) noexcept nogil:
     if joins_gates(layer):
         join_first_product(&layer.cell, layer.kernels)
     lay_out_layer(layer, in_place)
-    if not allocate(&layer.memory):
+    if not allocate_lasting(&layer.memory):
         return False
     lay_out_layer(layer, in_place)
     copy_padded(layer, layer.input_bias, 0, weights.input_bias, layer.input.width)
