@@ -55,7 +55,8 @@ static inline double seconds_now(void) {
 #define prefer_huge_pages(p, size) ((void)0)
 #endif
 
-/* Other systems' heaps keep freed pages themselves, and near the thread that used them. */
+/* Only Windows needs seqkern to keep scratch memory: other heaps keep freed pages themselves, and
+   near the thread that used them. SEQKERN_KEEP_SCRATCH is for testing that on Linux. */
 #if defined(_WIN32) || defined(SEQKERN_KEEP_SCRATCH)
 #define KEEPS_SCRATCH 1
 #else
