@@ -30,6 +30,10 @@ REFUSALS = {
 }
 # ONNX Runtime evaluates some nodes, and may be older than a test.
 TOO_NEW = "model_load_utils|NOT_IMPLEMENTED"
+# Tests that only spell an operator out, and those for which ONNX 1.17 has a wrong answer.
+LEFT_OUT = "expanded"
+if onnx.__version__.startswith("1.17."):
+    LEFT_OUT += "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # Their node tests take other types, or only the newest opsets, or do not exist.
 OWN_CASES = {
     "SplitToSequence SequenceAt SequenceErase SequenceInsert SequenceLength ConcatFromSequence": """
@@ -46,6 +50,10 @@ OWN_CASES = {
     "ReduceSum": """
         null = Sub (x, x)  is_high = Greater (x, null)  ones = Cast <to = 7> (is_high)
         count = ReduceSum (ones)  y = Cast <to = 1> (count)""",
+    "CumSum": "y = CumSum <reverse = 1, exclusive = 1> (x, one)",
+    "GlobalLpPool LpNormalization": """
+        n = LpNormalization <axis = 0> (x)  a = Constant <value_ints = [0]> ()
+        u = Unsqueeze (n, a)  y = GlobalLpPool (u)""",
     "GatherND": "y = GatherND (x, pairs)",
     "ScatterElements": "u = Gather <axis = 1> (x, some)  y = ScatterElements (x, rows, u)",
     "com.microsoft.Gelu": "y = com.microsoft.Gelu (x)",
@@ -79,7 +87,8 @@ def cases_by_operator():
             inputs, outputs = ([a.astype("f") for a in each] for each in (inputs, outputs))
         arrays = [a for a in inputs + outputs if isinstance(a, np.ndarray)]
         is_plain = all(a.dtype == np.float32 or a.dtype.kind in "bi" for a in arrays)
-        if is_plain and len(arrays) == len(inputs + outputs) and "expanded" not in case.name:
+        is_plain &= not any(a.dtype.names for a in arrays)  # as ONNX 1.17 holds int4
+        if is_plain and len(arrays) == len(inputs + outputs) and not re.search(LEFT_OUT, case.name):
             for name in operators_in(case.model) if operators_in(case.model) <= PLANNED else ():
                 found.setdefault(name, []).append((case.model, inputs, outputs))
     return found

@@ -104,7 +104,7 @@ VAST = {
     "transposed": "a = Reshape (x, cube)  y = ConvTranspose <strides = [1000000000]> (a, a)",
     "doubling": loop("huge", "next = Concat <axis = 0> (a, a)"),
     "long loop": loop("huge", "next = Neg (a)"),
-    "endless loop": loop('""', "next = Identity (a)"),
+    "endless loop": loop("unbounded", "next = Identity (a)"),
 }
 
 
@@ -120,5 +120,7 @@ def test_vast_shapes_and_loops_are_refused_before_anything_runs_them(body):
         "cube": [1, 1, 4],
     }
     model = parsed(f"g (float[4] x) => (float[N] y) {{ {body} }}", **stored)
+    if (inputs := model.graph.node[-1].input)[0] == "unbounded":
+        inputs[0] = ""  # which ONNX 1.17 cannot parse
     with pytest.raises(ValueError, match=r"cannot be planned: .* over [\d,]+ (numbers|nodes|mul)"):
         StreamingModel(model, {"x": np.ones(4, "f")}, {})
