@@ -102,7 +102,7 @@ def choices(threads: int) -> Table:
         losses.append(seconds["plan" if is_planned else "nodes"] / min(seconds.values()))
         row = {"model": name, "taken": "plan" if is_planned else "nodes"}
         row |= {way: duration(each) for way, each in seconds.items()}
-        row["estimates"] = ", ".join(duration(ns / 1e9) for ns in policy.estimate(plan))
+        row["estimates"] = ", ".join(duration(ns / 1e9) for ns in policy.estimate(plan, "full"))
         rows.append(row | {"loss": f"{losses[-1]:.2f}x"})
         if len(rows) == MODELS:
             break

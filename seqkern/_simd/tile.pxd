@@ -39,6 +39,9 @@ cdef enum:
     CACHED_BYTES = 48 << 10
     # From the third cache, they come a sixth sooner if they are prefetched this far ahead.
     BYTES_AHEAD = 4096
+    # A larger matrix is likely part of a model that overflows the third cache. Three panels at a
+    # time, with no prefetching, then take a third less time.
+    MOST_STREAMED_BYTES = 1 << 20
 
 # The position of a tile as it moves down one panel, or a few side by side.
 cdef struct Cursor:
@@ -217,7 +220,8 @@ cdef inline void multiply_band(
     cdef Py_ssize_t low = p.first, high = p.stop, column, panels, columns, part
     at.depth = depth
     # With vectors shorter than a cache line, the loads are the limit, and prefetches add to them.
-    at.is_streamed = sizeof(vec) == 64 and whole * panel_bytes > <int>CACHED_BYTES
+    at.is_streamed = (sizeof(vec) == 64
+                      and <int>CACHED_BYTES < whole * panel_bytes <= <int>MOST_STREAMED_BYTES)
     if p.rows == 1 and at.is_streamed:
         group = 1  # one panel's sums keep up with any cache, and one stream is prefetched best
     at.upcoming_step = min(64, <int>(PANEL_COLUMNS * sizeof(real)) // <int>count + 1)

@@ -39,6 +39,8 @@ _MOST_SHAPES = 64
 _PER_RUN, _PER_NODE, _PER_NUMBER, _PER_MULTIPLY_ADD = 3000, 300, 0.1, 0.012
 # A plan has one thread. A session's threads would at least halve a layer that takes this long.
 _SHARED_NANOSECONDS = 10_000
+# A layer takes no less time than reading its weights from the third cache.
+_WEIGHTS_PER_NANOSECOND = {"full": 21, "int16": 42, "int8": 84}
 _TOO_LARGE = "its nodes are large enough to run as fast by themselves"
 
 
@@ -58,12 +60,16 @@ def _describe(feeds: dict[str, Array], fixed: Collection[str] = ()) -> str:
     )
 
 
-def estimate(plan: Plan) -> tuple[float, float]:
+def estimate(plan: Plan, precision: Precision) -> tuple[float, float]:
     """Estimate the nanoseconds of a run by the session's nodes, and by a plan."""
-    frame = plan.frame
-    layers = sum(ns if ns < _SHARED_NANOSECONDS else ns / 2 for ns in plan.layer_nanoseconds)
-    nodes = _PER_RUN + _PER_NODE * frame.nodes + _PER_NUMBER * frame.numbers
-    return layers + nodes + _PER_MULTIPLY_ADD * frame.trace.weighted_terms, plan.nanoseconds
+    frame, by_plan = plan.frame, plan.nanoseconds
+    by_nodes = _PER_RUN + _PER_NODE * frame.nodes + _PER_NUMBER * frame.numbers
+    by_nodes += _PER_MULTIPLY_ADD * frame.trace.weighted_terms
+    for arithmetic, weights in plan.layer_costs:
+        layer = max(arithmetic, weights / _WEIGHTS_PER_NANOSECOND[precision])
+        by_nodes += layer if layer < _SHARED_NANOSECONDS else layer / 2
+        by_plan += layer - arithmetic
+    return by_nodes, by_plan
 
 
 class SessionPlans:
@@ -163,7 +169,7 @@ class SessionPlans:
         frame = walk_frame(graph, feeds, {}, _LIMITS, set(graph.graph.all_nodes()) - rounded)
         if frame.trace.numbers > _NUMBERS_PER_FRAME + _NUMBERS_PER_NODE * frame.nodes:
             raise ValueError(_TOO_LARGE)
-        by_nodes, by_plan = estimate(plan := Plan(frame))
+        by_nodes, by_plan = estimate(plan := Plan(frame), precision)
         if by_plan > by_nodes:
             raise ValueError(_TOO_LARGE)
         check_plan(plan, self._model)

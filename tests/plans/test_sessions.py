@@ -163,6 +163,14 @@ def test_a_large_call_runs_by_its_nodes_and_a_small_one_is_still_planned():
     assert planned(session) == ["x0 (9,)"]
 
 
+@pytest.mark.parametrize(("precision", "plans"), [("full", []), ("int8", ["x (1, 600)"])])
+def test_megabytes_of_weights_are_left_to_the_sessions_threads(precision, plans):
+    text = "g (float[1, 600] x) => (float[1, 600] y) { a = MatMul (x, w)  y = MatMul (a, w) }"
+    session = InferenceSession(parsed(text, w=noise(600, 600) / 25), precision=precision)
+    session.run(None, {"x": noise(1, 600)})
+    assert planned(session) == plans
+
+
 def test_a_model_that_cannot_be_planned_says_why():
     session = InferenceSession(parsed("g (float[N] x) => (int64[1, M] y) { y = NonZero (x) }"))
     assert session.run(None, {"x": np.float32([0, 2])})[0].tolist() == [[1]]

@@ -214,8 +214,12 @@ class Plan:
         self.weights = sum({each.key: each.weights for each in binders}.values())
         self._prefetched = spread_prefetches(program, self._port_sizes)
         self.nanoseconds = 1 + program.cycles / _CYCLES_PER_NANOSECOND
-        in_layers = [step.cycles for step in program.steps if step.binder]
-        self.layer_nanoseconds = [cycles / _CYCLES_PER_NANOSECOND for cycles in in_layers]
+        # For each layer, the nanoseconds of its arithmetic, and how many weights it has.
+        self.layer_costs = [
+            (step.cycles / _CYCLES_PER_NANOSECOND, step.binder.weights)
+            for step in program.steps
+            if step.binder
+        ]
 
     def bind(
         self, precision: Precision, prepared: dict[Hashable, Any] | None = None
