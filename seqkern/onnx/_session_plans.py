@@ -38,7 +38,7 @@ _MOST_SHAPES = 64
 # What a run by nodes costs beside its layers, in nanoseconds; see `bench.compare plan_rule`.
 _PER_RUN, _PER_NODE, _PER_NUMBER, _PER_MULTIPLY_ADD = 3000, 300, 0.1, 0.012
 # A plan has one thread. A session's threads would at least halve a layer that takes this long.
-_SHARED_NANOSECONDS = 10_000
+_SHARED_NANOSECONDS = 15_000
 # A layer takes no less time than reading its weights from the third cache.
 _WEIGHTS_PER_NANOSECOND = {"full": 21, "int16": 42, "int8": 84}
 _TOO_LARGE = "its nodes are large enough to run as fast by themselves"
