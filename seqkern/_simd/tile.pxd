@@ -39,8 +39,8 @@ cdef enum:
     CACHED_BYTES = 48 << 10
     # From the third cache, they come a sixth sooner if they are prefetched this far ahead.
     BYTES_AHEAD = 4096
-    # A larger matrix is likely part of a model that overflows the third cache. Three panels at a
-    # time, with no prefetching, then take a third less time.
+    # Larger products belong to larger models. At 10 MB of weights in all, prefetching no longer
+    # helps, and at 25 MB, three panels at a time without it take a third less time.
     MOST_STREAMED_BYTES = 1 << 20
 
 # The position of a tile as it moves down one panel, or a few side by side.

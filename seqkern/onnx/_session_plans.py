@@ -12,8 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from seqkern._adapter_api import Array, Count, FrameRunner, Precision, shapes_of_arrays
+from seqkern._adapter_api import (
+    Array,
+    Count,
+    FrameRunner,
+    Precision,
+    served_precision,
+    shapes_of_arrays,
+)
 from seqkern.convert._onnx_graph import read_graph
+from seqkern.onnx._accuracy import finer_of
 from seqkern.onnx._plan.check import check_plan
 from seqkern.onnx._plan.planner import Plan, count_rows, walk_frame
 from seqkern.onnx._plan.trace import Limits
@@ -65,8 +73,9 @@ def estimate(plan: Plan, precision: Precision) -> tuple[float, float]:
     frame, by_plan = plan.frame, plan.nanoseconds
     by_nodes = _PER_RUN + _PER_NODE * frame.nodes + _PER_NUMBER * frame.numbers
     by_nodes += _PER_MULTIPLY_ADD * frame.trace.weighted_terms
-    for arithmetic, weights in plan.layer_costs:
-        layer = max(arithmetic, weights / _WEIGHTS_PER_NANOSECOND[precision])
+    for binder, arithmetic in plan.layers:
+        taken = served_precision(finer_of(precision, binder.coarsest))
+        layer = max(arithmetic, binder.weights / _WEIGHTS_PER_NANOSECOND[taken])
         by_nodes += layer if layer < _SHARED_NANOSECONDS else layer / 2
         by_plan += layer - arithmetic
     return by_nodes, by_plan

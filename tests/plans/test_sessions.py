@@ -11,7 +11,7 @@ from onnx_models import onnx, runtime
 from onnx_session.sessions import InferenceSession, options
 from plans.models import decoder, denoiser, noise
 from plans.planning import assert_agree, parsed, plain_session
-from support import assert_all_same, assert_same, disguises, optional
+from support import assert_all_same, assert_same, disguises, needs_int8, optional
 
 policy = optional("seqkern.onnx._session_plans")
 MARKS = itertools.count()
@@ -163,12 +163,20 @@ def test_a_large_call_runs_by_its_nodes_and_a_small_one_is_still_planned():
     assert planned(session) == ["x0 (9,)"]
 
 
-@pytest.mark.parametrize(("precision", "plans"), [("full", []), ("int8", ["x (1, 600)"])])
-def test_megabytes_of_weights_are_left_to_the_sessions_threads(precision, plans):
-    text = "g (float[1, 600] x) => (float[1, 600] y) { a = MatMul (x, w)  y = MatMul (a, w) }"
-    session = InferenceSession(parsed(text, w=noise(600, 600) / 25), precision=precision)
-    session.run(None, {"x": noise(1, 600)})
-    assert planned(session) == plans
+@pytest.mark.parametrize(
+    ("precision", "last", "is_planned"),
+    [
+        ("full", "Neg", False),
+        pytest.param("int8", "Neg", True, marks=needs_int8),
+        ("int8", "Sqrt", False),  # which keeps the products in float32
+    ],
+)
+def test_megabytes_of_weights_are_left_to_the_sessions_threads(precision, last, is_planned):
+    body = f"a = MatMul (x, w)  b = MatMul (a, w)  c = Abs (b)  y = {last} (c)"
+    model = parsed(f"g (float[1, 576] x) => (float[1, 576] y) {{ {body} }}", w=noise(576, 576) / 24)
+    session = InferenceSession(model, precision=precision)
+    session.run(None, {"x": noise(1, 576)})
+    assert planned(session) == ["x (1, 576)"] * is_planned
 
 
 def test_a_model_that_cannot_be_planned_says_why():

@@ -249,7 +249,7 @@ def test_final_state_takes_no_memory_per_row(rng, form):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 200_000
-    # The engine's own scratch memory is counted, but for the small blocks that it keeps on Windows.
+    # The engine's own scratch memory is counted, but for blocks of up to 4 MB on Windows.
     assert peak > 10_000 or sys.platform == "win32"
 
 

@@ -84,7 +84,7 @@ class LayerWriter:
             "product",
             (rows, first, *strides, block, product.has_blocks),
             cycles=self._cycles(rows, depth, len(weight)),
-            binder=Binder(key, name, weight.size, bind),
+            binder=Binder(key, name, weight.size, product.coarsest, bind),
         )
         return block, order
 
@@ -118,7 +118,7 @@ class LayerWriter:
             *recurrence.options.items(),
             recurrence.coarsest,
         )
-        binder = Binder(key, name, weights[1].size, bind)
+        binder = Binder(key, name, weights[1].size, recurrence.coarsest, bind)
         lane_width, places = lane_layout(bind("full"))
         lanes = program.new_block(sequences * lane_width)
         states = lanes + np.array(places)[:, None] + lane_width * np.arange(sequences)

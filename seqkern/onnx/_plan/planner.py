@@ -214,9 +214,8 @@ class Plan:
         self.weights = sum({each.key: each.weights for each in binders}.values())
         self._prefetched = spread_prefetches(program, self._port_sizes)
         self.nanoseconds = 1 + program.cycles / _CYCLES_PER_NANOSECOND
-        # For each layer, the nanoseconds of its arithmetic, and how many weights it has.
-        self.layer_costs = [
-            (step.cycles / _CYCLES_PER_NANOSECOND, step.binder.weights)
+        self.layers = [  # each with the nanoseconds of its arithmetic
+            (step.binder, step.cycles / _CYCLES_PER_NANOSECOND)
             for step in program.steps
             if step.binder
         ]

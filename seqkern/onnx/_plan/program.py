@@ -23,6 +23,7 @@ class Binder(NamedTuple):
     key: Hashable
     name: str  # as formats() shows it
     weights: int  # how many
+    coarsest: Precision  # that they may take
     prepare: Callable[[Precision], Any]
 
 
