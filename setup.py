@@ -59,7 +59,9 @@ CLANG_KERNEL_FLAGS = ["-mllvm", "-unroll-threshold=2000"]
 
 SANITIZERS = ["-fsanitize=address,undefined"] if CHECKED else []
 # Python's own flags have -fwrapv, which would hide signed overflow from UBSan.
-CHECKED_FLAGS = ["-O1", "-g1", "-fno-wrapv", "-fno-sanitize-recover=all", *SANITIZERS]
+CHECKED_FLAGS = ["-g1", "-fno-wrapv", "-fno-sanitize-recover=all", *SANITIZERS]
+# Sanitized code is slow to optimise, and only the arithmetic repays it.
+ARITHMETIC_LEVEL, OTHER_LEVEL = ("-O1", "-O0") if CHECKED else ("-O3", "-O2")
 
 # Loops are specialised by inlining them with constant sizes, which must not be left to chance.
 # Clang warns of each of Cython's helpers that is neither called nor marked `unused`.
@@ -117,14 +119,14 @@ def kernel_extension(target: str, bits: int, vnni: bool = False) -> Extension:
         "REAL_BITS": str(bits),
         "CYTHON_INLINE": FORCE_INLINE,
     }
-    return extension(f"seqkern._simd.{name}", source, ["-O3", *flags], macros)
+    return extension(f"seqkern._simd.{name}", source, [ARITHMETIC_LEVEL, *flags], macros)
 
 
 def module_extension(source: Path) -> Extension:
     name = ".".join(source.with_suffix("").parts)
     if "_engine" in source.parts:
-        return extension(name, source, ["-O3"], {"CYTHON_INLINE": FORCE_INLINE})
-    return extension(name, source, ["-O2"], {})
+        return extension(name, source, [ARITHMETIC_LEVEL], {"CYTHON_INLINE": FORCE_INLINE})
+    return extension(name, source, [OTHER_LEVEL], {})
 
 
 def extensions() -> list[Extension]:
