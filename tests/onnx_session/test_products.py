@@ -177,7 +177,7 @@ def test_a_convolution_gives_the_same_bits_on_any_threads_and_its_node_in_any_ba
     if way == "nodes":
         assert_all_same([together], one_by_one)
     else:  # one sequence may get a plan, which sums and rounds a window in another order
-        assert (together - one_by_one).std() < 0.015 * together.std()
+        assert np.sqrt(np.mean((together - one_by_one) ** 2)) < 0.015 * together.std()
     assert run(team, {"x": x[:0]})[0].shape == (0, 64, 50)
 
 
